@@ -1,0 +1,36 @@
+#include "kernels/core/rounding.h"
+
+#include <xxhash.h>
+
+namespace unstick {
+
+std::string_view ModeName(Mode mode) {
+  switch (mode) {
+    case Mode::kStochastic:
+      return "stochastic";
+    case Mode::kHeld:
+      return "held";
+    case Mode::kNearest:
+      return "nearest";
+  }
+  return "unknown";
+}
+
+std::optional<Mode> ModeFromName(std::string_view name) {
+  for (Mode mode : {Mode::kStochastic, Mode::kHeld, Mode::kNearest}) {
+    if (ModeName(mode) == name) return mode;
+  }
+  return std::nullopt;
+}
+
+Draw DrawForStep(const Rounding& rounding, uint64_t step) {
+  const bool redraws = rounding.mode == Mode::kStochastic;
+  return {.nearest = rounding.mode == Mode::kNearest,
+          .tick = redraws ? step / rounding.redraw_every : 0};
+}
+
+uint64_t TensorKey(std::string_view canonical_name, uint64_t seed) {
+  return XXH64(canonical_name.data(), canonical_name.size(), seed);
+}
+
+}  // namespace unstick

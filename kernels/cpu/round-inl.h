@@ -1,0 +1,96 @@
+// Rounds and counts one tile. Compiled once per Highway target.
+#if defined(UNSTICK_KERNELS_CPU_ROUND_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNSTICK_KERNELS_CPU_ROUND_INL_H_
+#undef UNSTICK_KERNELS_CPU_ROUND_INL_H_
+#else
+#define UNSTICK_KERNELS_CPU_ROUND_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+#include "kernels/core/pass.h"
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace unstick::cpu::HWY_NAMESPACE {
+
+#if UNSTICK_VECTORS
+template <bool kNearest>
+HWY_INLINE V16 AddDither(V32 bits, const uint16_t* dithers, size_t at) {
+  if constexpr (kNearest) {
+    const V32 odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(D32(), 1));
+    return hn::BitCast(D16(), bits + odd + hn::Set(D32(), 0x7FFF));
+  } else {
+    return hn::BitCast(D16(), bits + LoadWidened(dithers + at));
+  }
+}
+
+HWY_INLINE V16 CountEqual(V16 counts, V16 a, V16 b) {
+  return counts - hn::VecFromMask(D16(), hn::Eq(a, b));
+}
+
+HWY_INLINE uint32_t SumOf(V32 lanes) {
+  return hn::GetLane(hn::SumOfLanes(D32(), lanes));
+}
+
+// Rounds the tile's whole vectors and returns how many elements that was.
+// If any value is near overflow or not finite it returns 0, having counted
+// nothing, and the per-element rule decides.
+template <bool kNearest, bool kTally>
+HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
+                               Tally& tally) {
+  constexpr size_t kStep = HWY_LANES(uint16_t);
+  const size_t count = tile.length - tile.length % kStep;
+  const V32 magnitude = hn::Set(D32(), kFp32Magnitude);
+  const V16 zero = hn::Zero(D16());
+  V32 largest = hn::Zero(D32());
+  V16 zero_halves = zero;
+  V16 same = zero;
+  for (size_t at = 0; at < count; at += kStep) {
+    const V32 a = LoadBytes(D32(), tile.source + 4 * at);
+    const V32 b = LoadBytes(D32(), tile.source + 4 * at + 2 * kStep);
+    const V16 served =
+        hn::ConcatOdd(D16(), AddDither<kNearest>(b, dithers, at + kStep / 2),
+                      AddDither<kNearest>(a, dithers, at));
+    StoreBytes(served, D16(), tile.served + 2 * at);
+    largest = hn::Max(largest, hn::Max(a & magnitude, b & magnitude));
+    if constexpr (kTally) {
+      zero_halves = CountEqual(zero_halves, hn::BitCast(D16(), a), zero);
+      zero_halves = CountEqual(zero_halves, hn::BitCast(D16(), b), zero);
+      if (tile.previous != nullptr) {
+        same =
+            CountEqual(same, served, LoadBytes(D16(), tile.previous + 2 * at));
+      }
+    }
+  }
+  if (!hn::AllFalse(D32(), hn::Gt(largest, hn::Set(D32(), kLargestOrdinary)))) {
+    return 0;
+  }
+  if constexpr (kTally) {
+    // Each half of these sums is below 2^16, so the halves do not mix.
+    tally.on_grid += SumOf(hn::BitCast(D32(), zero_halves)) & 0xFFFF;
+    if (tile.previous != nullptr) {
+      const uint32_t sums = SumOf(hn::BitCast(D32(), same));
+      tally.changed += count - (sums & 0xFFFF) - (sums >> 16);
+    }
+  }
+  return count;
+}
+#endif
+
+template <bool kNearest, bool kTally>
+HWY_INLINE void RoundTile(const Run& tile, const uint16_t* dithers,
+                          Tally& tally) {
+  size_t at = 0;
+#if UNSTICK_VECTORS
+  at = RoundVectors<kNearest, kTally>(tile, dithers, tally);
+#endif
+  for (; at < tile.length; ++at) {
+    RoundElement(tile, at, kNearest, kNearest ? 0 : dithers[at], tally);
+  }
+}
+
+}  // namespace unstick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,159 @@
+#include "kernels/cpu/view.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/core/pass.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/simd.h"
+
+namespace unstick::cpu {
+namespace {
+
+template <size_t kSize>
+void CopyEach(std::byte* to, int64_t to_stride, const std::byte* from,
+              int64_t from_stride, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    std::memcpy(to + i * to_stride, from + i * from_stride, kSize);
+  }
+}
+
+void CopyStrided(std::byte* to, int64_t to_stride, const std::byte* from,
+                 int64_t from_stride, int64_t count, int64_t size) {
+  if (to_stride == size && from_stride == size) {
+    std::memcpy(to, from, count * size);
+  } else if (size == 8) {
+    CopyEach<8>(to, to_stride, from, from_stride, count);
+  } else if (size == 4) {
+    CopyEach<4>(to, to_stride, from, from_stride, count);
+  } else if (size == 2) {
+    CopyEach<2>(to, to_stride, from, from_stride, count);
+  } else {
+    CopyEach<1>(to, to_stride, from, from_stride, count);
+  }
+}
+
+// Walks the innermost dimension: visit(address, stride, bytes before, count,
+// element size).
+template <typename Visit>
+void ForEachRow(const View& view, FlatRange part, const Visit& visit) {
+  const auto size = static_cast<int64_t>(view.element_size);
+  for (uint64_t done = 0; done < part.count;) {
+    uint64_t rest = part.start + done;
+    uint64_t count = part.count - done;
+    int64_t offset = static_cast<int64_t>(rest) * size;
+    int64_t stride = size;
+    if (!view.extents.empty()) {
+      count = std::min(count, view.extents.back() - rest % view.extents.back());
+      stride = view.strides.back();
+      offset = 0;
+      for (size_t d = view.extents.size(); d-- > 0; rest /= view.extents[d]) {
+        offset +=
+            static_cast<int64_t>(rest % view.extents[d]) * view.strides[d];
+      }
+    }
+    visit(view.data + offset, stride, done * view.element_size,
+          static_cast<int64_t>(count), size);
+    done += count;
+  }
+}
+
+}  // namespace
+
+void ReadView(const View& view, FlatRange part, std::byte* to) {
+  ForEachRow(view, part,
+             [&](const std::byte* row, int64_t stride, uint64_t done,
+                 int64_t count, int64_t size) {
+               CopyStrided(to + done, size, row, stride, count, size);
+             });
+}
+
+void WriteView(const View& view, FlatRange part, const std::byte* from) {
+  ForEachRow(view, part,
+             [&](std::byte* row, int64_t stride, uint64_t done, int64_t count,
+                 int64_t size) {
+               CopyStrided(row, stride, from + done, size, count, size);
+             });
+}
+
+bool Scatter(std::span<const View> views, std::span<const Piece> pieces,
+             std::span<const std::byte> buffer, int threads) {
+  std::vector<Piece> tasks;
+  uint64_t elements = 0;
+  for (const Piece& piece : pieces) {
+    if (piece.slice >= views.size()) return false;
+    const View& view = views[piece.slice];
+    if (!PieceFits(piece, buffer.size(), view.count, view.element_size)) {
+      return false;
+    }
+    elements += piece.rows * piece.length;
+    ForEachTask(
+        piece.rows, piece.length,
+        [&](uint64_t row, uint64_t rows, uint64_t column, uint64_t length) {
+          Piece& task = tasks.emplace_back(piece);
+          task.rows = rows;
+          task.length = length;
+          task.buffer_offset +=
+              (row * piece.buffer_stride + column) * view.element_size;
+          task.slice_offset += row * piece.slice_stride + column;
+        });
+  }
+  ParallelFor(tasks.size(), elements, threads, [&](size_t i) {
+    const Piece& task = tasks[i];
+    const View& view = views[task.slice];
+    for (uint64_t row = 0; row < task.rows; ++row) {
+      WriteView(view,
+                {task.slice_offset + row * task.slice_stride, task.length},
+                buffer.data() + task.buffer_offset +
+                    row * task.buffer_stride * view.element_size);
+    }
+  });
+  return true;
+}
+
+std::vector<Digest> DigestViews(std::span<const View> views,
+                                std::span<const std::vector<Strip>> strips,
+                                int threads) {
+  struct Task {
+    size_t view;
+    uint64_t start;
+    Strip strip;
+    Digest digest = {};
+  };
+  std::vector<Task> tasks;
+  uint64_t elements = 0;
+  for (size_t i = 0; i < views.size(); ++i) {
+    uint64_t start = 0;
+    for (const Strip& strip : strips[i]) {
+      ForEachTask(
+          strip.rows, strip.length,
+          [&](uint64_t row, uint64_t rows, uint64_t column, uint64_t length) {
+            const uint64_t first = strip.first + row * strip.stride + column;
+            tasks.push_back({i, start, {first, length, rows, strip.stride}});
+            start += rows * length;
+          });
+    }
+    elements += start;
+  }
+  ParallelFor(tasks.size(), elements, threads, [&](size_t i) {
+    Task& task = tasks[i];
+    const View& view = views[task.view];
+    PassJob job = {.strip = task.strip,
+                   .dtype = BitsOfSize(view.element_size),
+                   .source_stride = task.strip.length};
+    std::vector<std::byte> packed;
+    if (view.extents.empty()) {
+      job.source = view.data + task.start * view.element_size;
+    } else {
+      packed.resize(task.strip.count() * view.element_size);
+      ReadView(view, {task.start, task.strip.count()}, packed.data());
+      job.source = packed.data();
+    }
+    task.digest = SimdPass(job, {}).digest;
+  });
+  std::vector<Digest> digests(views.size());
+  for (const Task& task : tasks) digests[task.view].Add(task.digest.value());
+  return digests;
+}
+
+}  // namespace unstick::cpu

@@ -1,0 +1,67 @@
+#include "kernels/cuda/pass.h"
+
+#include <cub/block/block_reduce.cuh>
+#include <cuda/atomic>
+
+#include "kernels/cuda/thread_body.h"
+
+namespace unstick::cuda {
+namespace {
+
+__device__ const LaneWeights kTable;
+
+using Atomic = ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_device>;
+constexpr auto kRelaxed = ::cuda::memory_order_relaxed;
+
+__device__ void AddIfAny(uint64_t& total, uint64_t count) {
+  if (count != 0) Atomic(total).fetch_add(count, kRelaxed);
+}
+
+__device__ void MergeAtomically(Tally& total, const Tally& part) {
+  // Whoever wraps the low word carries, so the order does not matter.
+  const uint64_t before =
+      Atomic(total.digest.low).fetch_add(part.digest.low, kRelaxed);
+  const uint64_t carry = before + part.digest.low < before ? 1 : 0;
+  AddIfAny(total.digest.high, part.digest.high + carry);
+  AddIfAny(total.changed, part.changed);
+  AddIfAny(total.on_grid, part.on_grid);
+  AddIfAny(total.saturated, part.saturated);
+  if (part.non_finite != 0) {
+    AddIfAny(total.non_finite, part.non_finite);
+    Atomic(total.first_non_finite).fetch_min(part.first_non_finite, kRelaxed);
+  }
+}
+
+struct MergeTallies {
+  __device__ Tally operator()(Tally a, const Tally& b) const {
+    a.Merge(b);
+    return a;
+  }
+};
+
+__global__ void __launch_bounds__(kThreadsPerTile)
+    PassKernel(const PassLaunch launch) {
+  using Reduce = cub::BlockReduce<Tally, kThreadsPerTile>;
+  __shared__ Reduce::TempStorage storage;
+
+  const uint64_t index =
+      JobOfTile(launch.first_tiles, launch.job_count, blockIdx.x);
+  const PassJob job = launch.jobs[index];
+  const Tally mine =
+      ThreadBody(job, launch.draw, blockIdx.x - launch.first_tiles[index],
+                 threadIdx.x, kTable);
+  const Tally tile = Reduce(storage).Reduce(mine, MergeTallies());
+  if (threadIdx.x == 0) MergeAtomically(launch.tallies[index], tile);
+}
+
+}  // namespace
+
+cudaError_t EnqueuePass(const PassLaunch& launch, cudaStream_t stream) {
+  if (launch.tile_count == 0) return cudaSuccess;
+  if (launch.tile_count > INT32_MAX) return cudaErrorInvalidConfiguration;
+  PassKernel<<<static_cast<uint32_t>(launch.tile_count), kThreadsPerTile, 0,
+               stream>>>(launch);
+  return cudaGetLastError();
+}
+
+}  // namespace unstick::cuda
