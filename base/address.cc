@@ -1,0 +1,102 @@
+#include "base/address.h"
+
+#include <absl/strings/ascii.h>
+#include <arpa/inet.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+
+#include "base/text.h"
+
+namespace unstick {
+namespace {
+
+absl::StatusOr<Address> UnixAddress(const std::filesystem::path& path) {
+  std::error_code error;
+  Address address;
+  address.path = std::filesystem::absolute(path, error).lexically_normal();
+  constexpr size_t kLongest =
+      sizeof(sockaddr_un::sun_path) - 1 - kBufferSocketSuffix.size();
+  if (error || address.path.size() > kLongest) {
+    return Invalid("the socket path {} must have 1 to {} bytes when absolute",
+                   Quoted(path.native()), kLongest);
+  }
+  return address;
+}
+
+bool IsHost(std::string_view host) {
+  const bool ipv6 = host.starts_with('[') && host.ends_with(']');
+  if (ipv6) host = host.substr(1, host.size() - 2);
+  return !host.empty() && std::all_of(host.begin(), host.end(), [&](char c) {
+    return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_' ||
+           (ipv6 && c == ':');
+  });
+}
+
+}  // namespace
+
+bool Address::IsLoopback() const {
+  in_addr ipv4 = {};
+  if (inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
+    return ntohl(ipv4.s_addr) >> 24 == 127;
+  }
+  return is_unix() || host == "localhost" || host == "[::1]";
+}
+
+std::string Address::ToString() const {
+  return is_unix() ? "unix:" + path : fmt::format("{}:{}", host, port);
+}
+
+std::string Address::ToGrpc() const {
+  if (!is_unix()) return "dns:///" + ToString();
+  std::string uri = "unix:";
+  for (char c : path) {
+    if (absl::ascii_isalnum(c) || c == '/' || c == '.') {
+      uri += c;
+    } else {
+      uri += fmt::format("%{:02X}", static_cast<uint8_t>(c));
+    }
+  }
+  return uri;
+}
+
+absl::StatusOr<Address> ParseAddress(std::string_view text) {
+  if (text.starts_with("unix:")) return UnixAddress(text.substr(5));
+  const size_t colon = text.rfind(':');
+  if (colon != std::string_view::npos && IsHost(text.substr(0, colon))) {
+    Address address;
+    address.host = text.substr(0, colon);
+    const char* end = text.data() + text.size();
+    const auto parsed =
+        std::from_chars(text.data() + colon + 1, end, address.port);
+    if (parsed.ec == std::errc() && parsed.ptr == end) return address;
+  }
+  return Invalid("{} is not an address: use HOST:PORT or unix:PATH",
+                 Quoted(text));
+}
+
+absl::StatusOr<Address> DefaultAddress() {
+  std::filesystem::path directory = Environment("UNSTICK_RUNTIME_DIR");
+  if (directory.empty()) directory = fmt::format("/tmp/unstick-{}", geteuid());
+  struct stat info = {};
+  if (lstat(directory.c_str(), &info) == 0 &&
+      (!S_ISDIR(info.st_mode) || info.st_uid != geteuid() ||
+       (info.st_mode & (S_IWGRP | S_IWOTH)) != 0)) {
+    return Refused(
+        "{} is not a directory that only you can write to: set "
+        "UNSTICK_RUNTIME_DIR to one that is",
+        directory.native());
+  }
+  return UnixAddress(directory / "sidecar.sock");
+}
+
+std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace unstick

@@ -1,0 +1,53 @@
+// Waits that end at a deadline, or when the caller has gone away.
+#ifndef UNSTICK_BASE_WAIT_H_
+#define UNSTICK_BASE_WAIT_H_
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <string_view>
+
+#include "base/status.h"
+
+namespace unstick {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+inline Clock::time_point After(double seconds) {
+  return Clock::now() +
+         std::chrono::duration_cast<Clock::duration>(Seconds(seconds));
+}
+
+inline double SecondsSince(Clock::time_point start) {
+  return Seconds(Clock::now() - start).count();
+}
+
+// There is no "forever": every wait has a deadline.
+inline absl::Status CheckSeconds(std::string_view what, double seconds) {
+  constexpr double kLongest = 30 * 24 * 3600;
+  if (seconds >= 0 && seconds <= kLongest) return absl::OkStatus();
+  return Invalid("{} must be from 0 to {} seconds, not {}", what, kLongest,
+                 seconds);
+}
+
+using Cancelled = std::function<bool()>;
+
+// Returns done(). gRPC's blocking API cannot announce a cancellation, so
+// `cancelled` is polled.
+template <typename Done>
+bool Await(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
+           Clock::time_point deadline, const Cancelled& cancelled,
+           const Done& done) {
+  while (!done()) {
+    if (Clock::now() >= deadline || cancelled()) return false;
+    changed.wait_until(lock, std::min(deadline, After(0.05)));
+  }
+  return true;
+}
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BASE_WAIT_H_

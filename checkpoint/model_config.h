@@ -1,0 +1,22 @@
+// What Unstick reads and changes in a model's config.json.
+#ifndef UNSTICK_CHECKPOINT_MODEL_CONFIG_H_
+#define UNSTICK_CHECKPOINT_MODEL_CONFIG_H_
+
+#include <string>
+
+#include "model/definition.h"
+
+namespace unstick {
+
+inline constexpr char kConfigFile[] = "config.json";
+
+// Whether it describes a language model whose head is its embedding.
+bool ConfigTiesHead(const ModelFiles& files);
+
+// With float32 replaced by bfloat16 as the model's dtype. Left at float32,
+// engines would load the weights in another type than the one served.
+std::string ConfigAsBfloat16(const std::string& config);
+
+}  // namespace unstick
+
+#endif  // UNSTICK_CHECKPOINT_MODEL_CONFIG_H_

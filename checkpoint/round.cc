@@ -1,0 +1,61 @@
+#include "checkpoint/round.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/pass.h"
+
+namespace unstick {
+
+absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
+    const Checkpoint& checkpoint, Settings settings, uint64_t step,
+    const Destination& destination,
+    const std::function<void(uint64_t)>& progress) {
+  if (checkpoint.IsStoredAt(destination.path)) {
+    return Refused("the output {} would replace the checkpoint itself",
+                   destination.path.native());
+  }
+  settings.files = checkpoint.files();
+  RETURN_IF_ERROR(CheckSettings(settings));
+  const Declaration declaration = {&settings, &checkpoint.layout()};
+  ASSIGN_OR_RETURN(Plan plan, MakePlan({&declaration, 1}, nullptr));
+  ASSIGN_OR_RETURN(
+      CheckpointWriter writer,
+      CheckpointWriter::Create(destination, plan.definition, step));
+
+  constexpr uint64_t kChunkElements = uint64_t{1} << 20;
+  std::vector<std::byte> masters(8 * kChunkElements);
+  std::vector<std::byte> served(8 * kChunkElements);
+  const Rounding& rounding = plan.definition->rounding;
+  const int threads = cpu::DefaultThreads();
+  std::vector<Tally> tallies(plan.ranks[0].size());
+  for (uint32_t shard = 0; shard < tallies.size(); ++shard) {
+    const PlacedShard& placed = plan.ranks[0][shard];
+    const Tensor& tensor = plan.definition->manifest.tensors()[placed.tensor];
+    const uint64_t count = ElementCount(tensor.shape);
+    for (uint64_t at = 0; at < count; at += kChunkElements) {
+      const uint64_t length = std::min(kChunkElements, count - at);
+      RETURN_IF_ERROR(checkpoint.Read(shard, {at, length}, masters.data()));
+      const PassJob job = {.strip = {at, length},
+                           .dtype = tensor.dtype,
+                           .rounded = tensor.rounded,
+                           .key = TensorKey(tensor.name, rounding.seed),
+                           .source = masters.data(),
+                           .served = served.data()};
+      tallies[shard].Merge(
+          cpu::RunPass({&job, 1}, DrawForStep(rounding, step), threads)[0]);
+      if (placed.original.shard == shard) {
+        RETURN_IF_ERROR(
+            writer.Write(placed.tensor, at * ServedSize(job),
+                         {served.data(), length * ServedSize(job)}));
+      }
+      progress(length * SizeOf(tensor.dtype));
+    }
+  }
+  ASSIGN_OR_RETURN(Accepted accepted, Judge(plan, {&tallies, 1}));
+  RETURN_IF_ERROR(writer.Commit(accepted.model_digest));
+  return RoundedCheckpoint{std::move(plan), std::move(accepted)};
+}
+
+}  // namespace unstick

@@ -1,0 +1,88 @@
+// What a run is: its rounding, its manifest, and the model's other files.
+#ifndef UNSTICK_MODEL_DEFINITION_H_
+#define UNSTICK_MODEL_DEFINITION_H_
+
+#include <absl/container/flat_hash_map.h>
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/core/digest.h"
+#include "kernels/core/dtype.h"
+#include "kernels/core/region.h"
+#include "kernels/core/rounding.h"
+
+namespace unstick {
+
+struct Tensor {
+  std::string name;
+  Shape shape;
+  Dtype dtype = Dtype::kFloat32;  // As published.
+  bool rounded = false;
+  std::vector<std::string> aliases = {};  // Sorted.
+
+  Dtype served_dtype() const { return rounded ? Dtype::kBfloat16 : dtype; }
+  uint64_t served_bytes() const {
+    return ElementCount(shape) * SizeOf(served_dtype());
+  }
+  bool operator==(const Tensor&) const = default;
+};
+
+// A run's tensors, sorted by name.
+class Manifest {
+ public:
+  Manifest() = default;
+  explicit Manifest(std::vector<Tensor> tensors);
+
+  const std::vector<Tensor>& tensors() const { return tensors_; }
+  uint64_t served_bytes() const { return served_bytes_; }
+
+  // The position of the tensor with this name or alias.
+  std::optional<size_t> Find(const std::string& name) const;
+
+  bool operator==(const Manifest& other) const {
+    return tensors_ == other.tensors_;
+  }
+
+ private:
+  std::vector<Tensor> tensors_;
+  absl::flat_hash_map<std::string, size_t> position_;
+  uint64_t served_bytes_ = 0;
+};
+
+// How `given` departs from `run`, one phrase each. Aliases are not compared.
+std::vector<std::string> Differences(const Manifest& run,
+                                     const Manifest& given);
+
+// One digest for a whole version, from its tensors' digests.
+Digest ModelDigest(const Manifest& manifest, std::span<const Digest> tensors);
+
+// File name to content.
+using ModelFiles = std::map<std::string, std::string>;
+
+struct Definition {
+  Rounding rounding;
+  std::vector<std::string> keep;
+  Manifest manifest;
+  ModelFiles files;
+
+  bool operator==(const Definition&) const = default;
+};
+
+// What a publisher asks for. Whatever is absent is inherited from the run.
+struct Settings {
+  std::optional<uint64_t> seed = {};
+  std::optional<Mode> mode = {};
+  std::optional<uint64_t> redraw_every = {};
+  std::optional<std::vector<std::string>> keep = {};
+  bool afresh = false;  // Inherit nothing, and replace the definition.
+  ModelFiles files = {};
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_MODEL_DEFINITION_H_

@@ -1,0 +1,48 @@
+// What one rank holds or wants, as it states it.
+#ifndef UNSTICK_MODEL_LAYOUT_H_
+#define UNSTICK_MODEL_LAYOUT_H_
+
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "kernels/core/dtype.h"
+#include "kernels/core/region.h"
+#include "kernels/core/stream.h"
+
+namespace unstick {
+
+struct Shard {
+  std::string name;
+  Dtype dtype = Dtype::kFloat32;
+  Shape shape;  // Of the whole tensor.
+  Region region;
+
+  bool operator==(const Shard&) const = default;
+};
+
+// Names of one tensor.
+using Tie = std::vector<std::string>;
+
+struct Layout {
+  std::vector<Shard> shards;
+  std::vector<Tie> ties;
+
+  bool operator==(const Layout&) const = default;
+};
+
+absl::Status CheckShape(std::string_view name, const Shape& shape);
+
+// Names are valid, sizes within the limits, and regions inside their tensors.
+// Everything else in model/ takes that for granted.
+absl::Status CheckLayout(const Layout& layout);
+
+// "bfloat16 [2, 3]"
+std::string FormatType(Dtype dtype, const Shape& shape);
+
+// Lays the shards out as a stream, in their order.
+std::vector<StreamEntry> StreamOf(const Layout& layout);
+
+}  // namespace unstick
+
+#endif  // UNSTICK_MODEL_LAYOUT_H_

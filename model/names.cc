@@ -1,0 +1,58 @@
+#include "model/names.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "base/text.h"
+#include "model/limits.h"
+
+namespace unstick {
+
+std::string WithoutWrappers(std::string_view name) {
+  constexpr std::string_view kWrappers[] = {"module.", "_orig_mod.",
+                                            "_fsdp_wrapped_module.",
+                                            "_checkpoint_wrapped_module."};
+  std::string result;
+  for (size_t dot = name.find('.'); dot != std::string_view::npos;
+       dot = name.find('.')) {
+    const std::string_view part = name.substr(0, dot + 1);
+    if (std::count(std::begin(kWrappers), std::end(kWrappers), part) == 0) {
+      result += part;
+    }
+    name.remove_prefix(part.size());
+  }
+  return result += name;
+}
+
+bool MatchesGlob(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+absl::Status CheckName(std::string_view kind, std::string_view name) {
+  if (name.empty() || name.size() > kMaxNameBytes || !IsPrintable(name)) {
+    return Invalid(
+        "{} {} must be 1 to {} bytes of UTF-8, with no control characters",
+        kind, Quoted(name), kMaxNameBytes);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> RunName(std::string_view name) {
+  if (name.empty()) name = kDefaultRun;
+  RETURN_IF_ERROR(CheckName("run name", name));
+  return std::string(name);
+}
+
+bool IsModelFile(std::string_view name) {
+  constexpr std::string_view kEndings[] = {".json",  ".txt", ".model",   ".spm",
+                                           ".jinja", ".py",  ".tiktoken"};
+  return IsPrintable(name) && name.find('/') == std::string_view::npos &&
+         !name.starts_with('.') && !name.ends_with(".index.json") &&
+         name != "unstick.json" &&
+         std::any_of(std::begin(kEndings), std::end(kEndings),
+                     [&](auto ending) { return name.ends_with(ending); });
+}
+
+}  // namespace unstick

@@ -1,0 +1,32 @@
+// The rules for names of tensors, runs and files.
+#ifndef UNSTICK_MODEL_NAMES_H_
+#define UNSTICK_MODEL_NAMES_H_
+
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+
+namespace unstick {
+
+inline constexpr std::string_view kDefaultRun = "default";
+
+// Without the parts that DDP, FSDP, torch.compile and checkpointing add.
+std::string WithoutWrappers(std::string_view name);
+
+// A shell pattern, in which * also matches dots.
+bool MatchesGlob(const std::string& pattern, const std::string& name);
+
+// Not empty, not too long, UTF-8, and free of control characters.
+absl::Status CheckName(std::string_view kind, std::string_view name);
+
+// The checked name, or the default for an empty one.
+absl::StatusOr<std::string> RunName(std::string_view name);
+
+// Whether a file of a Hugging Face folder travels with the weights: its
+// config, tokenizer, chat template or model code.
+bool IsModelFile(std::string_view name);
+
+}  // namespace unstick
+
+#endif  // UNSTICK_MODEL_NAMES_H_

@@ -1,0 +1,75 @@
+#include "model/verdict.h"
+
+#include <string>
+
+#include "base/text.h"
+#include "model/tiling.h"
+
+namespace unstick {
+namespace {
+
+// Names the first bad element of the first bad tensor, whatever the sharding.
+absl::Status CheckFinite(const Plan& plan,
+                         std::span<const std::vector<Tally>> tallies) {
+  const std::vector<Tensor>& tensors = plan.definition->manifest.tensors();
+  std::pair<size_t, uint64_t> first = {tensors.size(), kNoIndex};
+  uint32_t holder = 0;
+  for (uint32_t rank = 0; rank < plan.ranks.size(); ++rank) {
+    for (size_t i = 0; i < plan.ranks[rank].size(); ++i) {
+      const Tally& tally = tallies[rank][i];
+      const std::pair here(plan.ranks[rank][i].tensor, tally.first_non_finite);
+      if (tally.non_finite == 0 || here >= first) continue;
+      first = here;
+      holder = rank;
+    }
+  }
+  if (first.first == tensors.size()) return absl::OkStatus();
+  const Tensor& tensor = tensors[first.first];
+  return Invalid(
+      "tensor {} has {} at index {}, element {}{}", Quoted(tensor.name),
+      tensor.rounded ? "a NaN or an infinity" : "a NaN", first.second,
+      FormatShape(Coordinates(tensor.shape, first.second)),
+      plan.ranks.size() > 1 ? fmt::format(", on rank {}", holder) : "");
+}
+
+absl::Status Disagreement(const Tensor& tensor, uint32_t rank, uint32_t other) {
+  if (rank == other && !tensor.aliases.empty()) {
+    return Invalid(
+        "tensor {} is tied to {}, but rank {} sent them different values",
+        Quoted(tensor.name), Quoted(tensor.aliases[0]), rank);
+  }
+  return Invalid(
+      "replicas disagree: rank {} and rank {} sent different values for the "
+      "same elements of tensor {}",
+      rank, other, Quoted(tensor.name));
+}
+
+}  // namespace
+
+absl::StatusOr<Accepted> Judge(const Plan& plan,
+                               std::span<const std::vector<Tally>> tallies) {
+  RETURN_IF_ERROR(CheckFinite(plan, tallies));
+  const Manifest& manifest = plan.definition->manifest;
+  Accepted accepted;
+  accepted.tensor_digests.resize(manifest.tensors().size());
+  for (uint32_t rank = 0; rank < plan.ranks.size(); ++rank) {
+    for (uint32_t i = 0; i < plan.ranks[rank].size(); ++i) {
+      const auto [tensor, original] = plan.ranks[rank][i];
+      const Tally& tally = tallies[rank][i];
+      if (original == ShardId{rank, i}) {
+        accepted.tensor_digests[tensor].Add(tally.digest.value());
+        accepted.total.Merge(tally);
+      } else if (tally.digest !=
+                 tallies[original.rank][original.shard].digest) {
+        return Disagreement(manifest.tensors()[tensor], original.rank, rank);
+      }
+    }
+  }
+  for (const Tensor& tensor : manifest.tensors()) {
+    if (tensor.rounded) accepted.rounded += ElementCount(tensor.shape);
+  }
+  accepted.model_digest = ModelDigest(manifest, accepted.tensor_digests);
+  return accepted;
+}
+
+}  // namespace unstick

@@ -1,0 +1,26 @@
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated})
+
+foreach(name model weights control)
+  set(stem ${generated}/unstick/v1/${name})
+  list(APPEND protos unstick/v1/${name}.proto)
+  list(APPEND messages ${stem}.pb.cc)
+  list(APPEND services ${stem}.grpc.pb.cc)
+endforeach()
+list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+
+add_custom_command(
+    OUTPUT ${messages} ${services}
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}
+            --cpp_out ${generated} --grpc_out ${generated}
+            --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+            ${protos}
+    DEPENDS ${protos})
+
+# Messages and services are apart, so that few files see gRPC's headers.
+add_library(unstick_proto STATIC convert.cc ${messages})
+target_include_directories(unstick_proto SYSTEM PUBLIC ${generated})
+target_link_libraries(unstick_proto PUBLIC unstick_model protobuf::libprotobuf)
+
+add_library(unstick_grpc STATIC ${services})
+target_link_libraries(unstick_grpc PUBLIC unstick_proto gRPC::grpc++)

@@ -1,0 +1,217 @@
+#include "proto/convert.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/text.h"
+#include "model/names.h"
+#include "model/plan.h"
+
+namespace unstick {
+namespace {
+
+template <typename Repeated>
+auto Vector(const Repeated& field) {
+  return std::vector<typename Repeated::value_type>(field.begin(), field.end());
+}
+
+template <typename T, typename Repeated>
+void Fill(const std::vector<T>& values, Repeated* field) {
+  field->Assign(values.begin(), values.end());
+}
+
+absl::StatusOr<Dtype> DtypeOf(const std::string& name, int number) {
+  if (const std::optional<Dtype> dtype = DtypeFromNumber(number)) return *dtype;
+  return Invalid("tensor {} has the unknown dtype {}", Quoted(name), number);
+}
+
+absl::StatusOr<Mode> ModeOf(v1::Mode mode) {
+  if (mode == v1::MODE_UNSPECIFIED || !v1::Mode_IsValid(mode)) {
+    return Invalid("mode {} is unknown", static_cast<int>(mode));
+  }
+  return static_cast<Mode>(mode);
+}
+
+using FileList = google::protobuf::RepeatedPtrField<v1::ModelFile>;
+
+void AddFiles(const ModelFiles& files, FileList* list) {
+  for (const auto& [name, content] : files) {
+    v1::ModelFile* file = list->Add();
+    file->set_name(name);
+    file->set_content(content);
+  }
+}
+
+ModelFiles FilesOf(const FileList& list) {
+  ModelFiles files;
+  for (const v1::ModelFile& file : list) files[file.name()] = file.content();
+  return files;
+}
+
+}  // namespace
+
+v1::Layout ToProto(const Layout& layout) {
+  v1::Layout message;
+  for (const Shard& shard : layout.shards) {
+    v1::Shard& out = *message.add_shards();
+    out.set_name(shard.name);
+    out.set_dtype(static_cast<v1::Dtype>(shard.dtype));
+    Fill(shard.shape, out.mutable_shape());
+    if (const auto* box = std::get_if<Box>(&shard.region)) {
+      Fill(box->offset, out.mutable_box()->mutable_offset());
+      Fill(box->extent, out.mutable_box()->mutable_extent());
+    } else {
+      out.mutable_range()->set_start(std::get<FlatRange>(shard.region).start);
+      out.mutable_range()->set_count(std::get<FlatRange>(shard.region).count);
+    }
+  }
+  for (const Tie& tie : layout.ties) {
+    Fill(tie, message.add_ties()->mutable_names());
+  }
+  return message;
+}
+
+absl::StatusOr<Layout> FromProto(const v1::Layout& message) {
+  Layout layout;
+  for (const v1::Shard& in : message.shards()) {
+    Shard& shard = layout.shards.emplace_back();
+    shard.name = in.name();
+    ASSIGN_OR_RETURN(shard.dtype, DtypeOf(in.name(), in.dtype()));
+    shard.shape = Vector(in.shape());
+    if (in.has_box()) {
+      shard.region = Box{Vector(in.box().offset()), Vector(in.box().extent())};
+    } else if (in.has_range()) {
+      shard.region = FlatRange{in.range().start(), in.range().count()};
+    } else {
+      shard.region = WholeTensor(shard.shape);
+    }
+  }
+  for (const v1::Tie& tie : message.ties()) {
+    layout.ties.push_back(Vector(tie.names()));
+  }
+  RETURN_IF_ERROR(CheckLayout(layout));
+  return layout;
+}
+
+v1::Definition ToProto(const Definition& definition) {
+  v1::Definition message;
+  message.set_seed(definition.rounding.seed);
+  message.set_mode(static_cast<v1::Mode>(definition.rounding.mode));
+  message.set_redraw_every(definition.rounding.redraw_every);
+  Fill(definition.keep, message.mutable_keep());
+  for (const Tensor& tensor : definition.manifest.tensors()) {
+    v1::Tensor& out = *message.add_tensors();
+    out.set_name(tensor.name);
+    Fill(tensor.shape, out.mutable_shape());
+    out.set_dtype(static_cast<v1::Dtype>(tensor.dtype));
+    out.set_rounded(tensor.rounded);
+    Fill(tensor.aliases, out.mutable_aliases());
+  }
+  AddFiles(definition.files, message.mutable_files());
+  return message;
+}
+
+absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
+  ASSIGN_OR_RETURN(const Mode mode, ModeOf(message.mode()));
+  Settings settings = {.redraw_every = message.redraw_every(),
+                       .files = FilesOf(message.files())};
+  RETURN_IF_ERROR(CheckSettings(settings));
+  std::vector<Tensor> tensors;
+  for (const v1::Tensor& in : message.tensors()) {
+    ASSIGN_OR_RETURN(const Dtype dtype, DtypeOf(in.name(), in.dtype()));
+    tensors.push_back({in.name(), Vector(in.shape()), dtype, in.rounded(),
+                       Vector(in.aliases())});
+    RETURN_IF_ERROR(CheckName("tensor name", in.name()));
+    RETURN_IF_ERROR(CheckShape(in.name(), tensors.back().shape));
+  }
+  return Definition{{message.seed(), mode, message.redraw_every()},
+                    Vector(message.keep()),
+                    Manifest(std::move(tensors)),
+                    std::move(settings.files)};
+}
+
+void SetSettings(const Settings& settings, v1::Join& join) {
+  v1::Settings& out = *join.mutable_settings();
+  if (settings.seed) out.set_seed(*settings.seed);
+  if (settings.mode) out.set_mode(static_cast<v1::Mode>(*settings.mode));
+  if (settings.redraw_every) out.set_redraw_every(*settings.redraw_every);
+  if (settings.keep)
+    Fill(*settings.keep, out.mutable_keep()->mutable_patterns());
+  out.set_afresh(settings.afresh);
+  AddFiles(settings.files, join.mutable_files());
+}
+
+absl::StatusOr<Settings> SettingsOf(const v1::Join& join) {
+  const v1::Settings& in = join.settings();
+  Settings settings = {.afresh = in.afresh(), .files = FilesOf(join.files())};
+  if (in.has_seed()) settings.seed = in.seed();
+  if (in.mode() != v1::MODE_UNSPECIFIED) {
+    ASSIGN_OR_RETURN(settings.mode, ModeOf(in.mode()));
+  }
+  if (in.has_redraw_every()) settings.redraw_every = in.redraw_every();
+  if (in.has_keep()) settings.keep = Vector(in.keep().patterns());
+  RETURN_IF_ERROR(CheckSettings(settings));
+  return settings;
+}
+
+v1::Version RecordOf(const Definition& definition, uint64_t step,
+                     const Accepted& accepted) {
+  v1::Version version;
+  version.set_step(step);
+  version.set_digest(ToHex(accepted.model_digest));
+  version.set_seed(definition.rounding.seed);
+  version.set_mode(static_cast<v1::Mode>(definition.rounding.mode));
+  version.set_redraw_every(definition.rounding.redraw_every);
+  version.set_tensors(definition.manifest.tensors().size());
+  version.set_bytes(definition.manifest.served_bytes());
+  v1::Counts& counts = *version.mutable_counts();
+  counts.set_rounded(accepted.rounded);
+  counts.set_on_grid(accepted.total.on_grid);
+  counts.set_saturated(accepted.total.saturated);
+  return version;
+}
+
+v1::Piece ToProto(const Piece& piece) {
+  v1::Piece message;
+  message.set_slice(piece.slice);
+  message.set_length(piece.length);
+  message.set_rows(piece.rows);
+  message.set_buffer_offset(piece.buffer_offset);
+  message.set_buffer_stride(piece.buffer_stride);
+  message.set_slice_offset(piece.slice_offset);
+  message.set_slice_stride(piece.slice_stride);
+  return message;
+}
+
+Piece FromProto(const v1::Piece& message) {
+  return {message.slice(),         message.length(),
+          message.rows(),          message.buffer_offset(),
+          message.buffer_stride(), message.slice_offset(),
+          message.slice_stride()};
+}
+
+v1::Failure ToProto(const absl::Status& status) {
+  v1::Failure message;
+  message.set_code(status.raw_code());
+  message.set_message(Printable(MessageOf(status)));
+  return message;
+}
+
+absl::Status FromProto(const v1::Failure& message) {
+  // A failure must never read as success.
+  return {message.code() == 0 ? absl::StatusCode::kUnknown
+                              : static_cast<absl::StatusCode>(message.code()),
+          message.message()};
+}
+
+const char* TransportName(v1::Transport transport) {
+  return transport == v1::TRANSPORT_SHARED ? "shared" : "stream";
+}
+
+const char* VerificationName(v1::Verification verification) {
+  if (verification == v1::VERIFICATION_READ_BACK) return "read-back";
+  return verification == v1::VERIFICATION_RECEIVED ? "received" : "unverified";
+}
+
+}  // namespace unstick

@@ -1,0 +1,40 @@
+// Between the API's messages and the types of model/. Whatever comes in is
+// checked here.
+#ifndef UNSTICK_PROTO_CONVERT_H_
+#define UNSTICK_PROTO_CONVERT_H_
+
+#include "base/status.h"
+#include "kernels/core/stream.h"
+#include "model/definition.h"
+#include "model/layout.h"
+#include "model/verdict.h"
+#include "unstick/v1/weights.pb.h"
+
+namespace unstick {
+
+v1::Layout ToProto(const Layout& layout);
+absl::StatusOr<Layout> FromProto(const v1::Layout& message);
+
+v1::Definition ToProto(const Definition& definition);
+absl::StatusOr<Definition> FromProto(const v1::Definition& message);
+
+void SetSettings(const Settings& settings, v1::Join& join);
+absl::StatusOr<Settings> SettingsOf(const v1::Join& join);
+
+// What a version's record says of the weights themselves, without `changed`.
+v1::Version RecordOf(const Definition& definition, uint64_t step,
+                     const Accepted& accepted);
+
+v1::Piece ToProto(const Piece& piece);
+Piece FromProto(const v1::Piece& message);
+
+v1::Failure ToProto(const absl::Status& status);
+absl::Status FromProto(const v1::Failure& message);
+
+// "shared", "read-back" and so on.
+const char* TransportName(v1::Transport transport);
+const char* VerificationName(v1::Verification verification);
+
+}  // namespace unstick
+
+#endif  // UNSTICK_PROTO_CONVERT_H_

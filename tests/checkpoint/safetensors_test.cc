@@ -1,0 +1,65 @@
+#include "checkpoint/safetensors.h"
+
+#include "checkpoint/model_config.h"
+#include "tests/support/random.h"
+#include "tests/support/status.h"
+
+namespace unstick::testing {
+namespace {
+
+TEST(Safetensors, ADamagedHeaderIsRefusedOrStaysInsideTheData) {
+  const std::vector<StoredTensor> tensors = {
+      {"a", Dtype::kFloat32, {2, 3}, 0},
+      {"b", Dtype::kBfloat16, {}, 24},
+      {"c", Dtype::kInt8, {0, 5}, 26},
+      {"d", Dtype::kFloat4E2m1fnX2, {2}, 26}};
+  const std::string good = SerializeHeader(tensors, {{"k", "v"}}).substr(8);
+  const auto parsed = ParseHeader(good, 28);
+  ASSERT_OK(parsed);
+  EXPECT_EQ(SerializeHeader(parsed->tensors, parsed->metadata).substr(8), good);
+
+  const char* splices[] = {
+      "-", "0",  "9", ".5",   "e9",  "18446744073709551615", "[", "]", "{",
+      "}", "\"", ",", "null", "\xff"};
+  int refused = 0;
+  for (uint64_t seed = 0; seed < 20'000; ++seed) {
+    Random random(seed);
+    std::string text = good;
+    text.replace(random.Between(0, text.size() - 1), random.Between(0, 2),
+                 splices[random.Between(0, std::size(splices) - 1)]);
+    const auto header = ParseHeader(text, 28);
+    refused += header.ok() ? 0 : 1;
+    if (!header.ok()) continue;
+    uint64_t end = 0;
+    for (const StoredTensor& tensor : header->tensors) {
+      ASSERT_EQ(tensor.offset, end) << text;
+      end += tensor.bytes();
+    }
+    ASSERT_EQ(end, 28) << text;
+  }
+  EXPECT_GT(refused, 10'000);
+}
+
+TEST(ModelConfig, OnlyTheModelsDtypeChanges) {
+  EXPECT_EQ(ConfigAsBfloat16(
+                R"({"x": Infinity, "torch_dtype" :"float32", "note": "dtype",
+      "router_dtype": "float32", "text": {"dtype": "float32"}, "v": {"dtype": "float16"}})"),
+            R"({"x": Infinity, "torch_dtype" :"bfloat16", "note": "dtype",
+      "router_dtype": "float32", "text": {"dtype": "bfloat16"}, "v": {"dtype": "float16"}})");
+}
+
+TEST(ModelConfig, SaysWhetherTheHeadIsTied) {
+  const auto ties = [](const std::string& config) {
+    return ConfigTiesHead({{"config.json", config}});
+  };
+  EXPECT_TRUE(ties(R"({"tie_word_embeddings": true})"));
+  EXPECT_TRUE(ties(R"({"architectures": ["GPT2LMHeadModel"]})"));
+  EXPECT_FALSE(ties(
+      R"({"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": false})"));
+  EXPECT_FALSE(ties(
+      R"({"architectures": ["LlamaModel"], "tie_word_embeddings": true})"));
+  EXPECT_FALSE(ties("not JSON"));
+}
+
+}  // namespace
+}  // namespace unstick::testing
