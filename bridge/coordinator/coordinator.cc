@@ -1,0 +1,197 @@
+#include "bridge/coordinator/coordinator.h"
+
+#include <utility>
+
+#include "base/text.h"
+
+namespace unstick {
+
+Coordinator::Member::~Member() {
+  const std::lock_guard lock(coordinator_.mutex_);
+  run_.Leave(place_);
+  coordinator_.ForgetIfUnused(run_.record().name);
+  coordinator_.changed_.notify_all();
+}
+
+absl::Status Coordinator::Member::AwaitLeaving(
+    std::unique_lock<std::mutex>& lock, Seat::State state, double timeout,
+    const Cancelled& cancelled) {
+  const auto answered = [&] { return place_.seat->state != state; };
+  coordinator_.changed_.notify_all();
+  if (!Await(lock, coordinator_.changed_, After(timeout), cancelled,
+             answered)) {
+    if (cancelled()) return absl::CancelledError("the publisher has gone");
+    run_.TimeOut(place_, timeout);
+    coordinator_.changed_.notify_all();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Draft> Coordinator::Member::Begin(Arrival arrival,
+                                                 double timeout,
+                                                 const Cancelled& cancelled) {
+  std::unique_lock lock(coordinator_.mutex_);
+  run_.Arrive(place_, std::move(arrival));
+  RETURN_IF_ERROR(
+      AwaitLeaving(lock, Seat::State::kArrived, timeout, cancelled));
+  return place_.seat->draft;
+}
+
+absl::StatusOr<v1::Version> Coordinator::Member::Finish(
+    Report report, double timeout, const Cancelled& cancelled) {
+  std::unique_lock lock(coordinator_.mutex_);
+  run_.TakeReport(place_, std::move(report));
+  RETURN_IF_ERROR(
+      AwaitLeaving(lock, Seat::State::kReported, timeout, cancelled));
+  ASSIGN_OR_RETURN(v1::Version version, place_.seat->verdict);
+  coordinator_.MarkHeld(version);
+  return version;
+}
+
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
+    Ledger ledger, WeightHolder& holder) {
+  ASSIGN_OR_RETURN(std::vector<RunRecord> records, ledger.ReadRuns());
+  std::unique_ptr<Coordinator> self(new Coordinator(std::move(ledger), holder));
+  for (RunRecord& record : records) {
+    const std::string name = record.name;
+    self->runs_.try_emplace(name, std::move(record), self->ledger_, holder);
+  }
+  return self;
+}
+
+absl::StatusOr<std::unique_ptr<Coordinator::Member>> Coordinator::Join(
+    Joiner joiner) {
+  const std::lock_guard lock(mutex_);
+  RunRecord record;
+  record.name = joiner.run;
+  RunState& run =
+      runs_.try_emplace(record.name, record, ledger_, holder_).first->second;
+  absl::StatusOr<Place> place = run.Join(std::move(joiner));
+  changed_.notify_all();
+  if (place.ok())
+    return std::make_unique<Member>(*this, run, *std::move(place));
+  ForgetIfUnused(record.name);
+  return place.status();
+}
+
+void Coordinator::ForgetIfUnused(const std::string& run) {
+  // A run with an epoch stays, so members that were shut out never dangle.
+  const auto entry = runs_.find(run);
+  if (!entry->second.HasPublishers() && entry->second.record().epoch == 0) {
+    runs_.erase(entry);
+  }
+}
+
+uint64_t Coordinator::CurrentNumber(const std::string& run) const {
+  const auto entry = runs_.find(run);
+  return entry == runs_.end() ? 0 : entry->second.record().current.number();
+}
+
+absl::Status Coordinator::NoVersions(const std::string& run) const {
+  std::vector<std::string> others;
+  for (const auto& [name, state] : runs_) {
+    if (state.record().current.number() > 0) others.push_back(Quoted(name));
+  }
+  return NotFound("run {} has no versions{}", Quoted(run),
+                  others.empty() ? "" : "; these have: " + JoinSome(others));
+}
+
+absl::Status Coordinator::Gone(const std::string& run, uint64_t version) const {
+  const uint64_t current = CurrentNumber(run);
+  return NotFound("the weights of version {} of run {} are gone: {}", version,
+                  Quoted(run),
+                  version == current
+                      ? "the sidecar has restarted, so publish that step again"
+                      : fmt::format("the current version is {}", current));
+}
+
+void Coordinator::MarkHeld(v1::Version& version) {
+  version.set_weights_held(holder_.Holds(version.run(), version.number()));
+}
+
+absl::StatusOr<uint64_t> Coordinator::AwaitVersion(const std::string& run,
+                                                   Wanted wanted,
+                                                   double timeout,
+                                                   const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  uint64_t number = 0;
+  bool exists = false;
+  // The current version's weights can come back, from a trainer that
+  // reconnects. Those of an older one cannot.
+  Await(lock, changed_, After(timeout), cancelled, [&] {
+    const uint64_t current = CurrentNumber(run);
+    number = wanted.version > 0 ? wanted.version : current;
+    exists = number <= current && number > wanted.newer_than;
+    return exists && (number < current || holder_.Holds(run, number));
+  });
+  if (exists) {
+    if (holder_.Holds(run, number)) return number;
+    return Gone(run, number);
+  }
+  const uint64_t current = CurrentNumber(run);
+  const std::string state =
+      current == 0
+          ? MessageOf(NoVersions(run))
+          : fmt::format("run {} is at version {}", Quoted(run), current);
+  std::string what = "a version";
+  if (wanted.version > 0) what = fmt::format("version {}", wanted.version);
+  if (wanted.newer_than > 0)
+    what += fmt::format(" above {}", wanted.newer_than);
+  if (timeout == 0) return TimedOut("cannot load {}: {}", what, state);
+  return TimedOut("waited {} s for the publishers to commit {}: {}", timeout,
+                  what, state);
+}
+
+bool Coordinator::AwaitCommit(const std::string& run, uint64_t after,
+                              Clock::time_point deadline,
+                              const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  return Await(lock, changed_, deadline, cancelled,
+               [&] { return CurrentNumber(run) > after; });
+}
+
+absl::StatusOr<RunRecord> Coordinator::GetRun(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  if (CurrentNumber(run) == 0) return NoVersions(run);
+  RunRecord record = runs_.at(run).record();
+  MarkHeld(record.current);
+  return record;
+}
+
+absl::StatusOr<std::vector<v1::Version>> Coordinator::ListVersions(
+    const std::string& run, std::optional<uint64_t> after, uint64_t limit) {
+  const std::lock_guard lock(mutex_);
+  const uint64_t current = CurrentNumber(run);
+  if (current == 0) return NoVersions(run);
+  ASSIGN_OR_RETURN(
+      std::vector<v1::Version> versions,
+      ledger_.ReadVersions(
+          run, after.value_or(current - std::min(current, limit)), limit));
+  for (v1::Version& version : versions) MarkHeld(version);
+  return versions;
+}
+
+absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
+    const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  std::map<std::string, v1::RunStatus> all;
+  for (const auto& [name, state] : runs_) {
+    v1::RunStatus status = state.Describe();
+    if (status.has_current()) MarkHeld(*status.mutable_current());
+    if (status.has_current() || state.HasPublishers()) {
+      all[name] = std::move(status);
+    }
+  }
+  for (auto& [name, subscriber] : subscribers_.Snapshot()) {
+    all[name].set_name(name);
+    *all[name].add_subscribers() = std::move(subscriber);
+  }
+  std::vector<v1::RunStatus> selected;
+  for (auto& [name, status] : all) {
+    if (run.empty() || name == run) selected.push_back(std::move(status));
+  }
+  if (selected.empty() && !run.empty()) return NoVersions(run);
+  return selected;
+}
+
+}  // namespace unstick

@@ -1,0 +1,101 @@
+// Owns the ledger and decides what is committed. No weights pass through it.
+// Thread-safe.
+#ifndef UNSTICK_BRIDGE_COORDINATOR_COORDINATOR_H_
+#define UNSTICK_BRIDGE_COORDINATOR_COORDINATOR_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/wait.h"
+#include "bridge/coordinator/run.h"
+#include "bridge/coordinator/subscribers.h"
+
+namespace unstick {
+
+// Which version a subscriber wants.
+struct Wanted {
+  uint64_t version = 0;  // 0: the current one, if it is above `newer_than`.
+  uint64_t newer_than = 0;
+};
+
+class Coordinator {
+ public:
+  // A publishing rank's place, which it leaves on destruction. Begin and
+  // Finish alternate, except that a failed Begin has no Finish.
+  class Member {
+   public:
+    Member(Coordinator& coordinator, RunState& run, Place place)
+        : coordinator_(coordinator), run_(run), place_(std::move(place)) {}
+    Member(const Member&) = delete;
+    Member& operator=(const Member&) = delete;
+    ~Member();
+
+    absl::StatusOr<Draft> Begin(Arrival arrival, double timeout,
+                                const Cancelled& cancelled);
+    absl::StatusOr<v1::Version> Finish(Report report, double timeout,
+                                       const Cancelled& cancelled);
+
+   private:
+    absl::Status AwaitLeaving(std::unique_lock<std::mutex>& lock,
+                              Seat::State state, double timeout,
+                              const Cancelled& cancelled);
+
+    Coordinator& coordinator_;
+    RunState& run_;
+    Place place_;
+  };
+
+  // `holder` must outlive the coordinator.
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Create(
+      Ledger ledger, WeightHolder& holder);
+
+  const std::string& ledger_id() const { return ledger_.id(); }
+  Subscribers& subscribers() { return subscribers_; }
+
+  absl::StatusOr<std::unique_ptr<Member>> Join(Joiner joiner);
+
+  // The number of the wanted version, once its weights are held.
+  absl::StatusOr<uint64_t> AwaitVersion(const std::string& run, Wanted wanted,
+                                        double timeout,
+                                        const Cancelled& cancelled);
+
+  // Whether a version above `after` came before the deadline.
+  bool AwaitCommit(const std::string& run, uint64_t after,
+                   Clock::time_point deadline, const Cancelled& cancelled);
+
+  // kNotFound until the run has a version.
+  absl::StatusOr<RunRecord> GetRun(const std::string& run);
+  absl::StatusOr<std::vector<v1::Version>> ListVersions(
+      const std::string& run, std::optional<uint64_t> after, uint64_t limit);
+
+  // Empty `run` means all.
+  absl::StatusOr<std::vector<v1::RunStatus>> Describe(const std::string& run);
+
+ private:
+  Coordinator(Ledger ledger, WeightHolder& holder)
+      : ledger_(std::move(ledger)), holder_(holder) {}
+
+  // These need the lock.
+  uint64_t CurrentNumber(const std::string& run) const;
+  absl::Status NoVersions(const std::string& run) const;
+  absl::Status Gone(const std::string& run, uint64_t version) const;
+  void MarkHeld(v1::Version& version);
+  void ForgetIfUnused(const std::string& run);
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Ledger ledger_;
+  WeightHolder& holder_;
+  std::map<std::string, RunState> runs_;
+  Subscribers subscribers_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_COORDINATOR_COORDINATOR_H_

@@ -1,0 +1,144 @@
+#include "bridge/coordinator/launch.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+
+namespace unstick {
+
+using State = Seat::State;
+
+bool Launch::HasConnectedRanks() const {
+  return std::any_of(seats_.begin(), seats_.end(), [](const auto& entry) {
+    return entry.second->state != State::kGone;
+  });
+}
+
+bool Launch::AllAre(State state) const {
+  return seats_.size() == world_size_ &&
+         std::all_of(seats_.begin(), seats_.end(), [&](const auto& entry) {
+           return entry.second->state == state;
+         });
+}
+
+void Launch::Add(std::shared_ptr<Seat> seat) {
+  const uint32_t rank = seat->rank;
+  seats_[rank] = std::move(seat);
+}
+
+void Launch::TurnAwayLatecomers() {
+  uint64_t newest = 0;
+  for (const auto& [rank, seat] : seats_) {
+    newest = std::max(newest, seat->arrival.step);
+  }
+  for (const auto& [rank, seat] : seats_) {
+    const uint64_t step = seat->arrival.step;
+    if (step == newest || !abandoned_steps_.contains(step)) continue;
+    seat->state = State::kIdle;
+    seat->draft = TimedOut(
+        "rank {} came too late: the others gave up on it and are at step {}",
+        rank, newest);
+  }
+}
+
+absl::StatusOr<std::shared_ptr<const Plan>> Launch::PlanStep(
+    std::shared_ptr<const Definition> run) {
+  const Seat& first = *seats_.begin()->second;
+  std::vector<std::shared_ptr<const Layout>> layouts;
+  std::vector<Declaration> declarations;
+  for (const auto& [rank, seat] : seats_) {
+    if (world_size_ == 1) RETURN_IF_ERROR(seat->arrival.error);
+    RETURN_IF_ERROR(
+        WithContext(fmt::format("rank {}", rank), seat->arrival.error));
+    if (seat->arrival.step != first.arrival.step) {
+      return Invalid(
+          "ranks disagree on the step: rank 0 has {}, rank {} has {}",
+          first.arrival.step, rank, seat->arrival.step);
+    }
+    if (seat->settings.afresh && !has_committed_) run = nullptr;
+    layouts.push_back(seat->arrival.layout);
+    declarations.push_back({&seat->settings, seat->arrival.layout.get()});
+  }
+  if (layouts != planned_layouts_) {
+    ASSIGN_OR_RETURN(Plan plan, MakePlan(declarations, std::move(run)));
+    plan_ = std::make_shared<const Plan>(std::move(plan));
+    planned_layouts_ = std::move(layouts);
+  }
+  return plan_;
+}
+
+void Launch::RefuseArrivals(const absl::Status& reason) {
+  for (const auto& [rank, seat] : seats_) {
+    if (seat->state != State::kArrived) continue;
+    seat->state = State::kIdle;
+    seat->draft = reason;
+  }
+}
+
+void Launch::GiveUpOnArrivals(uint64_t step, const absl::Status& reason) {
+  abandoned_steps_.insert(step);
+  RefuseArrivals(reason);
+}
+
+void Launch::Open(const Draft& draft) {
+  draft_ = draft;
+  abandoned_steps_.clear();
+  for (const auto& [rank, seat] : seats_) {
+    seat->state = State::kSending;
+    seat->draft = draft;
+  }
+}
+
+void Launch::Close(const absl::StatusOr<v1::Version>& verdict) {
+  draft_.reset();
+  has_committed_ |= verdict.ok();
+  for (const auto& [rank, seat] : seats_) {
+    seat->verdict = verdict;
+    if (seat->state != State::kGone) seat->state = State::kIdle;
+  }
+}
+
+std::vector<uint32_t> Launch::Awaited() const {
+  const State wanted = draft_ ? State::kReported : State::kArrived;
+  std::vector<uint32_t> ranks;
+  for (uint32_t rank = 0; rank < world_size_; ++rank) {
+    const auto seat = seats_.find(rank);
+    if (seat == seats_.end() || seat->second->state != wanted) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+std::string Launch::DescribeAwaited() const {
+  std::vector<std::string> names;
+  for (uint32_t rank : Awaited()) {
+    const auto seat = seats_.find(rank);
+    const char* note = "";
+    if (seat == seats_.end()) {
+      note = " (never joined)";
+    } else if (seat->second->state == State::kGone) {
+      note = " (disconnected)";
+    }
+    names.push_back(fmt::format("rank {}{}", rank, note));
+  }
+  return JoinSome(names);
+}
+
+v1::LaunchStatus Launch::Describe() const {
+  v1::LaunchStatus status;
+  status.set_epoch(epoch_);
+  status.set_world_size(world_size_);
+  for (const auto& [rank, seat] : seats_) {
+    if (seat->state == State::kGone) continue;
+    status.add_connected(rank);
+    if (seat->state != State::kIdle) status.set_step(seat->arrival.step);
+  }
+  if (status.has_step()) {
+    for (uint32_t rank : Awaited()) status.add_waiting_for(rank);
+  }
+  return status;
+}
+
+}  // namespace unstick

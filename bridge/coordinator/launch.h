@@ -1,0 +1,116 @@
+// One launch of a run's publishers, and the two meetings of each step: all
+// ranks arrive, then all report. It has no locks, clocks or I/O.
+#ifndef UNSTICK_BRIDGE_COORDINATOR_LAUNCH_H_
+#define UNSTICK_BRIDGE_COORDINATOR_LAUNCH_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "kernels/core/pass.h"
+#include "model/plan.h"
+#include "unstick/v1/control.pb.h"
+
+namespace unstick {
+
+struct Arrival {
+  uint64_t step = 0;
+  // The same pointer for as long as the layout is the same.
+  std::shared_ptr<const Layout> layout;
+  absl::Status error = {};  // Why the rank cannot publish this step.
+};
+
+// A step at which all ranks have arrived, with shards that make a model.
+struct Draft {
+  uint64_t id = 0;
+  uint64_t step = 0;
+  uint64_t epoch = 0;
+  std::shared_ptr<const Plan> plan;
+};
+
+struct Report {
+  std::vector<Tally> tallies;  // One for each shard.
+  bool compared = false;       // Whether `changed` was counted.
+  double round_seconds = 0;
+  absl::Status error = {};
+};
+
+// One connection of one rank, with the answers that it waits for.
+struct Seat {
+  enum class State : uint8_t { kIdle, kArrived, kSending, kReported, kGone };
+
+  uint32_t rank = 0;
+  Settings settings;
+  State state = State::kIdle;
+  Arrival arrival;
+  Report report;
+  absl::StatusOr<Draft> draft;          // Set on leaving kArrived.
+  absl::StatusOr<v1::Version> verdict;  // Set on leaving the draft.
+};
+
+class Launch {
+ public:
+  Launch(std::string name, uint32_t world_size)
+      : name_(std::move(name)), world_size_(world_size) {}
+
+  const std::string& name() const { return name_; }
+  uint32_t world_size() const { return world_size_; }
+  const std::map<uint32_t, std::shared_ptr<Seat>>& seats() const {
+    return seats_;
+  }
+
+  // 0 until its first draft.
+  uint64_t epoch() const { return epoch_; }
+  void set_epoch(uint64_t epoch) { epoch_ = epoch; }
+
+  bool HasConnectedRanks() const;
+  bool AllAre(Seat::State state) const;
+
+  // The rank's earlier seat, if any, must be gone.
+  void Add(std::shared_ptr<Seat> seat);
+
+  // Once all have arrived: sends back the ranks that came to a step which the
+  // others gave up on, so that they can catch up.
+  void TurnAwayLatecomers();
+
+  // Once all have arrived: the step's plan, or why it cannot go ahead.
+  absl::StatusOr<std::shared_ptr<const Plan>> PlanStep(
+      std::shared_ptr<const Definition> run);
+
+  // Each answers every rank that is waiting at that point.
+  void RefuseArrivals(const absl::Status& reason);
+  void GiveUpOnArrivals(uint64_t step, const absl::Status& reason);
+  void Open(const Draft& draft);
+  void Close(const absl::StatusOr<v1::Version>& verdict);
+
+  // Null between steps.
+  const Draft* draft() const { return draft_ ? &*draft_ : nullptr; }
+
+  // "rank 2, rank 3 (disconnected)"
+  std::string DescribeAwaited() const;
+  v1::LaunchStatus Describe() const;
+
+ private:
+  std::vector<uint32_t> Awaited() const;
+
+  std::string name_;
+  uint32_t world_size_;
+  uint64_t epoch_ = 0;
+  std::map<uint32_t, std::shared_ptr<Seat>> seats_;
+  std::set<uint64_t> abandoned_steps_;  // Since the last draft.
+  bool has_committed_ = false;
+  std::optional<Draft> draft_;
+
+  // Kept while no layout changes, so that a step costs no planning.
+  std::shared_ptr<const Plan> plan_;
+  std::vector<std::shared_ptr<const Layout>> planned_layouts_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_COORDINATOR_LAUNCH_H_

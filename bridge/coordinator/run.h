@@ -1,0 +1,71 @@
+// One run: which launch may publish, and the commit of its versions.
+// The coordinator's lock guards it.
+#ifndef UNSTICK_BRIDGE_COORDINATOR_RUN_H_
+#define UNSTICK_BRIDGE_COORDINATOR_RUN_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/wait.h"
+#include "bridge/coordinator/launch.h"
+#include "bridge/coordinator/ledger.h"
+#include "bridge/coordinator/weight_holder.h"
+
+namespace unstick {
+
+struct Joiner {
+  std::string run;
+  uint32_t rank = 0;
+  uint32_t world_size = 1;
+  std::string launch = {};
+  uint64_t resumed_epoch = 0;  // Of this ledger, or 0.
+  Settings settings = {};
+};
+
+struct Place {
+  std::shared_ptr<Launch> launch;
+  std::shared_ptr<Seat> seat;
+};
+
+class RunState {
+ public:
+  RunState(RunRecord record, Ledger& ledger, WeightHolder& holder)
+      : record_(std::move(record)), ledger_(ledger), holder_(holder) {}
+
+  const RunRecord& record() const { return record_; }
+  bool HasPublishers() const { return !launches_.empty(); }
+  v1::RunStatus Describe() const;
+
+  absl::StatusOr<Place> Join(Joiner joiner);
+  void Leave(const Place& place);
+
+  // The answers appear in the seats, at once or when the other ranks call.
+  void Arrive(const Place& place, Arrival arrival);
+  void TakeReport(const Place& place, Report report);
+
+  // Refuses the step that this rank is waiting in, naming who is missing.
+  void TimeOut(const Place& place, double seconds);
+
+ private:
+  absl::StatusOr<std::shared_ptr<Launch>> LaunchFor(const Joiner& joiner);
+  absl::Status ShutOutError() const;
+  absl::Status OpenDraft(Launch& launch, uint64_t step);
+  absl::Status BeginEpoch(Launch& launch);
+  absl::StatusOr<v1::Version> Commit(const Launch& launch);
+  void RefuseDraft(Launch& launch, const absl::Status& reason);
+  absl::Status NoteRefusal(uint64_t step, const absl::Status& reason);
+
+  RunRecord record_;
+  Ledger& ledger_;
+  WeightHolder& holder_;
+  std::vector<std::shared_ptr<Launch>> launches_;  // Oldest first.
+  uint64_t drafts_ = 0;
+  Clock::time_point draft_opened_;
+  std::string last_refusal_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_COORDINATOR_RUN_H_

@@ -1,0 +1,25 @@
+// The unstick.v1 services, with health and reflection.
+#ifndef UNSTICK_BRIDGE_SERVER_GRPC_SERVER_H_
+#define UNSTICK_BRIDGE_SERVER_GRPC_SERVER_H_
+
+#include <memory>
+#include <vector>
+
+#include "base/address.h"
+#include "bridge/sidecar/sidecar.h"
+
+namespace unstick {
+
+// Serves from Start until it is destroyed.
+class GrpcServer {
+ public:
+  // Fills in the ports that were given as 0.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
+      const Sidecar& sidecar, std::vector<Address>& addresses);
+
+  virtual ~GrpcServer() = default;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_SERVER_GRPC_SERVER_H_

@@ -1,0 +1,32 @@
+add_library(unstick_client STATIC
+    cpp/connection.cc cpp/host_tensor.cc cpp/publisher.cc cpp/subscriber.cc)
+add_library(unstick::client ALIAS unstick_client)
+target_link_libraries(unstick_client PUBLIC unstick_proto PRIVATE unstick_grpc)
+target_compile_features(unstick_client PUBLIC cxx_std_20)
+
+add_library(unstick_cli STATIC
+    cli/checkpoint_sink.cc cli/console.cc cli/inspect.cc cli/json_output.cc
+    cli/text_output.cc cli/transfer.cc)
+target_link_libraries(unstick_cli
+    PUBLIC unstick_client unstick_checkpoint
+    PRIVATE nlohmann_json::nlohmann_json)
+
+# The Python package's built parts go beside its sources. The distribution's
+# protoc is old, so its output loads with any current protobuf runtime.
+set(package ${CMAKE_CURRENT_SOURCE_DIR}/python/unstick)
+set(protos ${PROJECT_SOURCE_DIR}/proto)
+file(GLOB sources ${protos}/unstick/v1/*.proto)
+add_custom_command(
+    OUTPUT ${package}/v1/model_pb2.py ${package}/v1/weights_pb2.py
+           ${package}/v1/control_pb2.py
+    COMMAND protobuf::protoc -I ${protos}
+            --python_out ${CMAKE_CURRENT_SOURCE_DIR}/python ${sources}
+    DEPENDS ${sources})
+add_custom_command(
+    OUTPUT ${package}/libunstick_kernels_c.so
+    # Removed first, since a running trainer may have the old one mapped.
+    COMMAND ${CMAKE_COMMAND} -E rm -f ${package}/libunstick_kernels_c.so
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:unstick_kernels_c> ${package}
+    DEPENDS unstick_kernels_c)
+add_custom_target(unstick_python ALL
+    DEPENDS ${package}/v1/model_pb2.py ${package}/libunstick_kernels_c.so)

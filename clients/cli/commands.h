@@ -1,0 +1,47 @@
+// The client commands of `unstick`. Each prints its own result.
+#ifndef UNSTICK_CLIENTS_CLI_COMMANDS_H_
+#define UNSTICK_CLIENTS_CLI_COMMANDS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "model/definition.h"
+#include "model/layout.h"
+
+namespace unstick::cli {
+
+// The values of all flags. Each command reads those that it declares.
+struct Arguments {
+  std::string address;
+  std::string run;
+  std::string transport = "auto";
+  std::optional<double> timeout;
+  bool json = false;
+
+  std::string checkpoint;
+  std::string out;
+  bool overwrite = false;
+  uint64_t step = 0;
+  Settings settings;
+  std::vector<Tie> ties;
+
+  uint64_t version = 0;
+  uint64_t last = 0;
+  std::optional<uint64_t> after;
+  uint64_t count = 0;
+};
+
+absl::Status Push(const Arguments& arguments);
+absl::Status Pull(const Arguments& arguments);
+absl::Status Round(const Arguments& arguments);
+
+absl::Status Status(const Arguments& arguments);
+absl::Status Versions(const Arguments& arguments);
+absl::Status Watch(const Arguments& arguments);
+
+}  // namespace unstick::cli
+
+#endif  // UNSTICK_CLIENTS_CLI_COMMANDS_H_

@@ -1,0 +1,161 @@
+#include "clients/cli/text_output.h"
+
+#include <google/protobuf/util/time_util.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "base/text.h"
+#include "proto/convert.h"
+
+namespace unstick::cli {
+namespace {
+
+using Row = std::vector<std::string>;
+
+constexpr char kVersionColumns[] =
+    "{:>7}  {:>8}  {:>5}  {:<20}  {:>8}  {:>8}  {:<7}  {}\n";
+
+size_t Width(const std::string& text) {
+  return std::count_if(text.begin(), text.end(),
+                       [](char c) { return (c & 0xC0) != 0x80; });
+}
+
+std::string Table(const std::vector<Row>& rows) {
+  std::vector<size_t> widths(rows[0].size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], Width(row[i]));
+    }
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      text += "  " + row[i];
+      if (i + 1 < row.size()) text.append(widths[i] - Width(row[i]), ' ');
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+std::string Share(bool known, uint64_t part, uint64_t whole) {
+  if (!known || whole == 0) return "-";
+  return fmt::format("{:.2f}%", 100.0 * static_cast<double>(part) /
+                                    static_cast<double>(whole));
+}
+
+std::string LaunchLine(const v1::LaunchStatus& launch) {
+  std::string line =
+      fmt::format("  publishers: {} of {} connected, {}",
+                  launch.connected_size(), launch.world_size(),
+                  launch.epoch() > 0 ? fmt::format("epoch {}", launch.epoch())
+                                     : "starting");
+  if (launch.has_step()) {
+    Row ranks;
+    for (uint32_t rank : launch.waiting_for()) {
+      ranks.push_back(fmt::format("rank {}", rank));
+    }
+    line +=
+        fmt::format("; step {} waits for {}", launch.step(), JoinSome(ranks));
+  }
+  return line + "\n";
+}
+
+std::string StateOf(const v1::SubscriberStatus& subscriber, uint64_t current) {
+  if (subscriber.loading() > 0)
+    return fmt::format("loading {}", subscriber.loading());
+  std::string state = subscriber.connected() ? "" : "disconnected, ";
+  if (!subscriber.error().empty()) {
+    return state + "failed: " + Printable(subscriber.error());
+  }
+  if (subscriber.held() == 0) return state + "nothing loaded";
+  if (subscriber.held() >= current) return state + "up to date";
+  return state + Counted(current - subscriber.held(), "version") + " behind";
+}
+
+std::string SubscriberTable(const v1::RunStatus& run) {
+  if (run.subscribers().empty()) return "  no subscribers\n";
+  std::vector<Row> rows = {{"SUBSCRIBER", "RANK", "HOLDS", "STEP", "VERIFIED",
+                            "TENSORS", "TRANSPORT", "STATE"}};
+  for (const v1::SubscriberStatus& one : run.subscribers()) {
+    const auto if_held = [&](const std::string& text) {
+      return one.held() > 0 ? text : "-";
+    };
+    rows.push_back({one.name().empty() ? "(unnamed)" : Printable(one.name()),
+                    fmt::format("{} of {}", one.rank(), one.world_size()),
+                    if_held(std::to_string(one.held())),
+                    if_held(std::to_string(one.held_step())),
+                    VerificationName(one.verification()),
+                    if_held(fmt::format("{} of {}", one.tensors(),
+                                        run.current().tensors())),
+                    TransportName(one.transport()),
+                    StateOf(one, run.current().number())});
+  }
+  return Table(rows);
+}
+
+}  // namespace
+
+std::string DescribeWeights(const v1::Version& version) {
+  std::string mode(ModeName(static_cast<Mode>(version.mode())));
+  if (version.redraw_every() > 1) {
+    mode += fmt::format(" every {} steps", version.redraw_every());
+  }
+  return fmt::format("step {}, {}, seed {}: {}, {}, digest {}", version.step(),
+                     mode, version.seed(), Counted(version.tensors(), "tensor"),
+                     FormatBytes(version.bytes()), Printable(version.digest()));
+}
+
+std::string DescribeVersion(const v1::Version& version) {
+  return fmt::format("version {} of run {} ({})", version.number(),
+                     Quoted(version.run()), DescribeWeights(version));
+}
+
+std::string VersionsHeading() {
+  return fmt::format(kVersionColumns, "VERSION", "STEP", "EPOCH", "COMMITTED",
+                     "CHANGED", "ON GRID", "WEIGHTS", "DIGEST");
+}
+
+std::string VersionRow(const v1::Version& version) {
+  google::protobuf::Timestamp time = version.commit_time();
+  time.clear_nanos();
+  const v1::Counts& counts = version.counts();
+  return fmt::format(
+      kVersionColumns, version.number(), version.step(), version.epoch(),
+      google::protobuf::util::TimeUtil::ToString(time),
+      Share(counts.has_changed(), counts.changed(), counts.rounded()),
+      Share(true, counts.on_grid(), counts.rounded()),
+      version.weights_held() ? "held" : "gone",
+      Printable(version.digest().substr(0, 16)));
+}
+
+std::string StatusText(const v1::GetStatusResponse& status) {
+  const v1::Sidecar& sidecar = status.sidecar();
+  std::string text = fmt::format(
+      "Unstick {} on {} ({}), {} of {} in use\n", Printable(sidecar.release()),
+      Printable(sidecar.device()), Printable(sidecar.kernel()),
+      FormatBytes(sidecar.memory_used()), FormatBytes(sidecar.memory_budget()));
+  if (status.runs().empty())
+    text += "\nNo runs yet. Start one with `unstick push`.\n";
+  for (const v1::RunStatus& run : status.runs()) {
+    text += fmt::format("\nrun {}: ", Quoted(run.name()));
+    if (!run.has_current()) {
+      text += "no version yet\n";
+    } else {
+      text += fmt::format("version {}{}\n  {}\n", run.current().number(),
+                          run.current().weights_held()
+                              ? ""
+                              : ", whose weights are gone since a restart",
+                          DescribeWeights(run.current()));
+    }
+    for (const auto& launch : run.launches()) text += LaunchLine(launch);
+    if (!run.last_refusal().empty()) {
+      text += "  " + Printable(run.last_refusal()) + "\n";
+    }
+    text += SubscriberTable(run);
+  }
+  return text;
+}
+
+}  // namespace unstick::cli

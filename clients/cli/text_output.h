@@ -1,0 +1,25 @@
+// What the commands print for people.
+#ifndef UNSTICK_CLIENTS_CLI_TEXT_OUTPUT_H_
+#define UNSTICK_CLIENTS_CLI_TEXT_OUTPUT_H_
+
+#include <string>
+
+#include "unstick/v1/control.pb.h"
+
+namespace unstick::cli {
+
+// "step 7, stochastic, seed 0: 272 tensors, 256.6 MiB, digest ..."
+std::string DescribeWeights(const v1::Version& version);
+
+// "version 3 of run 'a' (...)", with the above in the brackets.
+std::string DescribeVersion(const v1::Version& version);
+
+// Columns have fixed widths, so that a watch can add rows.
+std::string VersionsHeading();
+std::string VersionRow(const v1::Version& version);
+
+std::string StatusText(const v1::GetStatusResponse& status);
+
+}  // namespace unstick::cli
+
+#endif  // UNSTICK_CLIENTS_CLI_TEXT_OUTPUT_H_

@@ -1,0 +1,131 @@
+// The commands that move checkpoints: push, pull and round.
+#include <utility>
+
+#include "base/text.h"
+#include "checkpoint/model_config.h"
+#include "checkpoint/round.h"
+#include "clients/cli/checkpoint_sink.h"
+#include "clients/cli/commands.h"
+#include "clients/cli/console.h"
+#include "clients/cli/json_output.h"
+#include "clients/cli/text_output.h"
+#include "clients/cpp/publisher.h"
+#include "kernels/cpu/pass.h"
+#include "kernels/cpu/simd.h"
+#include "proto/convert.h"
+
+namespace unstick::cli {
+namespace {
+
+// Disks are slow, and the sidecar ends a lease that holds up a trainer.
+constexpr double kPullLeaseSeconds = 6 * 3600;
+
+// Warnings wait for success, so that a failure prints one message.
+class Warnings {
+ public:
+  auto Collector() {
+    return [this](const std::string& text) { texts_.push_back(text); };
+  }
+  void CheckLoadable(const Destination& destination,
+                     const Definition& definition) {
+    if (!destination.is_folder() || definition.files.contains(kConfigFile))
+      return;
+    texts_.emplace_back(
+        "the weights came with no config.json, so the folder has none and "
+        "engines cannot load it as it is");
+  }
+  void Print() const {
+    for (const std::string& text : texts_) PrintWarning(text);
+  }
+
+ private:
+  std::vector<std::string> texts_;
+};
+
+}  // namespace
+
+absl::Status Push(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+                   Checkpoint::Open(arguments.checkpoint, arguments.ties));
+  Warnings warnings;
+  PublisherOptions options = {.connect = ConnectOptionsOf(arguments),
+                              .run = arguments.run,
+                              .settings = arguments.settings};
+  options.connect.timeout = arguments.timeout.value_or(options.connect.timeout);
+  options.connect.on_warning = warnings.Collector();
+  options.settings.files = checkpoint.files();
+  ASSIGN_OR_RETURN(const auto publisher,
+                   Publisher::Connect(std::move(options)));
+
+  Progress progress("pushing", checkpoint.bytes());
+  const auto read = [&](size_t shard, FlatRange part, std::byte* to) {
+    progress.Advance(part.count *
+                     SizeOf(checkpoint.layout().shards[shard].dtype));
+    return checkpoint.Read(shard, part, to);
+  };
+  ASSIGN_OR_RETURN(
+      const v1::Version version,
+      publisher->Publish(checkpoint.layout(), read, arguments.step));
+  progress.Erase();
+  warnings.Print();
+  return Print(arguments.json ? VersionJson(version)
+                              : "committed " + DescribeVersion(version) + "\n");
+}
+
+absl::Status Pull(const Arguments& arguments) {
+  const Destination destination = {arguments.out, arguments.overwrite};
+  RETURN_IF_ERROR(CheckDestination(destination));
+  Warnings warnings;
+  SubscriberOptions options = {.connect = ConnectOptionsOf(arguments),
+                               .run = arguments.run,
+                               .lease = kPullLeaseSeconds};
+  options.connect.on_warning = warnings.Collector();
+  ASSIGN_OR_RETURN(const auto subscriber,
+                   Subscriber::Connect(std::move(options)));
+
+  Progress progress("pulling");
+  CheckpointSink sink(destination, progress);
+  ASSIGN_OR_RETURN(
+      const v1::Version version,
+      subscriber->LoadAll(sink, {.version = arguments.version,
+                                 .timeout = arguments.timeout.value_or(0)}));
+  RETURN_IF_ERROR(sink.Commit());
+  progress.Erase();
+  warnings.CheckLoadable(destination, sink.definition());
+  warnings.Print();
+  return Print(arguments.json
+                   ? VersionJson(version)
+                   : fmt::format("wrote {}: {}\n", Printable(arguments.out),
+                                 DescribeVersion(version)));
+}
+
+absl::Status Round(const Arguments& arguments) {
+  if (!cpu::PassesSelfCheck()) {
+    return Internal("the {} kernel fails its self-check on this processor",
+                    cpu::SimdTarget());
+  }
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+                   Checkpoint::Open(arguments.checkpoint, arguments.ties));
+  const Destination destination = {arguments.out, arguments.overwrite};
+  Progress progress("rounding", checkpoint.bytes());
+  ASSIGN_OR_RETURN(
+      const RoundedCheckpoint result,
+      RoundCheckpoint(checkpoint, arguments.settings, arguments.step,
+                      destination,
+                      [&](uint64_t bytes) { progress.Advance(bytes); }));
+  progress.Erase();
+
+  Warnings warnings;
+  for (const std::string& text : result.plan.warnings)
+    warnings.Collector()(text);
+  warnings.CheckLoadable(destination, *result.plan.definition);
+  warnings.Print();
+  const v1::Version weights =
+      RecordOf(*result.plan.definition, arguments.step, result.accepted);
+  return Print(arguments.json
+                   ? RoundedJson(weights)
+                   : fmt::format("wrote {} ({})\n", Printable(arguments.out),
+                                 DescribeWeights(weights)));
+}
+
+}  // namespace unstick::cli

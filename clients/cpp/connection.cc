@@ -1,0 +1,223 @@
+#include "clients/cpp/connection.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
+#include <cstdio>
+#include <utility>
+
+#include "base/address.h"
+#include "base/text.h"
+#include "base/unix_socket.h"
+#include "base/wait.h"
+#include "clients/cpp/grpc_session.h"
+#include "model/limits.h"
+#include "model/names.h"
+#include "unstick/v1/control.grpc.pb.h"
+#include "unstick/v1/weights.grpc.pb.h"
+
+namespace unstick {
+namespace {
+
+absl::StatusOr<Address> Resolve(const std::string& given) {
+  const std::string text =
+      given.empty() ? Environment("UNSTICK_ADDRESS") : given;
+  return text.empty() ? DefaultAddress() : ParseAddress(text);
+}
+
+std::shared_ptr<grpc::Channel> MakeChannel(const Address& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // Weights must not go to whatever http_proxy names.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  if (address.is_unix())
+    arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
+  return grpc::CreateCustomChannel(
+      address.ToGrpc(), grpc::InsecureChannelCredentials(), arguments);
+}
+
+}  // namespace
+
+void PrintWarning(const std::string& message) {
+  std::fprintf(stderr, "unstick: warning: %s\n", Printable(message).c_str());
+}
+
+struct Connection::State {
+  template <typename Method, typename Request, typename Response>
+  absl::Status Call(Method method, const Request& request, Response& response) {
+    grpc::ClientContext context;
+    context.set_deadline(GrpcDeadline(options.timeout + kGraceSeconds));
+    return FromGrpc((*control.*method)(&context, request, &response), name);
+  }
+
+  absl::StatusOr<Descriptor> Redeem(const std::string& ticket) const {
+    ASSIGN_OR_RETURN(const Descriptor socket, ConnectForPackets(buffer_socket));
+    RETURN_IF_ERROR(SendPacket(socket.get(), ticket));
+    ASSIGN_OR_RETURN(Packet answer, ReceivePacket(socket.get()));
+    if (answer.text == "ok") return std::move(answer.attached);
+    return Unavailable("the buffer socket answered {}", Quoted(answer.text));
+  }
+
+  ConnectOptions options;
+  std::string name;
+  std::string buffer_socket;
+  v1::Sidecar sidecar;
+  std::unique_ptr<v1::ControlService::Stub> control;
+  std::unique_ptr<v1::WeightService::Stub> weights;
+};
+
+using Control = v1::ControlService::Stub;
+
+Connection::Connection() : state_(std::make_unique<State>()) {}
+Connection::~Connection() = default;
+
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(
+    const ConnectOptions& options) {
+  RETURN_IF_ERROR(CheckSeconds("the timeout", options.timeout));
+  RETURN_IF_ERROR(CheckSeconds("the connect timeout", options.connect_timeout));
+  ASSIGN_OR_RETURN(const Address address, Resolve(options.address));
+  std::unique_ptr<Connection> connection(new Connection());
+  State& state = *connection->state_;
+  state.options = options;
+  state.name = address.ToString();
+  const std::shared_ptr<grpc::Channel> channel = MakeChannel(address);
+  state.control = v1::ControlService::NewStub(channel);
+  state.weights = v1::WeightService::NewStub(channel);
+
+  grpc::ClientContext context;
+  context.set_wait_for_ready(true);  // A sidecar may be starting just now.
+  context.set_deadline(GrpcDeadline(options.connect_timeout));
+  v1::GetSidecarResponse response;
+  if (!state.control->GetSidecar(&context, {}, &response).ok()) {
+    return Unavailable(
+        "no sidecar answered at {} within {} s: start one with `unstick "
+        "serve`, "
+        "or check the address",
+        state.name, options.connect_timeout);
+  }
+  state.sidecar = response.sidecar();
+  state.buffer_socket = address.is_unix()
+                            ? address.path + std::string(kBufferSocketSuffix)
+                            : "@" + state.sidecar.buffer_socket();
+  return connection;
+}
+
+const v1::Sidecar& Connection::sidecar() const { return state_->sidecar; }
+
+absl::StatusOr<v1::GetStatusResponse> Connection::GetStatus(
+    const std::string& run) {
+  RETURN_IF_ERROR(RunName(run).status());
+  v1::GetStatusRequest request;
+  request.set_run(run);
+  v1::GetStatusResponse response;
+  RETURN_IF_ERROR(state_->Call(&Control::GetStatus, request, response));
+  return response;
+}
+
+absl::StatusOr<v1::GetRunResponse> Connection::GetRun(const std::string& run) {
+  v1::GetRunRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_run(), RunName(run));
+  v1::GetRunResponse response;
+  RETURN_IF_ERROR(state_->Call(&Control::GetRun, request, response));
+  return response;
+}
+
+absl::StatusOr<std::vector<v1::Version>> Connection::ListVersions(
+    const std::string& run, uint64_t last) {
+  v1::ListVersionsRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_run(), RunName(run));
+  request.set_limit(1);
+  v1::ListVersionsResponse page;
+  RETURN_IF_ERROR(state_->Call(&Control::ListVersions, request, page));
+  const uint64_t newest =
+      page.versions().empty() ? 0 : page.versions(0).number();
+
+  std::vector<v1::Version> versions;
+  request.set_after(last == 0 || last > newest ? 0 : newest - last);
+  while (request.after() < newest) {
+    request.set_limit(std::min<uint64_t>(newest - request.after(), UINT32_MAX));
+    RETURN_IF_ERROR(state_->Call(&Control::ListVersions, request, page));
+    if (page.versions().empty()) break;
+    versions.insert(versions.end(), page.versions().begin(),
+                    page.versions().end());
+    request.set_after(versions.back().number());
+  }
+  return versions;
+}
+
+absl::Status Connection::WatchVersions(
+    const std::string& run, std::optional<uint64_t> after,
+    std::optional<double> timeout,
+    const std::function<bool(const v1::Version&)>& on_version) {
+  v1::WatchVersionsRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_run(), RunName(run));
+  if (after) request.set_after(*after);
+  grpc::ClientContext context;
+  if (timeout) {
+    RETURN_IF_ERROR(CheckSeconds("the timeout", *timeout));
+    context.set_deadline(GrpcDeadline(*timeout));
+  }
+  const auto stream = state_->control->WatchVersions(&context, request);
+  bool wanted = true;
+  for (v1::WatchVersionsResponse event; wanted && stream->Read(&event);) {
+    wanted = on_version(event.version());
+  }
+  if (!wanted) context.TryCancel();
+  const grpc::Status status = stream->Finish();
+  if (!wanted) return absl::OkStatus();
+  if (timeout && status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) {
+    return TimedOut("waited {} s for the publishers of run {}", *timeout,
+                    Quoted(request.run()));
+  }
+  return FromGrpc(status.ok() ? grpc::Status::CANCELLED : status, state_->name);
+}
+
+absl::StatusOr<v1::Transport> Connection::ChooseTransport() {
+  const v1::Transport asked = state_->options.transport;
+  if (asked == v1::TRANSPORT_STREAM) return asked;
+  const absl::Status reached = state_->Redeem(state_->sidecar.id()).status();
+  if (reached.ok()) return v1::TRANSPORT_SHARED;
+  const std::string problem =
+      fmt::format("cannot share memory with the sidecar at {}", state_->name);
+  if (asked == v1::TRANSPORT_SHARED) {
+    return Refused("{}: {}", problem, MessageOf(reached));
+  }
+  if (state_->options.on_warning) {
+    state_->options.on_warning(problem +
+                               ", so the weights are streamed over gRPC");
+  }
+  return v1::TRANSPORT_STREAM;
+}
+
+absl::StatusOr<Mapping> Connection::Map(const v1::SharedBuffer& buffer,
+                                        bool writable) {
+  const absl::StatusOr<Descriptor> fd = state_->Redeem(buffer.ticket());
+  if (!fd.ok()) {
+    return Unavailable("lost the sidecar at {}: {}", state_->name,
+                       MessageOf(fd.status()));
+  }
+  if (!fd->valid()) return Exhausted("this process has too many open files");
+  return Mapping::Create(fd->get(), buffer.size(), writable);
+}
+
+std::unique_ptr<PublishStream> Connection::StartPublish() {
+  return std::make_unique<GrpcSession<v1::PublishRequest, v1::PublishResponse>>(
+      state_->name, [&](auto* context, auto* queue) {
+        return state_->weights->PrepareAsyncPublish(context, queue);
+      });
+}
+
+std::unique_ptr<SubscribeStream> Connection::StartSubscribe() {
+  return std::make_unique<
+      GrpcSession<v1::SubscribeRequest, v1::SubscribeResponse>>(
+      state_->name, [&](auto* context, auto* queue) {
+        return state_->weights->PrepareAsyncSubscribe(context, queue);
+      });
+}
+
+}  // namespace unstick

@@ -1,0 +1,86 @@
+// A connection to a sidecar: the control calls, and what Publisher and
+// Subscriber are built on. Thread-safe.
+#ifndef UNSTICK_CLIENTS_CPP_CONNECTION_H_
+#define UNSTICK_CLIENTS_CPP_CONNECTION_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "base/status.h"
+#include "unstick/v1/control.pb.h"
+#include "unstick/v1/weights.pb.h"
+
+namespace unstick {
+
+// Prints "unstick: warning: ..." to standard error.
+void PrintWarning(const std::string& message);
+
+struct ConnectOptions {
+  // HOST:PORT or unix:PATH. Empty: UNSTICK_ADDRESS, else the default socket.
+  std::string address = {};
+  // Unspecified: share memory if possible, else warn and stream.
+  v1::Transport transport = v1::TRANSPORT_UNSPECIFIED;
+  double connect_timeout = 3;  // Seconds, like all times here.
+  double timeout = 120;        // For each later wait.
+  std::function<void(const std::string&)> on_warning = PrintWarning;
+};
+
+// One stream of WeightService. After an error it is of no further use.
+template <typename Request, typename Response>
+class Session {
+ public:
+  virtual ~Session() = default;
+  virtual absl::Status Send(const Request& request, double timeout) = 0;
+  virtual absl::StatusOr<Response> Receive(double timeout) = 0;
+};
+using PublishStream = Session<v1::PublishRequest, v1::PublishResponse>;
+using SubscribeStream = Session<v1::SubscribeRequest, v1::SubscribeResponse>;
+
+// How much longer than a deadline a client waits for the sidecar to report it.
+inline constexpr double kGraceSeconds = 3;
+
+class Connection {
+ public:
+  // kUnavailable if no sidecar answers.
+  static absl::StatusOr<std::unique_ptr<Connection>> Open(
+      const ConnectOptions& options);
+  ~Connection();
+
+  const v1::Sidecar& sidecar() const;
+
+  // An empty run is "default", except that for GetStatus it means all runs.
+  absl::StatusOr<v1::GetStatusResponse> GetStatus(const std::string& run = "");
+  absl::StatusOr<v1::GetRunResponse> GetRun(const std::string& run);
+
+  // Oldest first: the newest `last` versions, or all if that is 0.
+  absl::StatusOr<std::vector<v1::Version>> ListVersions(const std::string& run,
+                                                        uint64_t last = 0);
+
+  // Calls `on_version` until it returns false, with the versions above `after`,
+  // or else from the current one on. `timeout` limits the whole watch.
+  absl::Status WatchVersions(
+      const std::string& run, std::optional<uint64_t> after,
+      std::optional<double> timeout,
+      const std::function<bool(const v1::Version&)>& on_version);
+
+  // For Publisher and Subscriber. Streams must not outlive the connection.
+  absl::StatusOr<v1::Transport> ChooseTransport();
+  absl::StatusOr<Mapping> Map(const v1::SharedBuffer& buffer, bool writable);
+  std::unique_ptr<PublishStream> StartPublish();
+  std::unique_ptr<SubscribeStream> StartSubscribe();
+
+ private:
+  struct State;
+  Connection();
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_CLIENTS_CPP_CONNECTION_H_

@@ -1,0 +1,62 @@
+#include "clients/cpp/host_tensor.h"
+
+#include <map>
+#include <utility>
+
+#include "base/text.h"
+
+namespace unstick {
+
+template <typename Void>
+absl::StatusOr<HostTensors> HostTensors::Of(
+    std::span<const BasicHostTensor<Void>> tensors, std::vector<Tie> ties) {
+  HostTensors result;
+  result.layout_.ties = std::move(ties);
+  std::multimap<const void*, const BasicHostTensor<Void>*> at_address;
+  for (const BasicHostTensor<Void>& tensor : tensors) {
+    const Region region = tensor.region.value_or(WholeTensor(tensor.shape));
+    const uint64_t count = ElementCount(region);
+    Shape extents = tensor.shape;
+    if (tensor.region) {
+      const auto* box = std::get_if<Box>(&region);
+      extents = box != nullptr ? box->extent : Shape{count};
+    }
+    if (tensor.strides.empty()) extents.clear();
+    if (tensor.strides.size() != extents.size()) {
+      return Invalid("tensor {} has {} for {}", Quoted(tensor.name),
+                     Counted(tensor.strides.size(), "stride"),
+                     Counted(extents.size(), "dimension"));
+    }
+    if (tensor.data == nullptr && count > 0) {
+      return Invalid("tensor {} has no data", Quoted(tensor.name));
+    }
+
+    bool tied = false;
+    auto [other, end] = at_address.equal_range(tensor.data);
+    for (; other != end && !tied; ++other) {
+      const BasicHostTensor<Void>& first = *other->second;
+      tied = first.dtype == tensor.dtype && first.shape == tensor.shape &&
+             first.region == tensor.region && first.strides == tensor.strides;
+      if (tied) result.layout_.ties.push_back({first.name, tensor.name});
+    }
+    if (tied) continue;
+    if (count > 0) at_address.emplace(tensor.data, &tensor);
+
+    result.layout_.shards.push_back(
+        {tensor.name, tensor.dtype, tensor.shape, region});
+    // A publisher only reads through its views.
+    auto* data = static_cast<std::byte*>(const_cast<void*>(tensor.data));
+    result.views_.push_back({data, SizeOf(tensor.dtype), count,
+                             result.extents_.emplace_back(std::move(extents)),
+                             tensor.strides});
+  }
+  RETURN_IF_ERROR(CheckLayout(result.layout_));
+  return result;
+}
+
+template absl::StatusOr<HostTensors> HostTensors::Of(
+    std::span<const MasterTensor>, std::vector<Tie>);
+template absl::StatusOr<HostTensors> HostTensors::Of(
+    std::span<const TargetTensor>, std::vector<Tie>);
+
+}  // namespace unstick

@@ -1,0 +1,168 @@
+#include "clients/cpp/publisher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/address.h"
+#include "base/text.h"
+#include "model/names.h"
+#include "model/plan.h"
+#include "proto/convert.h"
+
+namespace unstick {
+
+absl::StatusOr<std::unique_ptr<Publisher>> Publisher::Connect(
+    PublisherOptions options) {
+  RETURN_IF_ERROR(RunName(options.run).status());
+  RETURN_IF_ERROR(CheckSettings(options.settings));
+  if (options.launch.empty()) options.launch = Environment("UNSTICK_LAUNCH");
+  std::unique_ptr<Publisher> publisher(new Publisher(std::move(options)));
+  RETURN_IF_ERROR(publisher->Join());
+  return publisher;
+}
+
+absl::Status Publisher::Join() {
+  link_ = std::make_unique<Link>();
+  ASSIGN_OR_RETURN(link_->connection, Connection::Open(options_.connect));
+  ASSIGN_OR_RETURN(link_->transport, link_->connection->ChooseTransport());
+  link_->stream = link_->connection->StartPublish();
+  v1::PublishRequest request;
+  v1::Join& join = *request.mutable_join();
+  join.set_run(options_.run);
+  join.set_rank(options_.rank);
+  join.set_world_size(options_.world_size);
+  join.set_launch(Printable(options_.launch));
+  join.set_transport(link_->transport);
+  *join.mutable_resume() = epoch_;
+  SetSettings(options_.settings, join);
+  return Ask(request).status();
+}
+
+Publisher::Reply Publisher::Ask(const v1::PublishRequest& request) {
+  RETURN_IF_ERROR(link_->stream->Send(request, patience()));
+  return link_->stream->Receive(patience());
+}
+
+absl::StatusOr<v1::Version> Publisher::Publish(
+    std::span<const MasterTensor> masters, uint64_t step,
+    std::vector<Tie> ties) {
+  const absl::StatusOr<HostTensors> host =
+      HostTensors::Of(masters, std::move(ties));
+  const auto read = [&](size_t shard, FlatRange part, std::byte* to) {
+    cpu::ReadView(host->views()[shard], part, to);
+    return absl::OkStatus();
+  };
+  return PublishOrFail(host.ok() ? &host->layout() : nullptr, read, step,
+                       host.status());
+}
+
+absl::StatusOr<v1::Version> Publisher::Publish(const Layout& layout,
+                                               const ShardReader& read,
+                                               uint64_t step) {
+  const absl::Status problem = CheckLayout(layout);
+  return PublishOrFail(problem.ok() ? &layout : nullptr, read, step, problem);
+}
+
+absl::StatusOr<v1::Version> Publisher::PublishOrFail(const Layout* layout,
+                                                     const ShardReader& read,
+                                                     uint64_t step,
+                                                     absl::Status problem) {
+  Reply reply = Unavailable("not connected");
+  if (link_ != nullptr) reply = Attempt(layout, read, step, problem);
+  if (absl::IsUnavailable(reply.status()) &&
+      (problem.ok() || layout == nullptr)) {
+    const absl::Status joined = Join();
+    reply = joined.ok() ? Attempt(layout, read, step, problem) : joined;
+  }
+  if (!reply.ok()) {
+    link_ = nullptr;
+  } else if (reply->has_committed()) {
+    options_.settings.afresh = false;
+    return reply->committed();
+  } else {
+    link_->registered.reset();
+  }
+  RETURN_IF_ERROR(problem);
+  return reply.ok() ? FromProto(reply->failure()) : reply.status();
+}
+
+Publisher::Reply Publisher::Attempt(const Layout* layout,
+                                    const ShardReader& read, uint64_t step,
+                                    absl::Status& problem) {
+  v1::PublishRequest request;
+  v1::Begin& begin = *request.mutable_begin();
+  begin.set_step(step);
+  begin.set_timeout_seconds(options_.connect.timeout);
+  begin.set_error(Printable(MessageOf(problem)));
+  const bool registers = layout != nullptr && link_->registered != *layout;
+  if (registers) *begin.mutable_layout() = ToProto(*layout);
+  ASSIGN_OR_RETURN(v1::PublishResponse response, Ask(request));
+  if (!response.has_ready()) return response;
+
+  epoch_ = response.ready().epoch();
+  if (registers) RETURN_IF_ERROR(Adopt(*layout, response.ready()));
+  RETURN_IF_ERROR(SendChunks(read, problem));
+  request.mutable_finish()->set_error(Printable(MessageOf(problem)));
+  return Ask(request);
+}
+
+absl::Status Publisher::Adopt(const Layout& layout, const v1::Ready& ready) {
+  const v1::StreamPlan& plan = link_->plan = ready.plan();
+  if (static_cast<size_t>(plan.shard_offsets_size()) != layout.shards.size() ||
+      plan.slots() == 0 || plan.chunk_size() == 0) {
+    return Internal("the sidecar's plan does not fit the shards");
+  }
+  link_->entries.clear();
+  for (const Shard& shard : layout.shards) {
+    const auto position = static_cast<int>(link_->entries.size());
+    link_->entries.push_back({plan.shard_offsets(position),
+                              ElementCount(shard.region), SizeOf(shard.dtype)});
+  }
+  if (link_->transport == v1::TRANSPORT_SHARED) {
+    ASSIGN_OR_RETURN(link_->ring,
+                     link_->connection->Map(plan.ring(), /*writable=*/true));
+  }
+  link_->registered = layout;
+  for (const std::string& warning : ready.warnings()) {
+    if (options_.connect.on_warning) options_.connect.on_warning(warning);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Publisher::SendChunks(const ShardReader& read,
+                                   absl::Status& problem) {
+  const v1::StreamPlan& plan = link_->plan;
+  uint64_t sent = 0;
+  uint64_t taken = 0;
+  for (uint64_t offset = 0; offset < plan.size(); offset += plan.chunk_size()) {
+    if (sent - taken == plan.slots()) {
+      RETURN_IF_ERROR(link_->stream->Receive(patience()).status());
+      ++taken;
+    }
+    const uint64_t size = std::min(plan.chunk_size(), plan.size() - offset);
+    v1::PublishRequest request;
+    v1::Chunk& chunk = *request.mutable_chunk();
+    chunk.set_offset(offset);
+    std::byte* slot = nullptr;
+    if (link_->transport == v1::TRANSPORT_SHARED) {
+      slot =
+          link_->ring.bytes().data() + sent % plan.slots() * plan.chunk_size();
+    } else {
+      chunk.mutable_data()->resize(size);
+      slot = reinterpret_cast<std::byte*>(chunk.mutable_data()->data());
+    }
+    for (const ChunkPart& part : PartsOfChunk(link_->entries, offset, size)) {
+      if (problem.ok())
+        problem = read(part.entry, part.elements, slot + part.chunk_offset);
+    }
+    if (!problem.ok()) break;
+    RETURN_IF_ERROR(link_->stream->Send(request, patience()));
+    ++sent;
+  }
+  for (; taken < sent; ++taken) {
+    RETURN_IF_ERROR(link_->stream->Receive(patience()).status());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace unstick

@@ -1,0 +1,107 @@
+// One rank of whoever computes with a run's weights. Not thread-safe.
+#ifndef UNSTICK_CLIENTS_CPP_SUBSCRIBER_H_
+#define UNSTICK_CLIENTS_CPP_SUBSCRIBER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "clients/cpp/connection.h"
+#include "clients/cpp/host_tensor.h"
+#include "model/definition.h"
+
+namespace unstick {
+
+struct SubscriberOptions {
+  ConnectOptions connect = {};
+  std::string run = {};   // Empty: "default".
+  std::string name = {};  // Shown by `unstick status`.
+  uint32_t rank = 0;
+  uint32_t world_size = 1;
+  double lease = 0;  // The seconds a load may take. 0: the sidecar's setting.
+};
+
+struct LoadOptions {
+  uint64_t version = 0;     // 0: the current one.
+  uint64_t newer_than = 0;  // Waits until the current one is above this.
+  // The longest wait for the version. Default: the connection's timeout.
+  std::optional<double> timeout = {};
+};
+
+// Takes a version's weights, in no particular order.
+class WeightSink {
+ public:
+  virtual ~WeightSink() = default;
+
+  // `definition` is null unless the whole model was asked for. If the
+  // connection is lost, the load starts again with this call.
+  virtual absl::Status Start(const v1::Version& version,
+                             std::shared_ptr<const Definition> definition) = 0;
+  // Must check each piece with PieceFits. `mapping` is the one that `buffer`
+  // lies in, or null if the weights are streamed.
+  virtual absl::Status Copy(std::span<const Piece> pieces,
+                            std::span<const std::byte> buffer,
+                            const Mapping* mapping) = 0;
+  // Of each slice, read back from where it was put.
+  virtual absl::StatusOr<std::vector<Digest>> Digests() = 0;
+
+ protected:
+  static absl::Status PieceOutOfBounds() {
+    return Internal("the sidecar sent a piece that is out of bounds");
+  }
+};
+
+class Subscriber {
+ public:
+  static absl::StatusOr<std::unique_ptr<Subscriber>> Connect(
+      SubscriberOptions options);
+
+  // Checks names, types and shapes, fills the tensors in place, and has their
+  // digests verified. If it fails and held() is then 0, the tensors may hold a
+  // mix of versions.
+  absl::StatusOr<v1::Version> LoadInto(std::span<const TargetTensor> targets,
+                                       const LoadOptions& options = {});
+
+  // The same for every tensor, whole, in the manifest's order.
+  absl::StatusOr<v1::Version> LoadAll(WeightSink& sink,
+                                      const LoadOptions& options = {});
+
+  // The version of the last load that wrote anything, if it succeeded; else 0.
+  uint64_t held() const { return held_; }
+
+ private:
+  // All that a lost connection takes with it.
+  struct Link {
+    std::unique_ptr<Connection> connection;
+    std::unique_ptr<SubscribeStream> stream;
+    std::optional<Layout> registered;
+    std::map<uint64_t, Mapping> buffers;
+    std::vector<Piece> pieces;
+  };
+  using Reply = absl::StatusOr<v1::SubscribeResponse>;
+
+  explicit Subscriber(SubscriberOptions options)
+      : options_(std::move(options)) {}
+
+  // A null layout means the whole model.
+  absl::StatusOr<v1::Version> Load(const Layout* layout, WeightSink& sink,
+                                   const LoadOptions& options);
+  absl::Status Open();
+  Reply Attempt(const Layout* layout, WeightSink& sink,
+                const LoadOptions& options, v1::Version& version);
+  absl::Status TakeBatch(const v1::Batch& batch, WeightSink& sink);
+  double patience() const { return options_.connect.timeout + kGraceSeconds; }
+
+  SubscriberOptions options_;
+  std::unique_ptr<Link> link_;
+  uint64_t held_ = 0;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_CLIENTS_CPP_SUBSCRIBER_H_

@@ -1,0 +1,67 @@
+"""Maps a sidecar's buffers, whose descriptors come over its buffer socket."""
+
+import mmap
+import os
+import socket
+import warnings
+from typing import get_args
+
+import numpy as np
+
+from unstick._connection import Connection
+from unstick._native import Bytes
+from unstick.errors import ExhaustedError, RefusedError, UnavailableError, UnstickWarning
+from unstick.records import Transport
+from unstick.v1 import model_pb2, weights_pb2
+
+
+def choose_transport(connection: Connection, asked: Transport) -> "model_pb2.Transport.ValueType":
+    if asked not in get_args(Transport):
+        raise RefusedError(f"transport must be auto, shared or stream, not {asked!r}")
+    if asked == "stream":
+        return model_pb2.TRANSPORT_STREAM
+    try:
+        _redeem(connection, connection.sidecar.id)
+    except OSError as error:
+        problem = f"cannot share memory with the sidecar at {connection.address}"
+        if asked == "shared":
+            raise RefusedError(f"{problem}: {error}") from None
+        message = f"{problem}, so the weights are streamed over gRPC"
+        warnings.warn(message, UnstickWarning, stacklevel=5)
+        return model_pb2.TRANSPORT_STREAM
+    return model_pb2.TRANSPORT_SHARED
+
+
+def map_buffer(
+    connection: Connection, buffer: weights_pb2.SharedBuffer, *, writable: bool
+) -> Bytes:
+    """The mapping lasts as long as the array."""
+    try:
+        descriptors = _redeem(connection, buffer.ticket)
+    except OSError as error:
+        raise UnavailableError(f"lost the sidecar at {connection.address}: {error}") from None
+    if not descriptors:
+        raise ExhaustedError("this process has too many open files")
+    try:
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        mapping = mmap.mmap(descriptors[0], buffer.size, prot=protection)
+    except OSError as error:
+        raise ExhaustedError(f"cannot map the sidecar's buffer: {error}") from None
+    finally:
+        os.close(descriptors[0])
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _redeem(connection: Connection, ticket: str) -> list[int]:
+    if connection.address.startswith("unix:"):
+        name = connection.address.removeprefix("unix:") + ".fd"
+    else:
+        name = "\0" + connection.sidecar.buffer_socket
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
+        peer.settimeout(5)
+        peer.connect(name)
+        peer.send(ticket.encode())
+        answer, descriptors, _, _ = socket.recv_fds(peer, 128, 1)
+    if answer != b"ok":
+        raise OSError(f"the buffer socket answered {answer!r}")
+    return descriptors

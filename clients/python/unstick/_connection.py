@@ -1,0 +1,165 @@
+"""A gRPC channel to a sidecar, and its streams, with a deadline on every wait."""
+
+import queue
+import threading
+import urllib.parse
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar, cast
+
+import grpc
+from google.protobuf.message import Message
+
+from unstick import errors
+from unstick.v1 import control_pb2
+
+Response = TypeVar("Response", bound=Message)
+
+# How much longer than a deadline a client waits for the sidecar to report it.
+GRACE_SECONDS = 3.0
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", 512 << 20),
+    # Weights must not go to whatever http_proxy names.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.default_authority", "localhost"),
+)
+
+
+def _serialize(message: Message) -> bytes:
+    return message.SerializeToString()
+
+
+class Connection:
+    def __init__(self, address: str, connect_timeout: float) -> None:
+        self.address = address
+        if address.startswith("unix:"):
+            target = urllib.parse.quote(address, safe="/:", errors="surrogateescape")
+        else:
+            target = f"dns:///{address}"
+        self.channel = grpc.insecure_channel(target, _OPTIONS)
+        try:
+            self.sidecar = self.call(
+                "GetSidecar",
+                control_pb2.GetSidecarRequest(),
+                control_pb2.GetSidecarResponse,
+                connect_timeout,
+                wait_for_ready=True,  # A sidecar may be starting just now.
+            ).sidecar
+        except errors.UnstickError:
+            self.close()
+            raise errors.UnavailableError(
+                f"no sidecar answered at {address} within {connect_timeout:g} s: "
+                "start one with `unstick serve`, or check the address"
+            ) from None
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def call(
+        self,
+        method: str,
+        request: Message,
+        response: type[Response],
+        timeout: float,
+        *,
+        wait_for_ready: bool = False,
+    ) -> Response:
+        path = f"/unstick.v1.ControlService/{method}"
+        try:
+            stub = self.channel.unary_unary(path, _serialize, response.FromString)
+            return stub(request, timeout=timeout, wait_for_ready=wait_for_ready)
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+
+    def watch(
+        self, request: control_pb2.WatchVersionsRequest, timeout: float | None
+    ) -> Iterator[control_pb2.WatchVersionsResponse]:
+        path = "/unstick.v1.ControlService/WatchVersions"
+        parse = control_pb2.WatchVersionsResponse.FromString
+        call = self.channel.unary_stream(path, _serialize, parse)(request, timeout=timeout)
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise self.translate(error) from None
+            raise errors.DeadlineError(
+                f"waited {timeout:g} s for the publishers of run {request.run!r}"
+            ) from None
+        finally:
+            call.cancel()
+
+    def translate(self, error: grpc.RpcError | None) -> errors.UnstickError:
+        """None stands for a stream that ended while we were waiting for an answer."""
+        if error is None or error.code() in (
+            grpc.StatusCode.UNAVAILABLE,
+            grpc.StatusCode.CANCELLED,
+        ):
+            return errors.UnavailableError(f"lost the sidecar at {self.address}")
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return errors.DeadlineError(f"the sidecar at {self.address} did not answer in time")
+        return errors.from_code(error.code().value[0], error.details() or error.code().name)
+
+
+class Session(Generic[Response]):
+    """One stream of WeightService, on a connection of its own. An error ends it."""
+
+    def __init__(self, connection: Connection, method: str, response: type[Response]) -> None:
+        self.connection = connection
+        self._requests: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._responses: queue.SimpleQueue[Response | grpc.RpcError | None] = queue.SimpleQueue()
+        path = f"/unstick.v1.WeightService/{method}"
+        stub = connection.channel.stream_stream(path, _serialize, response.FromString)
+        call = stub(cast(Iterator[Message], iter(self._requests.get, None)))
+        # gRPC cannot put a deadline on one read, but a queue can.
+        self._room = threading.Semaphore(4)
+        self._reader = threading.Thread(
+            target=_read, args=(call, self._responses, self._room), name="unstick", daemon=True
+        )
+        self._reader.start()
+        self._hang_up = weakref.finalize(self, _hang_up, self._requests, self._room)
+
+    def send(self, request: Message) -> None:
+        self._requests.put(request)
+
+    def receive(self, timeout: float) -> Response:
+        try:
+            item = self._responses.get(timeout=timeout)
+        except queue.Empty:
+            raise errors.DeadlineError(
+                f"waited {timeout:g} s for the sidecar at {self.connection.address}"
+            ) from None
+        if item is None or isinstance(item, grpc.RpcError):
+            raise self.connection.translate(item)
+        self._room.release()
+        return item
+
+    def close(self, *, wait: bool) -> None:
+        """With `wait`, whatever this process does next finds the rank gone."""
+        self._hang_up()
+        if wait:
+            self._reader.join(1)
+        self.connection.close()
+
+
+def _read(
+    call: Iterator[Any], responses: "queue.SimpleQueue[Any]", room: threading.Semaphore
+) -> None:
+    try:
+        for response in call:
+            responses.put(response)
+            # A slow consumer must not end up with a whole model in the queue.
+            room.acquire()
+        responses.put(None)
+    except grpc.RpcError as error:
+        responses.put(error)
+
+
+def _hang_up(requests: "queue.SimpleQueue[Message | None]", room: threading.Semaphore) -> None:
+    requests.put(None)
+    room.release(64)

@@ -1,0 +1,106 @@
+"""What Publisher and Subscriber share: one session, and getting it back when it is lost."""
+
+import abc
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from unstick import _address, _checks
+from unstick._buffers import choose_transport
+from unstick._connection import GRACE_SECONDS, Connection, Response, Session
+from unstick.errors import UnavailableError, UnstickError
+from unstick.records import Transport
+from unstick.v1 import model_pb2
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Result = TypeVar("Result")
+
+
+class Endpoint(abc.ABC, Generic[Response]):
+    _METHOD: ClassVar[str]
+    _RESPONSE: type[Response]
+
+    def __init__(
+        self, address: str | None, transport: Transport, timeout: float, connect_timeout: float
+    ) -> None:
+        self._address = _address.resolve(address)
+        self._asked_transport = transport
+        self._timeout = _checks.seconds("timeout", timeout)
+        self._patience = self._timeout + GRACE_SECONDS
+        self._connect_timeout = _checks.seconds("connect_timeout", connect_timeout)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._session: Session[Response] | None = None
+        self._transport = model_pb2.TRANSPORT_UNSPECIFIED
+        self._forget()
+        self._connect()
+
+    @property
+    def transport(self) -> Transport:
+        """How weights move now: "shared" or "stream"."""
+        return "shared" if self._transport == model_pb2.TRANSPORT_SHARED else "stream"
+
+    def close(self) -> None:
+        """Leaves the run. A call in progress in another thread fails."""
+        self._closed = True
+        self._drop(wait=not self._lock.locked())
+        with self._lock:
+            self._forget()
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abc.abstractmethod
+    def _greeting(self) -> Message:
+        """The first request of a session."""
+
+    @abc.abstractmethod
+    def _forget(self) -> None:
+        """Drops what was registered and mapped in the session."""
+
+    def _drop(self, *, wait: bool = False) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close(wait=wait)
+
+    def _connect(self) -> Session[Response]:
+        if self._closed:
+            raise UnstickError(f"this {type(self).__name__} is closed")
+        connection = Connection(self._address, self._connect_timeout)
+        session = self._session = Session(connection, self._METHOD, self._RESPONSE)
+        try:
+            self._transport = choose_transport(connection, self._asked_transport)
+            session.send(self._greeting())
+            session.receive(self._patience)
+        except BaseException:
+            self._drop()
+            raise
+        return session
+
+    def _exchange(self, attempt: Callable[[Session[Response]], Result]) -> Result:
+        """Runs one step or load, and once more on a new session if the old one was lost."""
+        with self._lock:
+            if self._session is not None:
+                try:
+                    return self._guarded(attempt, self._session)
+                except UnavailableError:
+                    pass
+            return self._guarded(attempt, self._connect())
+
+    def _guarded(
+        self, attempt: Callable[[Session[Response]], Result], session: Session[Response]
+    ) -> Result:
+        try:
+            return attempt(session)
+        except BaseException:
+            # Ctrl-C too: the stream is somewhere in the middle of an exchange.
+            self._drop()
+            self._forget()
+            raise

@@ -1,0 +1,95 @@
+"""Finds the memory behind PyTorch tensors and NumPy arrays, without copying it."""
+
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from unstick.errors import RefusedError
+from unstick.v1 import model_pb2
+
+if TYPE_CHECKING:
+    import torch
+
+DTYPE_NAMES = {
+    number: name.removeprefix("DTYPE_").lower() for name, number in model_pb2.Dtype.items()
+}
+_DTYPES = {name: number for number, name in DTYPE_NAMES.items()}
+
+
+class Memory(NamedTuple):
+    address: int
+    dtype: "model_pb2.Dtype.ValueType"
+    element_size: int
+    elements: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...] | None  # In bytes. None if the elements are packed.
+
+
+def memory_of(name: str, data: object, *, writable: bool) -> Memory:
+    # PyTorch is optional, and if nobody has imported it, this is not a tensor.
+    torch = sys.modules.get("torch")
+    try:
+        if torch is not None and isinstance(data, torch.Tensor):
+            memory = _of_tensor(data)
+        elif isinstance(data, np.ndarray):
+            memory = _of_array(data, writable)
+        else:
+            raise RefusedError(f"is a {type(data).__name__}, not a PyTorch tensor or NumPy array")
+        if writable and memory.strides is not None and _is_expanded(memory):
+            raise RefusedError("is an expanded view, whose elements share memory")
+    except RefusedError as problem:
+        raise RefusedError(f"tensor {name!r} {problem}") from None
+    return memory
+
+
+def mark_written(data: list[object]) -> None:
+    """Tells autograd, as any in-place operation does."""
+    if (torch := sys.modules.get("torch")) is not None:
+        for tensor in data:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+
+
+def _is_expanded(memory: Memory) -> bool:
+    pairs = zip(memory.extents, memory.strides or (), strict=True)
+    return any(extent > 1 and stride == 0 for extent, stride in pairs)
+
+
+def _dtype(name: str) -> "model_pb2.Dtype.ValueType":
+    if name not in _DTYPES:
+        raise RefusedError(f"has dtype {name}, which is not supported")
+    return _DTYPES[name]
+
+
+def _of_tensor(tensor: "torch.Tensor") -> Memory:
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise RefusedError(
+            f"is a {type(tensor).__name__}, which has no plain memory: "
+            "pass its local tensor in an unstick.Shard"
+        )
+    if not tensor.is_cpu:
+        raise RefusedError(f"is on {tensor.device}, and this release takes host memory only")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise RefusedError("is sparse or nested, not dense")
+    if tensor.is_conj() or tensor.is_neg():
+        raise RefusedError("is a lazily conjugated or negated view: resolve it first")
+    dtype = _dtype(str(tensor.dtype).removeprefix("torch."))
+    count, size = tensor.numel(), tensor.element_size()
+    if count and not tensor.untyped_storage().nbytes():
+        raise RefusedError("has had its storage freed")
+    strides = None if tensor.is_contiguous() else tuple(size * s for s in tensor.stride())
+    return Memory(tensor.data_ptr(), dtype, size, count, tuple(tensor.shape), strides)
+
+
+def _of_array(array: np.ndarray[Any, Any], writable: bool) -> Memory:
+    if isinstance(array, np.ma.MaskedArray):
+        raise RefusedError("is a masked array, whose mask would be lost")
+    if not array.dtype.isnative:
+        raise RefusedError("is big-endian")
+    if writable and not array.flags.writeable:
+        raise RefusedError("is read-only")
+    strides = None if array.flags.c_contiguous else array.strides
+    dtype = _dtype(array.dtype.name)
+    return Memory(array.ctypes.data, dtype, array.itemsize, array.size, array.shape, strides)

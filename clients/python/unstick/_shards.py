@@ -1,0 +1,124 @@
+"""A caller's tensors, in the terms of the protocol and of the kernels."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unstick import _checks
+from unstick._memory import Memory, memory_of
+from unstick.errors import RefusedError
+from unstick.shard import Shard, Tensors
+from unstick.v1 import model_pb2
+
+
+class Place(NamedTuple):
+    """Where a shard lies in its tensor: a box if `offset` is given, else from `start` on."""
+
+    shape: tuple[int, ...]
+    offset: tuple[int, ...] | None = None
+    start: int = 0
+
+
+class Shards:
+    """Names with the same memory become a tie, with one shard between them."""
+
+    def __init__(self, tensors: Tensors, *, writable: bool) -> None:
+        if not isinstance(tensors, Mapping):
+            raise RefusedError(
+                "expected a mapping from names to tensors, such as a state_dict(), "
+                f"not a {type(tensors).__name__}"
+            )
+        self.owners: list[object] = []  # Keeps the memory alive.
+        self.ties: list[list[str]] = []
+        self.entries: list[tuple[str, Memory, Place]] = []
+        first_name: dict[tuple[Memory, Place], str] = {}
+        for name, value in _flatten(tensors):
+            data = value.data if isinstance(value, Shard) else value
+            memory = memory_of(name, data, writable=writable)
+            place = _place(name, value, memory)
+            self.owners.append(data)
+            if memory.elements and first_name.setdefault((memory, place), name) != name:
+                self.ties.append([first_name[memory, place], name])
+            else:
+                self.entries.append((name, memory, place))
+        self.table = self._make_table()
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def signature(self) -> object:
+        """Equal between two calls if their layouts are."""
+        return [(name, m.dtype, m.extents, place) for name, m, place in self.entries], self.ties
+
+    def layout(self) -> model_pb2.Layout:
+        layout = model_pb2.Layout()
+        for name, memory, place in self.entries:
+            shard = layout.shards.add(name=name, dtype=memory.dtype, shape=place.shape)
+            if place.offset is not None:
+                shard.box.offset.extend(place.offset)
+                shard.box.extent.extend(memory.extents)
+            else:
+                shard.range.start, shard.range.count = place.start, memory.elements
+        for names in self.ties:
+            layout.ties.add(names=names)
+        return layout
+
+    def _make_table(self) -> np.ndarray[tuple[int, int], np.dtype[np.uint64]]:
+        """One unstick_shard of the C library in each row."""
+
+        def pointer_to(*parts: Sequence[int]) -> int:
+            numbers = np.array([number for part in parts for number in part], np.int64)
+            self.owners.append(numbers)
+            return numbers.ctypes.data
+
+        rows = []
+        for _, memory, place in self.entries:
+            view = box = (0, 0)
+            if memory.strides is not None:
+                view = len(memory.extents), pointer_to(memory.extents, memory.strides)
+            if place.offset is not None:
+                box = len(place.shape), pointer_to(place.shape, place.offset, memory.extents)
+            rows.append(
+                (memory.address, memory.element_size, memory.elements, *view, *box, place.start)
+            )
+        return np.array(rows, np.uint64).reshape(len(rows), 8)
+
+
+def _flatten(tensors: Tensors) -> Iterator[tuple[str, object]]:
+    for name, value in tensors.items():
+        _checks.text("a tensor's name", name)
+        if isinstance(value, list | tuple) and value and all(isinstance(v, Shard) for v in value):
+            for shard in value:
+                yield name, shard
+        else:
+            yield name, value
+
+
+def _numbers(what: str, values: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(_checks.whole(what, value, bits=63) for value in values)
+    except TypeError:
+        raise RefusedError(f"{what} must be a sequence, not {values!r}") from None
+
+
+def _place(name: str, shard: object, memory: Memory) -> Place:
+    if not isinstance(shard, Shard):
+        return Place(memory.extents)
+    shape = _numbers(f"the shape of tensor {name!r}", shard.shape)
+    if shard.offset is None and shard.start is not None:
+        start = _checks.whole(f"the start of tensor {name!r}", shard.start)
+        if start + memory.elements <= math.prod(shape):
+            return Place(shape, start=start)
+        part = f"{memory.elements} elements from index {start} do"
+    elif shard.offset is not None and shard.start is None:
+        offset = _numbers(f"the offset of tensor {name!r}", shard.offset)
+        if len(offset) == len(memory.extents) == len(shape) and all(
+            o + e <= s for o, e, s in zip(offset, memory.extents, shape, strict=True)
+        ):
+            return Place(shape, offset or None)
+        part = f"a box of {list(memory.extents)} at {list(offset)} does"
+    else:
+        raise RefusedError(f"the Shard of tensor {name!r} needs either offset= or start=")
+    raise RefusedError(f"tensor {name!r}: {part} not fit its shape {list(shape)}")

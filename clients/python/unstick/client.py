@@ -1,0 +1,87 @@
+"""Reads the control plane: versions, manifests and status."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from unstick import _address, _checks
+from unstick._connection import Connection
+from unstick.records import (
+    RunStatus,
+    TensorInfo,
+    Version,
+    run_status_of,
+    tensor_info_of,
+    version_of,
+)
+from unstick.v1 import control_pb2
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Client:
+    """Asks a sidecar about one run. It moves no weights. Arguments are as for Subscriber."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        run: str = "default",
+        timeout: float = 10.0,
+        connect_timeout: float = 3.0,
+    ) -> None:
+        self._run = _checks.text("run", run) or "default"
+        self._timeout = _checks.seconds("timeout", timeout)
+        self._connection = Connection(
+            _address.resolve(address), _checks.seconds("connect_timeout", connect_timeout)
+        )
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def status(self) -> RunStatus:
+        """The current version, and what each subscriber holds."""
+        request = control_pb2.GetStatusRequest(run=self._run)
+        response = self._connection.call(
+            "GetStatus", request, control_pb2.GetStatusResponse, self._timeout
+        )
+        return run_status_of(response.runs[0])
+
+    def manifest(self) -> list[TensorInfo]:
+        """The current version's tensors, sorted by name."""
+        request = control_pb2.GetRunRequest(run=self._run)
+        response = self._connection.call(
+            "GetRun", request, control_pb2.GetRunResponse, self._timeout
+        )
+        return [tensor_info_of(tensor) for tensor in response.definition.tensors]
+
+    def versions(self, *, after: int = 0) -> list[Version]:
+        """The versions above `after`, oldest first."""
+        request = control_pb2.ListVersionsRequest(
+            run=self._run, after=_checks.whole("after", after)
+        )
+        versions: list[Version] = []
+        while page := self._connection.call(
+            "ListVersions", request, control_pb2.ListVersionsResponse, self._timeout
+        ).versions:
+            versions += map(version_of, page)
+            request.after = page[-1].number
+        return versions
+
+    def watch(self, *, after: int | None = None, timeout: float | None = None) -> Iterator[Version]:
+        """Yields versions in order as they are committed, for up to `timeout` seconds in all.
+
+        It starts above `after`, or else with the version that is current at the first `next`.
+        """
+        request = control_pb2.WatchVersionsRequest(run=self._run)
+        if after is not None:
+            request.after = _checks.whole("after", after)
+        if timeout is not None:
+            timeout = _checks.seconds("timeout", timeout)
+        return (version_of(event.version) for event in self._connection.watch(request, timeout))

@@ -1,0 +1,47 @@
+"""Rounding and digests in this process, to the same bits as a sidecar's."""
+
+from unstick import _checks, _native
+from unstick._memory import mark_written, memory_of
+from unstick._shards import Shards
+from unstick.errors import RefusedError
+from unstick.records import Mode, mode_number
+from unstick.shard import Array, Shard
+from unstick.v1 import model_pb2
+
+
+def digest(tensor: Array | Shard) -> int:
+    """The 128-bit digest of a tensor or shard. Those of shards add up, modulo 2**128."""
+    return int.from_bytes(_native.digests(Shards({"": tensor}, writable=False)), "little")
+
+
+def round_into(
+    out: Array,
+    masters: Array | Shard,
+    *,
+    name: str,
+    step: int,
+    seed: int = 0,
+    mode: Mode = "stochastic",
+    redraw_every: int = 1,
+) -> None:
+    """Rounds contiguous float32 `masters` into contiguous bfloat16 `out`, of the same shape.
+
+    `name` must be the tensor's canonical name. A NaN or an infinity passes through.
+    """
+    source = Shards({name: masters}, writable=False)
+    memory, target = source.entries[0][1], memory_of(name, out, writable=True)
+    if (memory.dtype, target.dtype) != (model_pb2.DTYPE_FLOAT32, model_pb2.DTYPE_BFLOAT16):
+        raise RefusedError(f"tensor {name!r}: masters must be float32, and out bfloat16")
+    if memory.extents != target.extents or memory.strides or target.strides:
+        raise RefusedError(f"tensor {name!r}: masters and out must be contiguous, of one shape")
+    if -2 * memory.elements < target.address - memory.address < 4 * memory.elements:
+        raise RefusedError(f"tensor {name!r}: out overlaps the masters")
+    rounding = _native.Rounding(
+        _checks.text("name", name).encode(),
+        _checks.whole("seed", seed),
+        mode_number(mode),
+        _checks.whole("redraw_every", redraw_every, least=1),
+        _checks.whole("step", step),
+    )
+    _native.round_shard(source, rounding, target.address)
+    mark_written([out])

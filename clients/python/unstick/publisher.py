@@ -1,0 +1,194 @@
+"""One rank of a trainer."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from unstick import _checks, _native, errors
+from unstick._buffers import map_buffer
+from unstick._connection import Session
+from unstick._endpoint import Endpoint
+from unstick._model_files import model_files_of
+from unstick._shards import Shards
+from unstick.records import Mode, Transport, Version, mode_number, version_of
+from unstick.shard import Tensors
+from unstick.v1 import weights_pb2
+from unstick.v1.weights_pb2 import PublishRequest, PublishResponse
+
+
+@dataclass
+class _Stream:
+    """The sidecar's plan for one layout."""
+
+    signature: object
+    plan: weights_pb2.StreamPlan
+    entries: _native.Numbers
+    ring: _native.Bytes | None
+
+
+class Publisher(Endpoint[PublishResponse]):
+    """Sends master weights to a sidecar, which rounds them and commits them as a version.
+
+    Args:
+        address: HOST:PORT or unix:PATH. Default: UNSTICK_ADDRESS, or a default `unstick serve`.
+        run: The stream of versions to publish to.
+        seed, mode, redraw_every, keep: How to round. `keep` has glob patterns of float32
+            tensors that travel unrounded. Those left out are inherited from the run, or are 0,
+            "stochastic", 1 and none.
+        rank, world_size: This process among those that publish together.
+        ties: Groups of names that are one tensor. Names that share memory need no entry.
+        files: A folder, or names and contents, with the config and tokenizer for `unstick pull`.
+        afresh: Replace the run's seed, mode and manifest, instead of having to match them.
+        launch: A name that all ranks of this launch share, and no other launch. Default:
+            UNSTICK_LAUNCH, or torchrun's run id.
+        transport: "auto" shares memory if it can, and otherwise warns and streams.
+        timeout: The longest wait for the other ranks, in seconds.
+        connect_timeout: The longest wait for the sidecar to answer at all.
+    """
+
+    _METHOD = "Publish"
+    _RESPONSE = PublishResponse
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        run: str = "default",
+        seed: int | None = None,
+        mode: Mode | None = None,
+        redraw_every: int | None = None,
+        keep: Sequence[str] | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        ties: Sequence[Sequence[str]] = (),
+        files: str | os.PathLike[str] | Mapping[str, bytes] | None = None,
+        afresh: bool = False,
+        launch: str | None = None,
+        transport: Transport = "auto",
+        timeout: float = 120.0,
+        connect_timeout: float = 3.0,
+    ) -> None:
+        if launch is None:
+            launch = os.environ.get("UNSTICK_LAUNCH") or os.environ.get("TORCHELASTIC_RUN_ID", "")
+        self._join = weights_pb2.Join(
+            run=_checks.text("run", run),
+            rank=_checks.whole("rank", rank, bits=32),
+            world_size=_checks.whole("world_size", world_size, least=1, bits=32),
+            launch=_checks.text("launch", launch),
+            files=model_files_of(files),
+        )
+        settings = self._join.settings
+        settings.afresh = afresh
+        if seed is not None:
+            settings.seed = _checks.whole("seed", seed)
+        if mode is not None:
+            settings.mode = mode_number(mode)
+        if redraw_every is not None:
+            settings.redraw_every = _checks.whole("redraw_every", redraw_every, least=1)
+        if keep is not None:
+            settings.keep.SetInParent()
+            settings.keep.patterns.extend(_checks.texts("keep", keep))
+        self._ties = [_checks.texts("a tie", names) for names in ties]
+        self._stream: _Stream | None = None
+        super().__init__(address, transport, timeout, connect_timeout)
+
+    def publish(self, tensors: Tensors, step: int) -> Version:
+        """Publishes this rank's tensors, which are only read. All ranks give the same step.
+
+        It returns once the version is committed. If it is refused, every rank raises with the
+        reason, and the previous version stays current. It is safe to retry.
+        """
+        step = _checks.whole("step", step)
+        begin = weights_pb2.Begin(step=step, timeout_seconds=self._timeout)
+        try:
+            shards = Shards(tensors, writable=False)
+        except errors.RefusedError as problem:
+            self._tell_the_others(begin, problem)
+            raise
+        shards.ties.extend(self._ties)
+        response = self._exchange(lambda session: self._attempt(session, begin, shards))
+        if not response.HasField("committed"):
+            self._forget()
+            raise errors.from_code(response.failure.code, response.failure.message)
+        self._join.settings.afresh = False
+        return version_of(response.committed)
+
+    def _greeting(self) -> PublishRequest:
+        self._join.transport = self._transport
+        return PublishRequest(join=self._join)
+
+    def _forget(self) -> None:
+        self._stream = None
+
+    def _tell_the_others(self, begin: weights_pb2.Begin, problem: Exception) -> None:
+        def attempt(session: Session[PublishResponse]) -> None:
+            session.send(PublishRequest(begin=begin))
+            session.receive(self._patience)
+
+        begin.error = str(problem).encode(errors="replace").decode()
+        self._forget()
+        # If even this fails they time out, and `problem` is still what the caller needs to know.
+        with contextlib.suppress(errors.UnstickError):
+            self._exchange(attempt)
+
+    def _attempt(
+        self, session: Session[PublishResponse], begin: weights_pb2.Begin, shards: Shards
+    ) -> PublishResponse:
+        request = PublishRequest(begin=begin)
+        signature = shards.signature()
+        if self._stream is None or self._stream.signature != signature:
+            self._stream = None
+            request.begin.layout.CopyFrom(shards.layout())
+        session.send(request)
+        response = session.receive(self._patience)
+        if not response.HasField("ready"):
+            return response
+
+        self._join.resume.CopyFrom(response.ready.epoch)
+        if self._stream is None:
+            self._stream = _adopt(session, response.ready.plan, shards, signature)
+        for warning in response.ready.warnings:
+            warnings.warn(warning, errors.UnstickWarning, stacklevel=6)
+        self._send_chunks(session, self._stream, shards)
+        session.send(PublishRequest(finish=weights_pb2.Finish()))
+        return session.receive(self._patience)
+
+    def _send_chunks(
+        self, session: Session[PublishResponse], stream: _Stream, shards: Shards
+    ) -> None:
+        total, chunk_size, slots = stream.plan.size, stream.plan.chunk_size, stream.plan.slots
+        offsets = range(0, total, chunk_size)
+        for number, offset in enumerate(offsets):
+            if number >= slots:
+                session.receive(self._patience)
+            size = min(chunk_size, total - offset)
+            request = PublishRequest(chunk=weights_pb2.Chunk(offset=offset))
+            if stream.ring is not None:
+                slot = stream.ring[number % slots * chunk_size :][:size]
+                _native.gather(shards, stream.entries, offset, slot)
+            else:
+                data = np.zeros(size, np.uint8)
+                _native.gather(shards, stream.entries, offset, data)
+                request.chunk.data = data.tobytes()
+            session.send(request)
+        for _ in offsets[:slots]:
+            session.receive(self._patience)
+
+
+def _adopt(
+    session: Session[PublishResponse],
+    plan: weights_pb2.StreamPlan,
+    shards: Shards,
+    signature: object,
+) -> _Stream:
+    entries = [
+        (offset, memory.elements, memory.element_size)
+        for offset, (_, memory, _) in zip(plan.shard_offsets, shards.entries, strict=True)
+    ]
+    shared = plan.HasField("ring")
+    ring = map_buffer(session.connection, plan.ring, writable=True) if shared else None
+    return _Stream(signature, plan, np.array(entries, np.uint64), ring)

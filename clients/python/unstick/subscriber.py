@@ -1,0 +1,170 @@
+"""One rank of whoever computes with a run's weights."""
+
+import numpy as np
+
+from unstick import _checks, _native, errors
+from unstick._buffers import map_buffer
+from unstick._connection import GRACE_SECONDS, Session
+from unstick._endpoint import Endpoint
+from unstick._memory import mark_written
+from unstick._shards import Shards
+from unstick.records import Transport, Version, version_of
+from unstick.shard import Tensors
+from unstick.v1 import model_pb2, weights_pb2
+from unstick.v1.weights_pb2 import SubscribeRequest, SubscribeResponse
+
+# A sidecar has no more for one run, so any others have been freed.
+_MOST_BUFFERS = 3
+
+
+class Subscriber(Endpoint[SubscribeResponse]):
+    """Loads versions into the caller's tensors, and proves to the sidecar that they arrived.
+
+    Args:
+        address: HOST:PORT or unix:PATH. Default: UNSTICK_ADDRESS, or a default `unstick serve`.
+        run: The stream of versions to load from. It need not exist yet.
+        name, rank, world_size: How `unstick status` shows this process.
+        lease: The seconds that a load may take. Default: the sidecar's `--lease`.
+        transport: "auto" shares memory if it can, and otherwise warns and streams.
+        timeout: The longest wait for a version, in seconds.
+        connect_timeout: The longest wait for the sidecar to answer at all.
+    """
+
+    _METHOD = "Subscribe"
+    _RESPONSE = SubscribeResponse
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        run: str = "default",
+        name: str = "",
+        rank: int = 0,
+        world_size: int = 1,
+        lease: float | None = None,
+        transport: Transport = "auto",
+        timeout: float = 120.0,
+        connect_timeout: float = 3.0,
+    ) -> None:
+        self._open = weights_pb2.Open(
+            run=_checks.text("run", run),
+            name=_checks.text("name", name),
+            rank=_checks.whole("rank", rank, bits=32),
+            world_size=_checks.whole("world_size", world_size, least=1, bits=32),
+        )
+        self._lease = 0.0 if lease is None else _checks.seconds("lease", lease)
+        self._held: Version | None = None
+        super().__init__(address, transport, timeout, connect_timeout)
+
+    @property
+    def held(self) -> Version | None:
+        """The version of the last load that wrote anything. None if that load failed."""
+        return self._held
+
+    def load_into(
+        self,
+        tensors: Tensors,
+        *,
+        version: int | None = None,
+        newer_than: int | None = None,
+        timeout: float | None = None,
+    ) -> Version:
+        """Fills `tensors` in place, then reads them back and has their digests verified.
+
+        They may be any of the run's tensors, or slices of them. Names, dtypes and shapes are
+        checked before anything is written. It loads `version`, or else the current one once
+        that is above `newer_than`, and waits up to `timeout` seconds for it.
+
+        If this raises and `held` is then None, the tensors may hold a mix of versions.
+        """
+        load = weights_pb2.Load(
+            version=0 if version is None else _checks.whole("version", version, least=1),
+            newer_than=_checks.whole("newer_than", newer_than or 0),
+            timeout_seconds=_checks.seconds(
+                "timeout", self._timeout if timeout is None else timeout
+            ),
+            lease_seconds=self._lease,
+        )
+        shards = Shards(tensors, writable=True)
+        outcome = self._exchange(lambda session: self._attempt(session, load, shards))
+        if isinstance(outcome, Version):
+            return outcome
+        raise errors.from_code(outcome.code, outcome.message)
+
+    def _greeting(self) -> SubscribeRequest:
+        self._open.transport = self._transport
+        return SubscribeRequest(open=self._open)
+
+    def _forget(self) -> None:
+        self._signature: object = None
+        self._buffers: dict[int, _native.Bytes] = {}
+        self._pieces: _native.Numbers = np.empty((0, 7), np.uint64)
+
+    def _attempt(
+        self, session: Session[SubscribeResponse], load: weights_pb2.Load, shards: Shards
+    ) -> Version | weights_pb2.Failure:
+        request = SubscribeRequest(load=load)
+        signature = shards.signature()
+        if signature != self._signature:
+            request.load.layout.CopyFrom(shards.layout())
+        self._signature = signature
+        session.send(request)
+        response = session.receive(load.timeout_seconds + GRACE_SECONDS)
+        if response.HasField("offer"):
+            offer = response.offer
+            if offer.reset:
+                self._buffers.clear()
+            self._held = None
+            mark_written(shards.owners)
+            response = self._take_batches(session, shards)
+            if response.HasField("acknowledged"):
+                self._held = version_of(offer.version)
+                return self._held
+        self._signature = None
+        return response.failure
+
+    def _take_batches(
+        self, session: Session[SubscribeResponse], shards: Shards
+    ) -> SubscribeResponse:
+        last = False
+        while not last:
+            response = session.receive(self._patience)
+            if not response.HasField("batch"):
+                return response
+            batch, last = response.batch, response.batch.last
+            if not batch.same_pieces:
+                self._pieces = _table_of(batch)
+            _native.scatter(shards, self._pieces, self._source_of(session, batch))
+        acknowledge = weights_pb2.Acknowledge(
+            verification=model_pb2.VERIFICATION_READ_BACK, digests=_native.digests(shards)
+        )
+        session.send(SubscribeRequest(acknowledge=acknowledge))
+        return session.receive(self._patience)
+
+    def _source_of(
+        self, session: Session[SubscribeResponse], batch: weights_pb2.Batch
+    ) -> _native.Bytes:
+        if not batch.HasField("buffer"):
+            return np.frombuffer(batch.data, np.uint8)
+        buffer = batch.buffer
+        if buffer.id not in self._buffers:
+            if len(self._buffers) == _MOST_BUFFERS:
+                self._buffers.clear()
+            self._buffers[buffer.id] = map_buffer(session.connection, buffer, writable=False)
+        return self._buffers[buffer.id]
+
+
+def _table_of(batch: weights_pb2.Batch) -> _native.Numbers:
+    rows = [
+        (
+            p.slice,
+            p.length,
+            p.rows,
+            p.buffer_offset,
+            p.buffer_stride,
+            p.slice_offset,
+            p.slice_stride,
+        )
+        for p in batch.pieces
+    ]
+    return np.array(rows, np.uint64)

@@ -1,0 +1,1 @@
+"""Messages of the unstick.v1 API. The build generates the modules here."""

@@ -1,0 +1,265 @@
+#include "main/flags.h"
+
+#include <absl/strings/str_split.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "base/release.h"
+#include "base/text.h"
+
+namespace unstick {
+namespace {
+
+using cli::Arguments;
+
+// CLI11 alone would read -1 as 2^64 - 1, and 010 as eight.
+CLI::Validator Whole(uint64_t least = 0) {
+  return {
+      [least](std::string& text) -> std::string {
+        uint64_t value = 0;
+        const char* end = text.data() + text.size();
+        const auto parsed = std::from_chars(text.data(), end, value);
+        if (parsed.ec != std::errc() || parsed.ptr != end || value < least) {
+          return fmt::format("{} is not a whole number from {} to 2^64 - 1",
+                             Quoted(text), least);
+        }
+        text = std::to_string(value);
+        return "";
+      },
+      ""};
+}
+
+template <typename T>
+CLI::Option* AddNumber(CLI::App& command, const char* name, T& value,
+                       const char* help, uint64_t least = 0) {
+  return command
+      .add_option_function<uint64_t>(
+          name, [&value](uint64_t given) { value = given; }, help)
+      ->transform(Whole(least))
+      ->type_name("N");
+}
+
+// Each use of the flag takes one value, so positional arguments may follow.
+CLI::Option* AddRepeated(CLI::App& command, const char* name,
+                         const std::function<void(std::string)>& add,
+                         const std::string& help) {
+  return command.add_option(name, help)
+      ->type_size(1)
+      ->expected(1)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->each(add);
+}
+
+void AddSize(CLI::App& command, const char* name, uint64_t& value,
+             const char* help) {
+  command.add_option(name, value, help)
+      ->transform(Whole(1))
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+}
+
+void AddTimeout(CLI::App& command, Arguments& arguments, const char* help) {
+  command
+      .add_option_function<double>(
+          "--timeout", [&](double seconds) { arguments.timeout = seconds; },
+          help)
+      ->type_name("SECONDS");
+}
+
+void AddSidecar(CLI::App& command, Arguments& arguments,
+                const char* run_help = "The run (default: default)") {
+  command
+      .add_option("--address", arguments.address,
+                  "HOST:PORT or unix:PATH (default: UNSTICK_ADDRESS, or the "
+                  "socket of a default `unstick serve`)")
+      ->type_name("ADDR");
+  command.add_option("--run", arguments.run, run_help)->type_name("NAME");
+}
+
+void AddTransport(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("--transport", arguments.transport,
+                  "Shared memory or a gRPC stream (default: auto)")
+      ->check(CLI::IsMember({"auto", "shared", "stream"}))
+      ->type_name("");
+}
+
+void AddCheckpoint(CLI::App& command, Arguments& arguments) {
+  Settings& settings = arguments.settings;
+  command
+      .add_option("CHECKPOINT", arguments.checkpoint,
+                  "A safetensors file or a Hugging Face folder")
+      ->required()
+      ->type_name("");
+  AddNumber(command, "--step", arguments.step,
+            "The optimizer step, which selects the random draw")
+      ->required();
+  AddNumber(command, "--seed", settings.seed, "The rounding seed (default: 0)");
+  command
+      .add_option_function<std::string>(
+          "--mode",
+          [&](const std::string& name) { settings.mode = ModeFromName(name); },
+          "How to round (default: stochastic)")
+      ->check(CLI::IsMember({"stochastic", "held", "nearest"}))
+      ->type_name("");
+  AddNumber(command, "--redraw-every", settings.redraw_every,
+            "Steps for which a stochastic draw lasts (default: 1)", 1);
+  AddRepeated(
+      command, "--keep",
+      [&](const std::string& pattern) {
+        if (!settings.keep) settings.keep.emplace();
+        settings.keep->push_back(pattern);
+      },
+      "Leave fp32 tensors with matching names unrounded; repeatable")
+      ->type_name("GLOB");
+  AddRepeated(
+      command, "--tie",
+      [&](const std::string& names) {
+        arguments.ties.push_back(absl::StrSplit(names, '='));
+      },
+      "Declare that these names are one tensor; repeatable")
+      ->type_name("NAME=NAME");
+}
+
+void AddOutput(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("OUT", arguments.out,
+                  "OUT.safetensors, or a folder that engines can load")
+      ->required()
+      ->type_name("");
+  command.add_flag("--overwrite", arguments.overwrite,
+                   "Replace a file even if Unstick did not write it");
+}
+
+CLI::App* AddServe(CLI::App& app, ServerOptions& options) {
+  CLI::App& serve = *app.add_subcommand(
+      "serve", "Run a sidecar, with the coordinator inside");
+  serve.footer(
+      "Prints `listening on ADDR` once it is ready. SIGTERM or Ctrl-C stops "
+      "it.");
+  AddRepeated(
+      serve, "--listen",
+      [&](const std::string& address) { options.listen.push_back(address); },
+      "HOST:PORT or unix:PATH; repeatable; port 0 picks one (default: a "
+      "private "
+      "Unix socket and 127.0.0.1:7316)")
+      ->type_name("ADDR");
+  serve
+      .add_option("--state-dir", options.state_dir,
+                  "Where the ledger is kept (default: ~/.local/state/unstick)")
+      ->type_name("DIR");
+  serve.add_option("--device", options.device, "auto or cpu (default: auto)")
+      ->type_name("DEVICE");
+  serve.add_flag("--insecure", options.insecure,
+                 "Allow listening beyond loopback, with no TLS or tokens");
+  AddSize(serve, "--memory-budget", options.memory_budget,
+          "Such as 48GiB (default: 80% of the memory)");
+  AddSize(serve, "--chunk-size", options.chunk_size,
+          "The unit in which weights move (default: 2MiB)");
+  serve
+      .add_option("--lease", options.lease_seconds,
+                  "How long a load may take (default: 60)")
+      ->type_name("SECONDS");
+  serve
+      .add_option(
+          "--threads", options.threads,
+          "Threads for each rounding pass (default: the cores, up to 8)")
+      ->transform(Whole(1))
+      ->type_name("N");
+  return &serve;
+}
+
+void AddClientCommands(CLI::App& app, ClientCommand& client) {
+  Arguments& arguments = client.arguments;
+  const auto add = [&](const char* name, auto run, const char* help,
+                       const char* footer) -> CLI::App& {
+    CLI::App& command = *app.add_subcommand(name, help);
+    command.footer(footer)->callback([&client, run] { client.run = run; });
+    command.add_flag("--json", arguments.json, "Print JSON, for programs");
+    return command;
+  };
+
+  CLI::App& push = add(
+      "push", cli::Push, "Publish a checkpoint as a new version",
+      "A run's first push sets its seed, mode and tensors. Later ones inherit "
+      "them.\n"
+      "Example: unstick push ./checkpoint-7 --step 7 --keep '*.gate.weight'");
+  AddCheckpoint(push, arguments);
+  push.add_flag("--afresh", arguments.settings.afresh,
+                "Replace the run's seed, mode and tensors");
+  AddSidecar(push, arguments);
+  AddTransport(push, arguments);
+  AddTimeout(push, arguments,
+             "The longest wait for the sidecar (default: 120)");
+
+  CLI::App& pull = add("pull", cli::Pull, "Write a version's weights to disk",
+                       "Example: unstick pull ./served");
+  AddOutput(pull, arguments);
+  AddNumber(pull, "--version", arguments.version,
+            "The version (default: the current one)", 1);
+  AddSidecar(pull, arguments);
+  AddTransport(pull, arguments);
+  AddTimeout(pull, arguments, "How long to wait for the version (default: 0)");
+
+  CLI::App& round =
+      add("round", cli::Round,
+          "Round a checkpoint to the same bits, with no server",
+          "Example: unstick round ./checkpoint-7 ./served --step 7 --seed 3");
+  AddCheckpoint(round, arguments);
+  AddOutput(round, arguments);
+
+  AddSidecar(
+      add("status", cli::Status, "Show who publishes and who holds what", ""),
+      arguments, "Only this run (default: all)");
+
+  CLI::App& versions =
+      add("versions", cli::Versions, "List a run's versions", "");
+  AddSidecar(versions, arguments);
+  AddNumber(versions, "--last", arguments.last, "Only the newest N", 1);
+
+  CLI::App& watch =
+      add("watch", cli::Watch, "Print versions as they are committed",
+          "With --json, each version is one line.");
+  AddSidecar(watch, arguments);
+  AddNumber(watch, "--after", arguments.after,
+            "Start above this version (default: with the current one)");
+  AddNumber(watch, "--count", arguments.count, "Stop after N versions", 1);
+  AddTimeout(watch, arguments, "Fail if still watching after this long");
+}
+
+}  // namespace
+
+Command ParseFlags(int argc, char** argv) {
+  CLI::App app(
+      "Unstick rounds fp32 master weights stochastically to bf16, and serves "
+      "the\nsame bits, versioned, to trainers and inference engines.\n",
+      "unstick");
+  app.set_version_flag("--version", std::string("unstick ") + kRelease);
+  app.require_subcommand(0, 1);
+  ServerOptions options;
+  ClientCommand client;
+  const CLI::App* serve = AddServe(app, options);
+  AddClientCommands(app, client);
+  app.footer("Run `unstick COMMAND --help` for a command's flags.");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& done) {
+    return Exit{app.exit(done)};
+  } catch (const CLI::ParseError& error) {
+    const auto used = app.get_subcommands();
+    std::fprintf(stderr, "unstick: %s (see `unstick %s--help`)\n",
+                 Printable(error.what()).c_str(),
+                 used.empty() ? "" : (used[0]->get_name() + " ").c_str());
+    return Exit{2};
+  }
+  if (serve->parsed()) return options;
+  if (client.run != nullptr) return client;
+  std::fputs(app.help().c_str(), stderr);
+  return Exit{2};
+}
+
+}  // namespace unstick

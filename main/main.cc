@@ -1,0 +1,91 @@
+// The `unstick` executable: the one place where the bridge and clients meet.
+#include <spdlog/cfg/env.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <thread>
+
+#include "base/text.h"
+#include "checkpoint/staged_output.h"
+#include "main/flags.h"
+
+namespace unstick {
+namespace {
+
+// Blocks the signals that end a process, in this thread and all that it
+// starts. One that is ignored, as under nohup, stays ignored.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action = {};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+// Clients cost descriptors, and so do a large checkpoint's files.
+void RaiseFileLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+absl::Status Serve(const ServerOptions& options, const sigset_t& stop_signals) {
+  umask(S_IRWXG | S_IRWXO);
+  std::signal(SIGPIPE, SIG_IGN);
+  spdlog::set_default_logger(spdlog::stderr_color_mt("unstick"));
+  spdlog::set_pattern("%Y-%m-%d %T.%e %^%l%$ %v");
+  spdlog::cfg::load_env_levels();
+
+  ASSIGN_OR_RETURN(const auto server, Server::Start(options));
+  for (const std::string& address : server->addresses()) {
+    std::printf("listening on %s\n", address.c_str());
+  }
+  std::fflush(stdout);
+  int signal = 0;
+  sigwait(&stop_signals, &signal);
+  spdlog::info("stopping");
+  return absl::OkStatus();
+}
+
+absl::Status RunClient(const ClientCommand& command, sigset_t stop_signals) {
+  std::thread([stop_signals] {
+    int signal = 0;
+    sigwait(&stop_signals, &signal);
+    StagedOutput::AbandonAll();
+    // Dies of the signal, so that a shell loop around it stops too.
+    pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);
+    std::raise(signal);
+  }).detach();
+  return command.run(command.arguments);
+}
+
+int Main(int argc, char** argv) {
+  const Command command = ParseFlags(argc, argv);
+  if (const auto* exit = std::get_if<Exit>(&command)) return exit->code;
+  const sigset_t stop_signals = BlockStopSignals();
+  std::signal(SIGXFSZ, SIG_IGN);  // The write then fails, and is cleaned up.
+  RaiseFileLimit();
+  const auto* options = std::get_if<ServerOptions>(&command);
+  const absl::Status status =
+      options != nullptr
+          ? Serve(*options, stop_signals)
+          : RunClient(*std::get_if<ClientCommand>(&command), stop_signals);
+  if (status.ok()) return 0;
+  std::fprintf(stderr, "unstick: %s\n", Printable(MessageOf(status)).c_str());
+  return 1;
+}
+
+}  // namespace
+}  // namespace unstick
+
+int main(int argc, char** argv) { return unstick::Main(argc, argv); }

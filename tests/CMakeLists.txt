@@ -1,0 +1,54 @@
+find_package(GTest CONFIG REQUIRED)
+
+function(unstick_add_test name)
+  cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gmock_main)
+  set_target_properties(${name} PROPERTIES
+      RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+# The kernels' tests run twice: on the code that ships, and under sanitizers.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+unstick_add_kernels(unstick_kernels_sanitized)
+target_compile_options(unstick_kernels_sanitized PUBLIC ${sanitizers} -O1 -g1)
+target_link_options(unstick_kernels_sanitized PUBLIC ${sanitizers})
+foreach(kernels kernels kernels_sanitized)
+  unstick_add_test(${kernels}_test
+      SOURCES kernels/backends.cc kernels/digest_test.cc
+              kernels/known_answers_test.cc kernels/pass_properties_test.cc
+              kernels/region_test.cc kernels/statistics_test.cc
+      LIBRARIES unstick_${kernels} nlohmann_json::nlohmann_json)
+  target_compile_definitions(${kernels}_test PRIVATE
+      UNSTICK_TEST_DATA="tests/data")
+  set_tests_properties(${kernels}_test PROPERTIES
+      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endforeach()
+
+if(CMAKE_CUDA_COMPILER)
+  add_test(NAME cuda_code_test COMMAND ${CMAKE_COMMAND}
+      -DNVCC=${CMAKE_CUDA_COMPILER} -DSOURCE=${PROJECT_SOURCE_DIR}
+      "-DARCHITECTURES=${CMAKE_CUDA_ARCHITECTURES}"
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_ptx.cmake)
+else()
+  add_test(NAME cuda_code_test COMMAND ${CMAKE_COMMAND} -E echo
+      "skipped: no CUDA toolkit")
+  set_tests_properties(cuda_code_test PROPERTIES
+      SKIP_REGULAR_EXPRESSION skipped)
+endif()
+
+unstick_add_test(model_test
+    SOURCES model/plan_test.cc model/tiling_test.cc LIBRARIES unstick_model)
+unstick_add_test(checkpoint_test
+    SOURCES checkpoint/safetensors_test.cc LIBRARIES unstick_checkpoint)
+unstick_add_test(bridge_test
+    SOURCES bridge/weight_store_test.cc LIBRARIES unstick_bridge)
+unstick_add_test(cpp_client_test
+    SOURCES cpp_client/client_test.cc LIBRARIES unstick::client)
+target_compile_definitions(cpp_client_test PRIVATE
+    UNSTICK_EXECUTABLE="bin/unstick")
+set_tests_properties(cpp_client_test PROPERTIES
+    WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
+add_dependencies(cpp_client_test unstick)

@@ -1,0 +1,50 @@
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.remote import Remote
+from support.sidecar import Sidecar
+
+
+@pytest.fixture
+def short_path():
+    """Unlike tmp_path, it leaves room in a Unix socket's name."""
+    with tempfile.TemporaryDirectory(prefix="unstick-test-", dir="/tmp") as path:
+        yield Path(path)
+
+
+@pytest.fixture(autouse=True)
+def _no_real_sidecar(monkeypatch, short_path):
+    """Keeps every default away from a sidecar that the developer may be running."""
+    monkeypatch.setenv("UNSTICK_RUNTIME_DIR", str(short_path / "runtime"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(short_path / "state"))
+    for name in ("UNSTICK_ADDRESS", "UNSTICK_LAUNCH", "TORCHELASTIC_RUN_ID"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def serve(short_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags: stack.enter_context(
+            Sidecar(Path(tempfile.mkdtemp(dir=short_path)), *flags)
+        )
+
+
+@pytest.fixture
+def sidecar(serve):
+    """Its chunks are small, so that small tensors span several."""
+    return serve("--chunk-size", "4096")
+
+
+@pytest.fixture(params=["shared", "stream"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def spawn():
+    """spawn(unstick.Publisher, ...) builds the object in a process of its own."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(Remote(*args, **kwargs))

@@ -1,0 +1,49 @@
+"""The demo, the examples and the benchmarks still run. No figure is judged here."""
+
+import os
+import re
+import subprocess
+import sys
+
+from support.sidecar import ROOT
+
+
+def python(*words, **variables):
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def test_the_demo_without_a_hub_says_so_and_shows_the_sticking(tmp_path):
+    result = python(
+        ROOT / "examples/demo/demo.py", "--steps", 2, HF_HUB_OFFLINE="1", HF_HOME=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert "a small generated one" in result.stdout
+    assert result.stdout.count("read-back") == 4
+    row = re.search(
+        r"^ +2 +3 +(\w{8}) +\1 +\1 .* ([\d.]+)% +([\d.]+)%$", result.stdout, re.MULTILINE
+    )
+    assert 95 < float(row[2]) < 105
+    assert float(row[3]) < 20
+
+
+def test_the_readmes_python_example(sidecar):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    result = python("-c", example, UNSTICK_ADDRESS=sidecar.address)
+    assert result.returncode == 0, result.stderr
+    assert sidecar.run_status()["subscribers"][0]["verification"] == "read-back"
+
+
+def test_the_cpp_example(sidecar):
+    environment = os.environ | {"UNSTICK_ADDRESS": sidecar.address}
+    output = subprocess.check_output(ROOT / "build/examples/publish_and_load", env=environment)
+    assert output == b"holding version 1, of step 7\n"
+
+
+def test_the_benchmarks_reach_their_verdicts():
+    for words in [
+        ["kernel_speed.py", "--weights", 100_000, "--rounds", 3],
+        ["sidecar_memory.py", "--layers", 1, "--steps", 3],
+    ]:
+        result = python(ROOT / "bench" / words[0], *words[1:])
+        assert len(re.findall(r" (met|MISSED)$", result.stdout, re.MULTILINE)) == 2, result.stderr

@@ -1,0 +1,118 @@
+"""Finding the sidecar, losing it, and reading its control plane."""
+
+import itertools
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import unstick
+from support import contract
+from support.weights import BF16, fetch, masters, publish, same
+
+W = masters(3000)
+
+
+def test_addresses(sidecar, monkeypatch):
+    with unstick.Publisher(sidecar.tcp) as publisher:
+        assert publisher.transport == "shared"
+        publisher.publish({"w": W}, 1)
+    monkeypatch.setenv("UNSTICK_ADDRESS", sidecar.address)
+    with unstick.Client() as client:
+        assert client.versions() == [1]
+    for address in ["localhost", "http://localhost:1", "unix:", "localhost:65536"]:
+        with pytest.raises(unstick.RefusedError, match="is not an address"):
+            unstick.Client(address)
+
+
+@pytest.mark.parametrize("kind", [unstick.Publisher, unstick.Subscriber, unstick.Client])
+def test_no_sidecar_at_the_address(short_path, kind):
+    with pytest.raises(unstick.UnavailableError, match=f"no sidecar answered at unix:{short_path}"):
+        kind(f"unix:{short_path}/nobody", connect_timeout=0.1)
+
+
+def test_without_shared_memory_it_streams_and_says_so(sidecar):
+    os.unlink(sidecar.address.removeprefix("unix:") + ".fd")
+    with pytest.warns(unstick.UnstickWarning, match="streamed over gRPC") as caught:
+        publisher = unstick.Publisher(sidecar.address)
+    assert caught[0].filename == __file__
+    with publisher:
+        assert (publisher.publish({"w": W}, 1), publisher.transport) == (1, "stream")
+    with pytest.raises(unstick.RefusedError, match="cannot share memory"):
+        unstick.Subscriber(sidecar.address, transport="shared")
+
+
+def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(sidecar, transport):
+    target = {"w": np.zeros(W.shape, BF16)}
+    options = {"transport": transport, "connect_timeout": 1}
+    with (
+        unstick.Publisher(sidecar.address, seed=3, **options) as trainer,
+        unstick.Subscriber(sidecar.address, **options) as engine,
+    ):
+        trainer.publish({"w": W}, 4)
+        engine.load_into(target)
+        before = trainer.publish({"w": W}, 5)
+        sidecar.stop(signal.SIGKILL)
+        with pytest.raises(unstick.UnavailableError):
+            trainer.publish({"w": W}, 5)
+
+        sidecar.start()
+        current = sidecar.run_status()["current"]
+        assert (current["digest"], current["weights_held"]) == (before.digest, False)
+        with pytest.raises(unstick.NotFoundError, match="gone: the sidecar has restarted"):
+            engine.load_into(target, timeout=0)
+        with pytest.raises(unstick.RefusedError, match="seed is 0, not 3"):
+            publish(sidecar, {"w": W}, 5, seed=0)
+
+        assert trainer.publish({"w": W}, 5) == engine.load_into(target) == before
+        assert same(target["w"], contract.stochastic(W, "w", seed=3, tick=5))
+
+
+def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(sidecar):
+    with unstick.Publisher(sidecar.address, timeout=0.1) as trainer:
+        trainer.publish({"w": W}, 1)
+        sidecar.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(unstick.DeadlineError, match=f"the sidecar at {sidecar.address}"):
+                trainer.publish({"w": W}, 2)
+        finally:
+            sidecar.process.send_signal(signal.SIGCONT)
+        assert trainer.publish({"w": W}, 2) == 2
+    assert same(fetch(sidecar)["w"], contract.stochastic(W, "w", tick=2))
+
+
+def test_a_closed_publisher_says_so(sidecar):
+    publisher = unstick.Publisher(sidecar.address)
+    publisher.close()
+    with pytest.raises(unstick.UnstickError, match="closed"):
+        publisher.publish({"w": W}, 1)
+
+
+def test_a_thousand_syncs_leak_nothing_and_are_listed_and_watched_in_order(sidecar):
+    target = {"w": np.zeros(W.shape, BF16)}
+    with (
+        unstick.Publisher(sidecar.address) as trainer,
+        unstick.Subscriber(sidecar.address) as engine,
+        unstick.Client(sidecar.address) as client,
+    ):
+
+        def sync(steps):
+            for step in steps:
+                assert trainer.publish({"w": W}, step) == engine.load_into(target) == step
+            return sidecar.descriptors(), len(os.listdir("/proc/self/fd")), sidecar.memory("VmRSS")
+
+        *descriptors, memory = sync(range(1, 101))
+        *descriptors_after, memory_after = sync(range(101, 1101))
+        assert descriptors_after == descriptors
+        assert memory_after - memory < 2 << 20
+
+        assert client.versions() == list(range(1, 1101))
+        assert [v["version"] for v in sidecar.json("versions")] == list(range(1, 1101))
+        assert list(itertools.islice(client.watch(after=50), 1050)) == list(range(51, 1101))
+        watch = client.watch(timeout=2)
+        assert next(watch) == 1100
+        trainer.publish({"w": W}, 0)
+        assert next(watch) == 1101
+        with pytest.raises(unstick.DeadlineError, match="publishers of run 'default'"):
+            next(watch)
