@@ -1,0 +1,61 @@
+# The front door. Each target installs what it is missing.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+CMAKE_FLAGS ?=
+
+BIN := .venv/bin
+BUILD := cmake --build build --parallel $(JOBS)
+FILES = git ls-files --cached --others --exclude-standard
+
+.PHONY: all configure demo test bench lint format clean
+.NOTPARALLEL:
+
+all: configure .venv/.dev
+	$(BUILD) --target unstick unstick_python
+	ln -sf ../../build/bin/unstick $(BIN)/unstick
+
+configure:
+	@scripts/install-packages build
+	cmake -S . -B build -G Ninja --log-level WARNING $(CMAKE_FLAGS)
+
+# One stamp for each of pyproject.toml's extras.
+.venv/.%: pyproject.toml | configure
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing Python packages; PyTorch takes a few minutes the first time."
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+demo: all
+	@$(BIN)/python examples/demo/demo.py --model "$$MODEL"
+export MODEL
+
+test: all
+	@scripts/install-packages test
+	$(BUILD)
+	ctest --test-dir build --output-on-failure --parallel $(JOBS)
+	$(BIN)/pytest -q
+
+bench: all
+	@$(BIN)/python bench/kernel_speed.py; speed=$$?; echo; \
+	  $(BIN)/python bench/sidecar_memory.py && exit $$speed
+
+lint: all .venv/.lint
+	@scripts/install-packages lint
+	$(FILES) '*.cc' '*.h' '*.cu' '*.proto' | xargs clang-format-16 --dry-run --Werror
+	$(BIN)/buf lint proto
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	protoc -I proto --plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:clients/python \
+	  proto/unstick/v1/*.proto
+	$(BIN)/mypy
+	$(FILES) '*.cc' | xargs -P $(JOBS) -n 1 scripts/tidy
+
+format: .venv/.lint
+	@scripts/install-packages lint
+	$(FILES) '*.cc' '*.h' '*.cu' '*.proto' | xargs clang-format-16 -i
+	$(BIN)/ruff check --select I --fix --quiet
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build clients/python/unstick/*.so clients/python/unstick/v1/*_pb2.py*
