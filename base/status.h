@@ -33,7 +33,7 @@ namespace unstick {
 
 // Distributions build Abseil with a string_view of its own.
 inline std::string MessageOf(const absl::Status& status) {
-  return std::string(status.message());
+  return {status.message().data(), status.message().size()};
 }
 
 template <absl::StatusCode kCode>

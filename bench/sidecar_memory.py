@@ -76,9 +76,8 @@ def measure(address: str, pid: int, layers: int, steps: int) -> bool:
             peak, bound = peak_bytes(pid) - idle, copies * copy + RANKS * RING + BOOKKEEPING
             all_met &= peak <= bound
             verdict = "met" if peak <= bound else "MISSED"
-            print(
-                f"{label:28}{peak / MIB:10.1f} MiB   {peak / copy:6.2f}   {bound / MIB:.1f} MiB {verdict}"
-            )
+            figures = f"{peak / MIB:10.1f} MiB   {peak / copy:6.2f}   {bound / MIB:.1f} MiB"
+            print(f"{label:28}{figures} {verdict}")
     return all_met
 
 

@@ -103,7 +103,13 @@ absl::StatusOr<Names> FindWeights(const fs::path& path, const Names& names,
     }
     return Names(files.begin(), files.end());
   }
-  const Names files = EndingIn(names, ".safetensors");
+  Names files = EndingIn(names, ".safetensors");
+  if (files.size() > 1 && std::erase(files, kSingleFile) > 0) {
+    folder.warnings.push_back(
+        fmt::format("only {} is read, as transformers does, and not {}",
+                    kSingleFile, JoinSome(files)));
+    return Names{kSingleFile};
+  }
   RETURN_IF_ERROR(CheckPartsComplete(files));
   if (!files.empty()) return files;
   for (const std::string& name : names) {

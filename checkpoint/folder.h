@@ -17,6 +17,7 @@ struct Folder {
   // The index's file for each tensor. Empty if there is no index.
   std::map<std::string, std::string> index;
   ModelFiles files;
+  std::vector<std::string> warnings;
 };
 
 // Refuses a folder whose weights are missing, incomplete or ambiguous.

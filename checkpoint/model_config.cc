@@ -1,26 +1,28 @@
 #include "checkpoint/model_config.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <nlohmann/json.hpp>
 #include <string_view>
 
 namespace unstick {
 
-bool ConfigTiesHead(const ModelFiles& files) {
+HeadTie HeadTieOf(const ModelFiles& files) {
   const auto file = files.find(kConfigFile);
-  if (file == files.end()) return false;
-  const auto config = nlohmann::json::parse(file->second, nullptr, false);
+  if (file == files.end()) return HeadTie::kNo;
+  const auto config = nlohmann::json::parse(
+      absl::StrReplaceAll(file->second, {{"Infinity", "0"}, {"NaN", "0"}}),
+      nullptr, false);
   const auto tied = config.find("tie_word_embeddings");
   // Transformers 4 leaves the key out when it has its default, true.
-  if (tied != config.end() && *tied != true) return false;
-  const auto classes = config.find("architectures");
-  if (classes == config.end()) return tied != config.end();
-  for (const auto& entry : *classes) {
+  if (!config.is_object() || (tied != config.end() && *tied != true))
+    return HeadTie::kNo;
+  for (const auto& entry : config.value("architectures", nlohmann::json())) {
     const std::string name = entry.is_string() ? entry.get<std::string>() : "";
-    if (name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel")) {
-      return true;
-    }
+    if (name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel"))
+      return HeadTie::kLmHead;
   }
-  return false;
+  return HeadTie::kIfEqual;
 }
 
 // Edits the text: configs hold Infinity and NaN, which JSON parsers refuse.

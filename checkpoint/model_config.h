@@ -2,6 +2,7 @@
 #ifndef UNSTICK_CHECKPOINT_MODEL_CONFIG_H_
 #define UNSTICK_CHECKPOINT_MODEL_CONFIG_H_
 
+#include <cstdint>
 #include <string>
 
 #include "model/definition.h"
@@ -10,8 +11,14 @@ namespace unstick {
 
 inline constexpr char kConfigFile[] = "config.json";
 
-// Whether it describes a language model whose head is its embedding.
-bool ConfigTiesHead(const ModelFiles& files);
+enum class HeadTie : uint8_t {
+  kNo,
+  kIfEqual,  // The config allows it, so equal copies are one tensor.
+  kLmHead,   // Also, a missing lm_head.weight is the embedding.
+};
+
+// Whether the model's head is its embedding.
+HeadTie HeadTieOf(const ModelFiles& files);
 
 // With float32 replaced by bfloat16 as the model's dtype. Left at float32,
 // engines would load the weights in another type than the one served.

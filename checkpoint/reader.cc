@@ -10,7 +10,18 @@
 
 namespace unstick {
 
+namespace {
+
 namespace fs = std::filesystem;
+
+bool IsWeightOf(const std::string& name,
+                std::initializer_list<std::string> modules) {
+  return std::any_of(modules.begin(), modules.end(), [&](const auto& module) {
+    return ("." + name).ends_with("." + module + ".weight");
+  });
+}
+
+}  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path,
                                             std::vector<Tie> ties) {
@@ -18,11 +29,15 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path,
   std::error_code error;
   if (fs::is_directory(path, error)) {
     ASSIGN_OR_RETURN(folder, ReadFolder(path));
+  } else if (!fs::exists(path, error) && !error) {
+    return Invalid("{} does not exist: give a local safetensors file or folder",
+                   path.native());
   } else {
     folder.weight_files = {path};
   }
   Checkpoint checkpoint;
   checkpoint.files_ = std::move(folder.files);
+  checkpoint.warnings_ = std::move(folder.warnings);
   checkpoint.layout_.ties = std::move(ties);
   for (const fs::path& file : folder.weight_files) {
     RETURN_IF_ERROR(checkpoint.AddFile(file));
@@ -85,22 +100,28 @@ void Checkpoint::AddRecordedTies() {
 
 // Exports from FSDP hold a tied head as a second copy; others leave it out.
 absl::Status Checkpoint::AddTiedHead() {
-  if (!ConfigTiesHead(files_)) return absl::OkStatus();
-  std::vector<size_t> embeddings;
+  const HeadTie tie = HeadTieOf(files_);
+  if (tie == HeadTie::kNo) return absl::OkStatus();
+  std::vector<size_t> distinct;
   for (const auto& [name, shard] : shard_named_) {
-    if (name.ends_with(".embed_tokens.weight") ||
-        name.ends_with(".wte.weight")) {
-      embeddings.push_back(shard);
+    if (!IsWeightOf(name,
+                    {"embed_tokens", "wte", "shared", "word_embeddings",
+                     "embeddings", "embed_in", "tok_embeddings", "lm_head",
+                     "embed_out", "decoder", "proj_out", "vocab_projector"})) {
+      continue;
     }
+    bool equal = false;
+    for (size_t i = 0; i < distinct.size() && !equal; ++i) {
+      ASSIGN_OR_RETURN(equal, AreEqual(distinct[i], shard));
+      if (equal)
+        layout_.ties.push_back({layout_.shards[distinct[i]].name, name});
+    }
+    if (!equal) distinct.push_back(shard);
   }
-  if (embeddings.size() != 1) return absl::OkStatus();
-  const std::string head = "lm_head.weight";
-  const auto stored = shard_named_.find(head);
-  if (stored != shard_named_.end()) {
-    ASSIGN_OR_RETURN(const bool equal, AreEqual(stored->second, embeddings[0]));
-    if (!equal) return absl::OkStatus();
-  }
-  layout_.ties.push_back({head, layout_.shards[embeddings[0]].name});
+  if (tie != HeadTie::kLmHead || distinct.size() != 1) return absl::OkStatus();
+  const std::string& only = layout_.shards[distinct[0]].name;
+  if (IsWeightOf(only, {"embed_tokens", "wte"}))
+    layout_.ties.push_back({"lm_head.weight", only});
   return absl::OkStatus();
 }
 

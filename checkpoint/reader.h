@@ -27,6 +27,7 @@ class Checkpoint {
   const Layout& layout() const { return layout_; }
   const ModelFiles& files() const { return files_; }
   uint64_t bytes() const { return bytes_; }
+  const std::vector<std::string>& warnings() const { return warnings_; }
 
   // Whether replacing `path` would destroy some of this checkpoint.
   bool IsStoredAt(const std::filesystem::path& path) const;
@@ -54,6 +55,7 @@ class Checkpoint {
   std::vector<Place> places_;  // For each shard.
   std::map<std::string, size_t> shard_named_;
   Metadata metadata_;
+  std::vector<std::string> warnings_;
 };
 
 // The metadata key under which Unstick's own files list their ties, as JSON.

@@ -34,7 +34,7 @@ struct SafetensorsHeader {
 };
 
 // The tensors must account for exactly `data_size` bytes.
-absl::StatusOr<SafetensorsHeader> ParseHeader(std::string_view json,
+absl::StatusOr<SafetensorsHeader> ParseHeader(std::string_view text,
                                               uint64_t data_size);
 absl::StatusOr<SafetensorsHeader> ReadHeader(const File& file);
 

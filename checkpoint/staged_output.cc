@@ -1,6 +1,7 @@
 #include "checkpoint/staged_output.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -73,6 +74,11 @@ absl::Status StagedOutput::Commit() {
   const std::lock_guard lock(AllUnfinished().mutex);
   const fs::path from = path();
   const char* to = destination_.c_str();
+  // What was private stays private.
+  struct stat old = {};
+  if (stat(to, &old) == 0 && chmod(from.c_str(), old.st_mode & 07777) != 0) {
+    return SystemError("cannot keep the permissions of", destination_.native());
+  }
   TrySyncDirectory(from);
   std::error_code reported_by_rename;
   fs::create_directories(destination_.parent_path(), reported_by_rename);

@@ -44,7 +44,8 @@ absl::Status CheckFolderIsOurs(const fs::path& path) {
       continue;
     }
     return Refused(
-        "{} holds {}, which Unstick did not write: choose another folder",
+        "{} holds {}, which Unstick did not write: choose another folder "
+        "(--overwrite replaces only files)",
         path.native(), Quoted(name));
   }
   return absl::OkStatus();
@@ -80,6 +81,11 @@ absl::Status CheckDestination(const Destination& destination) {
   if (fs::is_directory(path, error) != destination.is_folder()) {
     return Refused("{} exists, and is not a {}", path.native(),
                    destination.is_folder() ? "folder" : "file");
+  }
+  // Replacing it would leave the caller's shell in a deleted folder.
+  if (fs::equivalent(path, ".", error)) {
+    return Refused(
+        "the output cannot be the current folder: name one inside it");
   }
   if (destination.is_folder()) return CheckFolderIsOurs(path);
   if (destination.overwrite || IsOurFile(path)) return absl::OkStatus();

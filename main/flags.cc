@@ -10,6 +10,7 @@
 
 #include "base/release.h"
 #include "base/text.h"
+#include "base/wait.h"
 
 namespace unstick {
 namespace {
@@ -65,7 +66,12 @@ void AddSize(CLI::App& command, const char* name, uint64_t& value,
 void AddTimeout(CLI::App& command, Arguments& arguments, const char* help) {
   command
       .add_option_function<double>(
-          "--timeout", [&](double seconds) { arguments.timeout = seconds; },
+          "--timeout",
+          [&](double seconds) {
+            const absl::Status valid = CheckSeconds("--timeout", seconds);
+            if (!valid.ok()) throw CLI::ValidationError(MessageOf(valid));
+            arguments.timeout = seconds;
+          },
           help)
       ->type_name("SECONDS");
 }
@@ -84,8 +90,8 @@ void AddTransport(CLI::App& command, Arguments& arguments) {
   command
       .add_option("--transport", arguments.transport,
                   "Shared memory or a gRPC stream (default: auto)")
-      ->check(CLI::IsMember({"auto", "shared", "stream"}))
-      ->type_name("");
+      ->check(CLI::IsMember({"auto", "shared", "stream"}).description(""))
+      ->type_name("auto|shared|stream");
 }
 
 void AddCheckpoint(CLI::App& command, Arguments& arguments) {
@@ -104,15 +110,15 @@ void AddCheckpoint(CLI::App& command, Arguments& arguments) {
           "--mode",
           [&](const std::string& name) { settings.mode = ModeFromName(name); },
           "How to round (default: stochastic)")
-      ->check(CLI::IsMember({"stochastic", "held", "nearest"}))
-      ->type_name("");
+      ->check(CLI::IsMember({"stochastic", "held", "nearest"}).description(""))
+      ->type_name("stochastic|held|nearest");
   AddNumber(command, "--redraw-every", settings.redraw_every,
             "Steps for which a stochastic draw lasts (default: 1)", 1);
   AddRepeated(
       command, "--keep",
       [&](const std::string& pattern) {
         if (!settings.keep) settings.keep.emplace();
-        settings.keep->push_back(pattern);
+        settings.keep->insert(pattern);
       },
       "Leave fp32 tensors with matching names unrounded; repeatable")
       ->type_name("GLOB");
@@ -251,8 +257,11 @@ Command ParseFlags(int argc, char** argv) {
     return Exit{app.exit(done)};
   } catch (const CLI::ParseError& error) {
     const auto used = app.get_subcommands();
+    const std::string problem = used.empty() && argc > 1
+                                    ? Quoted(argv[1]) + " is not a command"
+                                    : Printable(error.what());
     std::fprintf(stderr, "unstick: %s (see `unstick %s--help`)\n",
-                 Printable(error.what()).c_str(),
+                 problem.c_str(),
                  used.empty() ? "" : (used[0]->get_name() + " ").c_str());
     return Exit{2};
   }

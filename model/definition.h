@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -61,12 +62,15 @@ std::vector<std::string> Differences(const Manifest& run,
 // One digest for a whole version, from its tensors' digests.
 Digest ModelDigest(const Manifest& manifest, std::span<const Digest> tensors);
 
+// Shell globs.
+using Patterns = std::set<std::string>;
+
 // File name to content.
 using ModelFiles = std::map<std::string, std::string>;
 
 struct Definition {
   Rounding rounding;
-  std::vector<std::string> keep;
+  Patterns keep;
   Manifest manifest;
   ModelFiles files;
 
@@ -78,7 +82,7 @@ struct Settings {
   std::optional<uint64_t> seed = {};
   std::optional<Mode> mode = {};
   std::optional<uint64_t> redraw_every = {};
-  std::optional<std::vector<std::string>> keep = {};
+  std::optional<Patterns> keep = {};
   bool afresh = false;  // Inherit nothing, and replace the definition.
   ModelFiles files = {};
 };

@@ -1,6 +1,7 @@
 #include "model/layout.h"
 
 #include "base/text.h"
+#include "kernels/core/rounding.h"
 #include "model/limits.h"
 #include "model/names.h"
 

@@ -10,22 +10,6 @@
 
 namespace unstick {
 
-std::string WithoutWrappers(std::string_view name) {
-  constexpr std::string_view kWrappers[] = {"module.", "_orig_mod.",
-                                            "_fsdp_wrapped_module.",
-                                            "_checkpoint_wrapped_module."};
-  std::string result;
-  for (size_t dot = name.find('.'); dot != std::string_view::npos;
-       dot = name.find('.')) {
-    const std::string_view part = name.substr(0, dot + 1);
-    if (std::count(std::begin(kWrappers), std::end(kWrappers), part) == 0) {
-      result += part;
-    }
-    name.remove_prefix(part.size());
-  }
-  return result += name;
-}
-
 bool MatchesGlob(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }

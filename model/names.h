@@ -11,9 +11,6 @@ namespace unstick {
 
 inline constexpr std::string_view kDefaultRun = "default";
 
-// Without the parts that DDP, FSDP, torch.compile and checkpointing add.
-std::string WithoutWrappers(std::string_view name);
-
 // A shell pattern, in which * also matches dots.
 bool MatchesGlob(const std::string& pattern, const std::string& name);
 

@@ -1,6 +1,7 @@
 #include "model/plan.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/text.h"
@@ -14,8 +15,8 @@ namespace {
 
 std::string Show(uint64_t value) { return std::to_string(value); }
 std::string Show(Mode mode) { return std::string(ModeName(mode)); }
-std::string Show(const std::vector<std::string>& patterns) {
-  return "[" + JoinSome(patterns) + "]";
+std::string Show(const Patterns& patterns) {
+  return "[" + JoinSome(std::vector(patterns.begin(), patterns.end())) + "]";
 }
 
 // Overwrites `value` with what the ranks ask for, if any does.
@@ -78,8 +79,7 @@ absl::Status CheckNamesStayApart(const Layout& layout) {
 }
 
 absl::StatusOr<Manifest> MakeManifest(std::span<const Declaration> ranks,
-                                      const std::vector<std::string>& keep,
-                                      const Ties& ties) {
+                                      const Patterns& keep, const Ties& ties) {
   struct Seen {
     const Shard* shard;
     size_t rank;
@@ -142,7 +142,7 @@ absl::Status CheckSameRun(const Definition& run, const Definition& given) {
   if (found.empty()) return absl::OkStatus();
   return Refused(
       "this differs from the run's seed, mode and manifest: {}. Use another "
-      "run, or start this one afresh",
+      "run, or start this one afresh (--afresh, or afresh=True)",
       JoinSome(found, "; "));
 }
 
@@ -200,14 +200,30 @@ std::vector<std::string> Warnings(const Definition& definition) {
   return warnings;
 }
 
+// The canonical name keys the rounding, so a misspelt tie changes the bits.
+void WarnOfRenaming(std::span<const Declaration> ranks,
+                    const Manifest& manifest,
+                    std::vector<std::string>& warnings) {
+  std::set<std::string> sent;
+  for (const Declaration& rank : ranks) {
+    for (const Shard& shard : rank.layout->shards)
+      sent.insert(WithoutWrappers(shard.name));
+  }
+  for (const Tensor& tensor : manifest.tensors()) {
+    if (sent.contains(tensor.name)) continue;
+    warnings.push_back(fmt::format(
+        "{} is rounded and exported as {}, the last of its tied names",
+        JoinSome(tensor.aliases), Quoted(tensor.name)));
+  }
+}
+
 }  // namespace
 
 absl::Status CheckSettings(const Settings& settings) {
   if (settings.redraw_every == 0) {
     return Invalid("redraw_every must be 1 or more");
   }
-  for (const std::string& pattern :
-       settings.keep.value_or(std::vector<std::string>())) {
+  for (const std::string& pattern : settings.keep.value_or(Patterns())) {
     RETURN_IF_ERROR(CheckName("keep pattern", pattern));
   }
   uint64_t bytes = 0;
@@ -246,6 +262,9 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
   Plan plan;
   ASSIGN_OR_RETURN(plan.ranks, PlaceShards(ranks, given.manifest));
   plan.warnings = Warnings(given);
+  if (run == nullptr) WarnOfRenaming(ranks, given.manifest, plan.warnings);
+  // Other patterns with the same effect change nothing.
+  if (run != nullptr) given.keep = run->keep;
   plan.definition = run != nullptr && *run == given
                         ? std::move(run)
                         : std::make_shared<const Definition>(std::move(given));

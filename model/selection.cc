@@ -3,7 +3,7 @@
 #include <string>
 
 #include "base/text.h"
-#include "model/names.h"
+#include "model/ties.h"
 
 namespace unstick {
 
@@ -19,34 +19,32 @@ Layout WholeModel(const Manifest& manifest) {
 absl::StatusOr<std::vector<size_t>> MatchSlices(const Manifest& manifest,
                                                 const Layout& wanted) {
   if (wanted.shards.empty()) return Invalid("there are no tensors to load");
+  const auto find = [&](const std::string& name) {
+    return manifest.Find(WithoutWrappers(name));
+  };
   std::vector<std::string> problems;
   // Filling one name of a tie fills them all, so the run need know only one.
-  absl::flat_hash_map<std::string, size_t> through_tie;
+  Ties ties;
+  for (const Tie& tie : wanted.ties) ties.Add(tie);
+  absl::flat_hash_map<std::string, const std::string*> known_name;
   for (const Tie& tie : wanted.ties) {
-    const std::string* known = nullptr;
-    size_t tensor = 0;
     for (const std::string& name : tie) {
-      const auto position = manifest.Find(WithoutWrappers(name));
-      if (!position) continue;
-      if (known != nullptr && *position != tensor) {
-        problems.push_back(
-            fmt::format("{} and {} share memory, but the run does not tie them",
-                        Quoted(*known), Quoted(name)));
-      }
-      known = &name;
-      tensor = *position;
+      if (!find(name)) continue;
+      const std::string& first =
+          *known_name.try_emplace(ties.Canonical(name), &name).first->second;
+      if (find(first) == find(name)) continue;
+      problems.push_back(
+          fmt::format("{} and {} share memory, but the run does not tie them",
+                      Quoted(first), Quoted(name)));
     }
-    if (known == nullptr) continue;
-    for (const std::string& name : tie) through_tie[name] = tensor;
   }
 
   std::vector<size_t> positions;
   std::vector<std::string> unknown;
   for (const Shard& slice : wanted.shards) {
-    auto position = manifest.Find(WithoutWrappers(slice.name));
-    if (!position && through_tie.contains(slice.name)) {
-      position = through_tie[slice.name];
-    }
+    const auto tied = known_name.find(ties.Canonical(slice.name));
+    const auto position =
+        find(tied != known_name.end() ? *tied->second : slice.name);
     if (!position) {
       unknown.push_back(Quoted(slice.name));
       continue;

@@ -3,7 +3,7 @@
 #include <iterator>
 #include <utility>
 
-#include "model/names.h"
+#include "kernels/core/rounding.h"
 
 namespace unstick {
 

@@ -34,9 +34,8 @@ absl::Status CheckFinite(const Plan& plan,
 
 absl::Status Disagreement(const Tensor& tensor, uint32_t rank, uint32_t other) {
   if (rank == other && !tensor.aliases.empty()) {
-    return Invalid(
-        "tensor {} is tied to {}, but rank {} sent them different values",
-        Quoted(tensor.name), Quoted(tensor.aliases[0]), rank);
+    return Invalid("tensor {} is tied to {}, but their values differ",
+                   Quoted(tensor.name), Quoted(tensor.aliases[0]));
   }
   return Invalid(
       "replicas disagree: rank {} and rank {} sent different values for the "

@@ -16,8 +16,8 @@ auto Vector(const Repeated& field) {
   return std::vector<typename Repeated::value_type>(field.begin(), field.end());
 }
 
-template <typename T, typename Repeated>
-void Fill(const std::vector<T>& values, Repeated* field) {
+template <typename Values, typename Repeated>
+void Fill(const Values& values, Repeated* field) {
   field->Assign(values.begin(), values.end());
 }
 
@@ -126,7 +126,7 @@ absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
     RETURN_IF_ERROR(CheckShape(in.name(), tensors.back().shape));
   }
   return Definition{{message.seed(), mode, message.redraw_every()},
-                    Vector(message.keep()),
+                    Patterns(message.keep().begin(), message.keep().end()),
                     Manifest(std::move(tensors)),
                     std::move(settings.files)};
 }
@@ -150,7 +150,10 @@ absl::StatusOr<Settings> SettingsOf(const v1::Join& join) {
     ASSIGN_OR_RETURN(settings.mode, ModeOf(in.mode()));
   }
   if (in.has_redraw_every()) settings.redraw_every = in.redraw_every();
-  if (in.has_keep()) settings.keep = Vector(in.keep().patterns());
+  if (in.has_keep()) {
+    settings.keep.emplace(in.keep().patterns().begin(),
+                          in.keep().patterns().end());
+  }
   RETURN_IF_ERROR(CheckSettings(settings));
   return settings;
 }

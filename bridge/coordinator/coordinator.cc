@@ -9,7 +9,6 @@ namespace unstick {
 Coordinator::Member::~Member() {
   const std::lock_guard lock(coordinator_.mutex_);
   run_.Leave(place_);
-  coordinator_.ForgetIfUnused(run_.record().name);
   coordinator_.changed_.notify_all();
 }
 
@@ -50,10 +49,9 @@ absl::StatusOr<v1::Version> Coordinator::Member::Finish(
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
     Ledger ledger, WeightHolder& holder) {
-  ASSIGN_OR_RETURN(std::vector<RunRecord> records, ledger.ReadRuns());
+  ASSIGN_OR_RETURN(auto records, ledger.ReadRuns());
   std::unique_ptr<Coordinator> self(new Coordinator(std::move(ledger), holder));
-  for (RunRecord& record : records) {
-    const std::string name = record.name;
+  for (auto& [name, record] : records) {
     self->runs_.try_emplace(name, std::move(record), self->ledger_, holder);
   }
   return self;
@@ -66,20 +64,9 @@ absl::StatusOr<std::unique_ptr<Coordinator::Member>> Coordinator::Join(
   record.name = joiner.run;
   RunState& run =
       runs_.try_emplace(record.name, record, ledger_, holder_).first->second;
-  absl::StatusOr<Place> place = run.Join(std::move(joiner));
+  ASSIGN_OR_RETURN(Place place, run.Join(std::move(joiner)));
   changed_.notify_all();
-  if (place.ok())
-    return std::make_unique<Member>(*this, run, *std::move(place));
-  ForgetIfUnused(record.name);
-  return place.status();
-}
-
-void Coordinator::ForgetIfUnused(const std::string& run) {
-  // A run with an epoch stays, so members that were shut out never dangle.
-  const auto entry = runs_.find(run);
-  if (!entry->second.HasPublishers() && entry->second.record().epoch == 0) {
-    runs_.erase(entry);
-  }
+  return std::make_unique<Member>(*this, run, std::move(place));
 }
 
 uint64_t Coordinator::CurrentNumber(const std::string& run) const {

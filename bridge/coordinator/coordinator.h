@@ -36,6 +36,8 @@ class Coordinator {
     Member& operator=(const Member&) = delete;
     ~Member();
 
+    uint64_t epoch() const { return place_.launch->epoch(); }
+
     absl::StatusOr<Draft> Begin(Arrival arrival, double timeout,
                                 const Cancelled& cancelled);
     absl::StatusOr<v1::Version> Finish(Report report, double timeout,
@@ -86,7 +88,6 @@ class Coordinator {
   absl::Status NoVersions(const std::string& run) const;
   absl::Status Gone(const std::string& run, uint64_t version) const;
   void MarkHeld(v1::Version& version);
-  void ForgetIfUnused(const std::string& run);
 
   std::mutex mutex_;
   std::condition_variable changed_;

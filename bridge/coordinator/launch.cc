@@ -28,17 +28,17 @@ void Launch::Add(std::shared_ptr<Seat> seat) {
 }
 
 void Launch::TurnAwayLatecomers() {
+  if (!under_way_) return;
   uint64_t newest = 0;
   for (const auto& [rank, seat] : seats_) {
     newest = std::max(newest, seat->arrival.step);
   }
   for (const auto& [rank, seat] : seats_) {
-    const uint64_t step = seat->arrival.step;
-    if (step == newest || !abandoned_steps_.contains(step)) continue;
+    if (seat->arrival.step == newest) continue;
     seat->state = State::kIdle;
-    seat->draft = TimedOut(
-        "rank {} came too late: the others gave up on it and are at step {}",
-        rank, newest);
+    seat->draft =
+        TimedOut("rank {} came too late for step {}: others are at step {}",
+                 rank, seat->arrival.step, newest);
   }
 }
 
@@ -60,8 +60,10 @@ absl::StatusOr<std::shared_ptr<const Plan>> Launch::PlanStep(
     layouts.push_back(seat->arrival.layout);
     declarations.push_back({&seat->settings, seat->arrival.layout.get()});
   }
-  if (layouts != planned_layouts_) {
-    ASSIGN_OR_RETURN(Plan plan, MakePlan(declarations, std::move(run)));
+  if (layouts != planned_layouts_ ||
+      (run != planned_against_ && run != plan_->definition)) {
+    ASSIGN_OR_RETURN(Plan plan, MakePlan(declarations, run));
+    planned_against_ = std::move(run);
     plan_ = std::make_shared<const Plan>(std::move(plan));
     planned_layouts_ = std::move(layouts);
   }
@@ -76,14 +78,14 @@ void Launch::RefuseArrivals(const absl::Status& reason) {
   }
 }
 
-void Launch::GiveUpOnArrivals(uint64_t step, const absl::Status& reason) {
-  abandoned_steps_.insert(step);
+void Launch::GiveUpOnArrivals(const absl::Status& reason) {
+  under_way_ = true;
   RefuseArrivals(reason);
 }
 
 void Launch::Open(const Draft& draft) {
   draft_ = draft;
-  abandoned_steps_.clear();
+  under_way_ = true;
   for (const auto& [rank, seat] : seats_) {
     seat->state = State::kSending;
     seat->draft = draft;

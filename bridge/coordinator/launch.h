@@ -7,8 +7,8 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/status.h"
@@ -29,7 +29,6 @@ struct Arrival {
 struct Draft {
   uint64_t id = 0;
   uint64_t step = 0;
-  uint64_t epoch = 0;
   std::shared_ptr<const Plan> plan;
 };
 
@@ -55,27 +54,32 @@ struct Seat {
 
 class Launch {
  public:
-  Launch(std::string name, uint32_t world_size)
-      : name_(std::move(name)), world_size_(world_size) {}
+  // A launch that is `resumed` had all its ranks before, and takes no new ones.
+  Launch(uint64_t epoch, std::string name, uint32_t world_size, bool resumed)
+      : epoch_(epoch),
+        name_(std::move(name)),
+        world_size_(world_size),
+        resumed_(resumed),
+        under_way_(resumed) {}
 
+  uint64_t epoch() const { return epoch_; }
   const std::string& name() const { return name_; }
   uint32_t world_size() const { return world_size_; }
   const std::map<uint32_t, std::shared_ptr<Seat>>& seats() const {
     return seats_;
   }
 
-  // 0 until its first draft.
-  uint64_t epoch() const { return epoch_; }
-  void set_epoch(uint64_t epoch) { epoch_ = epoch; }
-
+  bool HasRoomFor(uint32_t rank) const {
+    return !resumed_ && !seats_.contains(rank);
+  }
   bool HasConnectedRanks() const;
   bool AllAre(Seat::State state) const;
 
   // The rank's earlier seat, if any, must be gone.
   void Add(std::shared_ptr<Seat> seat);
 
-  // Once all have arrived: sends back the ranks that came to a step which the
-  // others gave up on, so that they can catch up.
+  // Once all have arrived: sends back the ranks that are behind the others.
+  // After a fault that only some ranks saw, they would otherwise stay apart.
   void TurnAwayLatecomers();
 
   // Once all have arrived: the step's plan, or why it cannot go ahead.
@@ -84,7 +88,7 @@ class Launch {
 
   // Each answers every rank that is waiting at that point.
   void RefuseArrivals(const absl::Status& reason);
-  void GiveUpOnArrivals(uint64_t step, const absl::Status& reason);
+  void GiveUpOnArrivals(const absl::Status& reason);
   void Open(const Draft& draft);
   void Close(const absl::StatusOr<v1::Version>& verdict);
 
@@ -98,17 +102,19 @@ class Launch {
  private:
   std::vector<uint32_t> Awaited() const;
 
+  uint64_t epoch_;
   std::string name_;
   uint32_t world_size_;
-  uint64_t epoch_ = 0;
+  bool resumed_;
+  bool under_way_;  // Until then, different steps are a mistake, not a lag.
   std::map<uint32_t, std::shared_ptr<Seat>> seats_;
-  std::set<uint64_t> abandoned_steps_;  // Since the last draft.
   bool has_committed_ = false;
   std::optional<Draft> draft_;
 
   // Kept while no layout changes, so that a step costs no planning.
   std::shared_ptr<const Plan> plan_;
   std::vector<std::shared_ptr<const Layout>> planned_layouts_;
+  std::shared_ptr<const Definition> planned_against_;
 };
 
 }  // namespace unstick

@@ -25,8 +25,11 @@ absl::Status CreateTables(Database& database) {
            std::string("CREATE TABLE identity (id TEXT NOT NULL)"),
            std::string("CREATE TABLE runs (name TEXT PRIMARY KEY, epoch "
                        "INTEGER NOT NULL)"),
-           std::string("CREATE TABLE definitions (run TEXT PRIMARY KEY, "
-                       "record BLOB NOT NULL)"),
+           std::string(
+               "CREATE TABLE launches (run TEXT NOT NULL, epoch INTEGER NOT "
+               "NULL, complete INTEGER NOT NULL, PRIMARY KEY (run, epoch))"),
+           std::string("CREATE TABLE definitions (run TEXT PRIMARY KEY, record "
+                       "BLOB NOT NULL)"),
            std::string("CREATE TABLE versions (run TEXT NOT NULL, number "
                        "INTEGER NOT NULL, record BLOB NOT NULL, PRIMARY KEY "
                        "(run, number)) WITHOUT ROWID"),
@@ -95,18 +98,27 @@ absl::Status Ledger::Prepare(const std::filesystem::path& path) {
                        });
 }
 
-absl::StatusOr<std::vector<RunRecord>> Ledger::ReadRuns() {
-  std::vector<RunRecord> runs;
+absl::StatusOr<std::map<std::string, RunRecord>> Ledger::ReadRuns() {
+  std::map<std::string, RunRecord> runs;
+  const auto run_of = [&](const Database::Row& row) -> RunRecord& {
+    RunRecord& run = runs[row.Bytes(0)];
+    run.name = row.Bytes(0);
+    return run;
+  };
+  RETURN_IF_ERROR(database_.Run("SELECT run, epoch, complete FROM launches", {},
+                                [&](const Database::Row& row) {
+                                  run_of(row).launches[row.Number(1)] =
+                                      row.Number(2) != 0;
+                                  return absl::OkStatus();
+                                }));
   RETURN_IF_ERROR(database_.Run(
       "SELECT name, epoch, definitions.record, (SELECT record FROM versions "
       "WHERE versions.run = name ORDER BY number DESC LIMIT 1) FROM runs "
       "LEFT JOIN definitions ON definitions.run = name",
       {}, [&](const Database::Row& row) -> absl::Status {
-        RunRecord& run = runs.emplace_back();
-        run.name = row.Bytes(0);
+        RunRecord& run = run_of(row);
         run.epoch = row.Number(1);
         RETURN_IF_ERROR(Parse(row.Bytes(3), run.name, run.current));
-        if (run.current.number() == 0) return absl::OkStatus();
         v1::Definition message;
         RETURN_IF_ERROR(Parse(row.Bytes(2), run.name, message));
         absl::StatusOr<Definition> definition = FromProto(message);
@@ -130,22 +142,30 @@ absl::StatusOr<std::vector<v1::Version>> Ledger::ReadVersions(
   return versions;
 }
 
-absl::Status Ledger::WriteEpoch(const std::string& run, uint64_t epoch) {
-  return database_.Run("REPLACE INTO runs VALUES (?, ?)", {run, epoch});
+absl::Status Ledger::WriteLaunch(const std::string& run, uint64_t epoch,
+                                 bool complete) {
+  return database_.Run("REPLACE INTO launches VALUES (?, ?, ?)",
+                       {run, epoch, static_cast<uint64_t>(complete)});
 }
 
-absl::Status Ledger::WriteVersion(const v1::Version& version,
-                                  const Definition* definition) {
+absl::Status Ledger::WriteCommit(const std::string& run, uint64_t epoch,
+                                 const v1::Version* version,
+                                 const Definition* definition) {
   return database_.Transact([&]() -> absl::Status {
     if (definition != nullptr) {
       RETURN_IF_ERROR(database_.Run(
           "REPLACE INTO definitions VALUES (?, ?)",
-          {version.run(),
-           Database::Blob{ToProto(*definition).SerializeAsString()}}));
+          {run, Database::Blob{ToProto(*definition).SerializeAsString()}}));
     }
-    return database_.Run("INSERT INTO versions VALUES (?, ?, ?)",
-                         {version.run(), version.number(),
-                          Database::Blob{version.SerializeAsString()}});
+    if (version != nullptr) {
+      RETURN_IF_ERROR(
+          database_.Run("INSERT INTO versions VALUES (?, ?, ?)",
+                        {run, version->number(),
+                         Database::Blob{version->SerializeAsString()}}));
+    }
+    RETURN_IF_ERROR(database_.Run(
+        "DELETE FROM launches WHERE run = ? AND epoch < ?", {run, epoch}));
+    return database_.Run("REPLACE INTO runs VALUES (?, ?)", {run, epoch});
   });
 }
 

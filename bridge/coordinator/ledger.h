@@ -5,8 +5,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,7 +21,10 @@ namespace unstick {
 
 struct RunRecord {
   std::string name;
-  uint64_t epoch = 0;
+  uint64_t epoch =
+      0;  // The newest that has committed. Lower ones are shut out.
+  // The epochs given out from that one on, and whether all their ranks joined.
+  std::map<uint64_t, bool> launches;
   // Null, and number 0, until the first commit.
   std::shared_ptr<const Definition> definition;
   v1::Version current;
@@ -34,15 +37,18 @@ class Ledger {
 
   const std::string& id() const { return id_; }
 
-  absl::StatusOr<std::vector<RunRecord>> ReadRuns();
+  absl::StatusOr<std::map<std::string, RunRecord>> ReadRuns();
   absl::StatusOr<std::vector<v1::Version>> ReadVersions(const std::string& run,
                                                         uint64_t after,
                                                         uint64_t limit);
 
-  absl::Status WriteEpoch(const std::string& run, uint64_t epoch);
-  // The commit point. `definition` is null if it has not changed.
-  absl::Status WriteVersion(const v1::Version& version,
-                            const Definition* definition);
+  absl::Status WriteLaunch(const std::string& run, uint64_t epoch,
+                           bool complete);
+
+  // The commit point. Each of the last two is null if it has not changed.
+  absl::Status WriteCommit(const std::string& run, uint64_t epoch,
+                           const v1::Version* version,
+                           const Definition* definition);
 
  private:
   Ledger(Descriptor lock, Database database)

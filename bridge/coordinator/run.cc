@@ -19,7 +19,7 @@ using State = Seat::State;
 v1::Version RecordOfDraft(const Launch& launch, const Accepted& accepted) {
   const Draft& draft = *launch.draft();
   v1::Version version = RecordOf(*draft.plan->definition, draft.step, accepted);
-  version.set_epoch(draft.epoch);
+  version.set_epoch(launch.epoch());
   version.set_world_size(launch.world_size());
   version.mutable_counts()->set_changed(accepted.total.changed);
   for (const auto& [rank, seat] : launch.seats()) {
@@ -37,7 +37,7 @@ v1::RunStatus RunState::Describe() const {
   status.set_name(record_.name);
   if (record_.current.number() > 0) *status.mutable_current() = record_.current;
   status.set_epoch(record_.epoch);
-  for (const auto& launch : launches_) {
+  for (const auto& [epoch, launch] : launches_) {
     *status.add_launches() = launch->Describe();
   }
   status.set_last_refusal(last_refusal_);
@@ -51,37 +51,50 @@ absl::Status RunState::ShutOutError() const {
       Quoted(record_.name), record_.epoch);
 }
 
-absl::StatusOr<std::shared_ptr<Launch>> RunState::LaunchFor(
+absl::StatusOr<std::shared_ptr<Launch>> RunState::ReturnTo(
     const Joiner& joiner) {
-  auto fresh = std::make_shared<Launch>(joiner.launch, joiner.world_size);
-  if (joiner.resumed_epoch == 0) {
-    const auto newest = std::find_if(
-        launches_.rbegin(), launches_.rend(), [&](const auto& launch) {
-          return launch->name() == joiner.launch &&
-                 launch->world_size() == joiner.world_size;
-        });
-    if (newest != launches_.rend() && (*newest)->epoch() == 0 &&
-        !(*newest)->seats().contains(joiner.rank)) {
-      return *newest;
-    }
-    return launches_.emplace_back(std::move(fresh));
+  const uint64_t epoch = joiner.resumed_epoch;
+  if (epoch < record_.epoch) return ShutOutError();
+  if (!launches_.contains(epoch)) {
+    // If its ranks never all met, the missing ones could not find it again.
+    const auto known = record_.launches.find(epoch);
+    if (known == record_.launches.end() || !known->second) return Enrol(joiner);
+    launches_[epoch] = std::make_shared<Launch>(
+        epoch, joiner.launch, joiner.world_size, /*resumed=*/true);
   }
-  if (joiner.resumed_epoch != record_.epoch) return ShutOutError();
-  // Only the oldest launch can have an epoch: it shut out those before it.
-  if (launches_.empty() || launches_.front()->epoch() == 0) {
-    fresh->set_epoch(record_.epoch);
-    launches_.insert(launches_.begin(), std::move(fresh));
-  }
-  if (launches_.front()->world_size() != joiner.world_size) {
-    return Invalid("epoch {} has {}, not {}", record_.epoch,
-                   Counted(launches_.front()->world_size(), "rank"),
+  if (launches_[epoch]->world_size() != joiner.world_size) {
+    return Invalid("epoch {} has {}, not {}", epoch,
+                   Counted(launches_[epoch]->world_size(), "rank"),
                    joiner.world_size);
   }
-  return launches_.front();
+  return launches_[epoch];
+}
+
+absl::StatusOr<std::shared_ptr<Launch>> RunState::Enrol(const Joiner& joiner) {
+  std::shared_ptr<Launch> launch;
+  for (const auto& [epoch, other] : launches_) {
+    if (other->name() == joiner.launch &&
+        other->world_size() == joiner.world_size)
+      launch = other;
+  }
+  if (launch == nullptr || !launch->HasRoomFor(joiner.rank)) {
+    const uint64_t newest =
+        record_.launches.empty() ? 0 : record_.launches.rbegin()->first;
+    launch = std::make_shared<Launch>(newest + 1, joiner.launch,
+                                      joiner.world_size, /*resumed=*/false);
+  }
+  const bool complete = launch->seats().size() + 1 == joiner.world_size;
+  if (complete || launch->seats().empty()) {
+    RETURN_IF_ERROR(
+        ledger_.WriteLaunch(record_.name, launch->epoch(), complete));
+    record_.launches[launch->epoch()] = complete;
+  }
+  return launches_[launch->epoch()] = launch;
 }
 
 absl::StatusOr<Place> RunState::Join(Joiner joiner) {
-  ASSIGN_OR_RETURN(std::shared_ptr<Launch> launch, LaunchFor(joiner));
+  ASSIGN_OR_RETURN(std::shared_ptr<Launch> launch,
+                   joiner.resumed_epoch > 0 ? ReturnTo(joiner) : Enrol(joiner));
   auto seat = std::make_shared<Seat>();
   seat->rank = joiner.rank;
   seat->settings = std::move(joiner.settings);
@@ -95,6 +108,7 @@ absl::StatusOr<Place> RunState::Join(Joiner joiner) {
     earlier->second->draft = reason;
   }
   launch->Add(seat);
+  OpenNextDraft();
   return Place{std::move(launch), std::move(seat)};
 }
 
@@ -105,25 +119,36 @@ void RunState::Leave(const Place& place) {
                 Refused("rank {} disconnected midway", place.seat->rank));
   }
   place.seat->state = State::kGone;
-  if (!place.launch->HasConnectedRanks()) std::erase(launches_, place.launch);
+  std::erase_if(launches_, [&](const auto& entry) {
+    return entry.second == place.launch && !place.launch->HasConnectedRanks();
+  });
   if (launches_.empty()) holder_.Unreserve(record_.name);
+  OpenNextDraft();
 }
 
 void RunState::Arrive(const Place& place, Arrival arrival) {
   Launch& launch = *place.launch;
   Seat& seat = *place.seat;
-  if (seat.state == State::kGone ||
-      std::count(launches_.begin(), launches_.end(), place.launch) == 0) {
+  if (seat.state == State::kGone || launch.epoch() < record_.epoch) {
     seat.draft = ShutOutError();
     return;
   }
   seat.state = State::kArrived;
   seat.arrival = std::move(arrival);
   if (launch.AllAre(State::kArrived)) launch.TurnAwayLatecomers();
-  if (!launch.AllAre(State::kArrived)) return;
-  if (const absl::Status status = OpenDraft(launch, seat.arrival.step);
-      !status.ok()) {
-    launch.RefuseArrivals(NoteRefusal(seat.arrival.step, status));
+  OpenNextDraft();
+}
+
+// A run has one draft at a time. Older launches wait for a newer one's.
+void RunState::OpenNextDraft() {
+  for (auto entry = launches_.rbegin(); entry != launches_.rend(); ++entry) {
+    Launch& launch = *entry->second;
+    if (launch.AllAre(State::kArrived)) {
+      const uint64_t step = launch.seats().begin()->second->arrival.step;
+      const absl::Status opened = OpenDraft(launch, step);
+      if (!opened.ok()) launch.RefuseArrivals(NoteRefusal(step, opened));
+    }
+    if (launch.draft() != nullptr) return;
   }
 }
 
@@ -132,41 +157,45 @@ absl::Status RunState::OpenDraft(Launch& launch, uint64_t step) {
                    launch.PlanStep(record_.definition));
   RETURN_IF_ERROR(holder_.Reserve(record_.name, plan->definition->manifest,
                                   launch.world_size()));
-  if (launch.epoch() == 0) RETURN_IF_ERROR(BeginEpoch(launch));
+  // An older launch may be stalled for good. If it is not, its clients retry.
+  for (const auto& [epoch, older] : launches_) {
+    RefuseDraft(*older, Unavailable("a newer launch has begun to publish"));
+  }
   holder_.OpenDraft(record_.name, ++drafts_, plan->definition);
   draft_opened_ = Clock::now();
-  launch.Open({drafts_, step, launch.epoch(), std::move(plan)});
+  launch.Open({drafts_, step, std::move(plan)});
   return absl::OkStatus();
 }
 
-absl::Status RunState::BeginEpoch(Launch& launch) {
-  RETURN_IF_ERROR(ledger_.WriteEpoch(record_.name, record_.epoch + 1));
-  launch.set_epoch(++record_.epoch);
-  spdlog::info("run {}: epoch {} begins, with {}", Quoted(record_.name),
-               record_.epoch, Counted(launch.world_size(), "rank"));
-  while (launches_.front().get() != &launch) {
-    RefuseDraft(*launches_.front(), ShutOutError());
-    launches_.front()->RefuseArrivals(ShutOutError());
+void RunState::ShutOutOlderLaunches() {
+  while (launches_.begin()->first < record_.epoch) {
+    launches_.begin()->second->RefuseArrivals(ShutOutError());
     launches_.erase(launches_.begin());
   }
-  return absl::OkStatus();
+  record_.launches.erase(record_.launches.begin(),
+                         record_.launches.lower_bound(record_.epoch));
 }
 
 void RunState::TakeReport(const Place& place, Report report) {
   Launch& launch = *place.launch;
   Seat& seat = *place.seat;
   if (seat.state != State::kSending) return;  // Refused meanwhile.
-  if (!report.error.ok()) {
-    return RefuseDraft(
-        launch, WithContext(fmt::format("rank {}", seat.rank), report.error));
-  }
   seat.state = State::kReported;
   seat.report = std::move(report);
-  if (!launch.AllAre(State::kReported)) return;
-  const absl::StatusOr<v1::Version> version = Commit(launch);
-  if (!version.ok()) return RefuseDraft(launch, version.status());
-  last_refusal_.clear();
-  launch.Close(version);
+  if (!seat.report.error.ok()) {
+    RefuseDraft(launch, WithContext(fmt::format("rank {}", seat.rank),
+                                    seat.report.error));
+  } else if (launch.AllAre(State::kReported)) {
+    const absl::StatusOr<v1::Version> version = Commit(launch);
+    if (version.ok()) {
+      last_refusal_.clear();
+      launch.Close(version);
+      ShutOutOlderLaunches();
+    } else {
+      RefuseDraft(launch, version.status());
+    }
+  }
+  OpenNextDraft();
 }
 
 absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
@@ -184,16 +213,16 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   const bool repeated = same_definition &&
                         version.step() == record_.current.step() &&
                         version.digest() == record_.current.digest();
-  if (!repeated) {
-    version.set_run(record_.name);
-    version.set_number(record_.current.number() + 1);
-    version.set_ingest_seconds(SecondsSince(draft_opened_));
-    *version.mutable_commit_time() =
-        google::protobuf::util::TimeUtil::GetCurrentTime();
-    RETURN_IF_ERROR(ledger_.WriteVersion(
-        version, same_definition ? nullptr : plan.definition.get()));
-    record_.current = std::move(version);
-  }
+  version.set_run(record_.name);
+  version.set_number(record_.current.number() + 1);
+  version.set_ingest_seconds(SecondsSince(draft_opened_));
+  *version.mutable_commit_time() =
+      google::protobuf::util::TimeUtil::GetCurrentTime();
+  RETURN_IF_ERROR(ledger_.WriteCommit(
+      record_.name, launch.epoch(), repeated ? nullptr : &version,
+      same_definition ? nullptr : plan.definition.get()));
+  if (!repeated) record_.current = std::move(version);
+  record_.epoch = launch.epoch();
   record_.definition = plan.definition;
   if (holder_.Holds(record_.name, record_.current.number())) {
     holder_.DiscardDraft(record_.name);
@@ -209,11 +238,18 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
 void RunState::TimeOut(const Place& place, double seconds) {
   Launch& launch = *place.launch;
   const absl::Status reason =
-      TimedOut("waited {} s for {} of {}", seconds, launch.DescribeAwaited(),
-               Counted(launch.world_size(), "rank"));
-  if (launch.draft() != nullptr) return RefuseDraft(launch, reason);
-  const uint64_t step = place.seat->arrival.step;
-  launch.GiveUpOnArrivals(step, NoteRefusal(step, reason));
+      launch.AllAre(State::kArrived)
+          ? TimedOut("waited {} s for a newer launch to finish its step",
+                     seconds)
+          : TimedOut("waited {} s for {} of {}", seconds,
+                     launch.DescribeAwaited(),
+                     Counted(launch.world_size(), "rank"));
+  if (launch.draft() != nullptr) {
+    RefuseDraft(launch, reason);
+  } else {
+    launch.GiveUpOnArrivals(NoteRefusal(place.seat->arrival.step, reason));
+  }
+  OpenNextDraft();
 }
 
 void RunState::RefuseDraft(Launch& launch, const absl::Status& reason) {

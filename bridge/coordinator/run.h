@@ -1,12 +1,16 @@
 // One run: which launch may publish, and the commit of its versions.
 // The coordinator's lock guards it.
+//
+// A launch shuts out the older ones only by committing, so one with bad input
+// changes nothing. Until then it merely has the first turn.
 #ifndef UNSTICK_BRIDGE_COORDINATOR_RUN_H_
 #define UNSTICK_BRIDGE_COORDINATOR_RUN_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "base/wait.h"
 #include "bridge/coordinator/launch.h"
@@ -49,10 +53,12 @@ class RunState {
   void TimeOut(const Place& place, double seconds);
 
  private:
-  absl::StatusOr<std::shared_ptr<Launch>> LaunchFor(const Joiner& joiner);
+  absl::StatusOr<std::shared_ptr<Launch>> ReturnTo(const Joiner& joiner);
+  absl::StatusOr<std::shared_ptr<Launch>> Enrol(const Joiner& joiner);
   absl::Status ShutOutError() const;
+  void OpenNextDraft();
   absl::Status OpenDraft(Launch& launch, uint64_t step);
-  absl::Status BeginEpoch(Launch& launch);
+  void ShutOutOlderLaunches();
   absl::StatusOr<v1::Version> Commit(const Launch& launch);
   void RefuseDraft(Launch& launch, const absl::Status& reason);
   absl::Status NoteRefusal(uint64_t step, const absl::Status& reason);
@@ -60,7 +66,7 @@ class RunState {
   RunRecord record_;
   Ledger& ledger_;
   WeightHolder& holder_;
-  std::vector<std::shared_ptr<Launch>> launches_;  // Oldest first.
+  std::map<uint64_t, std::shared_ptr<Launch>> launches_;  // By epoch.
   uint64_t drafts_ = 0;
   Clock::time_point draft_opened_;
   std::string last_refusal_;

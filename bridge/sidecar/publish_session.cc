@@ -20,7 +20,9 @@ absl::Status PublishSession::Handle(const v1::PublishRequest& request) {
   v1::PublishResponse response;
   if (request.has_join() && member_ == nullptr) {
     RETURN_IF_ERROR(Join(request.join()));
-    response.mutable_joined();
+    v1::Epoch& epoch = *response.mutable_joined()->mutable_epoch();
+    epoch.set_ledger_id(sidecar_.coordinator.ledger_id());
+    epoch.set_number(member_->epoch());
   } else if (request.has_begin() && member_ != nullptr && !step_) {
     RETURN_IF_ERROR(Begin(request.begin(), response));
   } else if (request.has_chunk() && step_) {
@@ -83,8 +85,6 @@ absl::Status PublishSession::Begin(const v1::Begin& begin,
   step.report.tallies.resize(stream_.size());
   step.report.compared = true;  // Until a chunk finds nothing to compare with.
   v1::Ready& ready = *response.mutable_ready();
-  ready.mutable_epoch()->set_ledger_id(sidecar_.coordinator.ledger_id());
-  ready.mutable_epoch()->set_number(step.draft.epoch);
   // Slow subscribers may use up half of the time that is left.
   error = sidecar_.store.PrepareDraft(
       run_, step.draft.id, After((timeout - SecondsSince(start)) / 2),

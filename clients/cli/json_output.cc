@@ -50,7 +50,7 @@ Json ToJson(const v1::Version& version) {
 }
 
 Json ToJson(const v1::LaunchStatus& launch) {
-  return {{"epoch", OrNull(launch.epoch() > 0, launch.epoch())},
+  return {{"epoch", launch.epoch()},
           {"world_size", launch.world_size()},
           {"connected", launch.connected()},
           {"step", OrNull(launch.has_step(), launch.step())},

@@ -47,10 +47,8 @@ std::string Share(bool known, uint64_t part, uint64_t whole) {
 
 std::string LaunchLine(const v1::LaunchStatus& launch) {
   std::string line =
-      fmt::format("  publishers: {} of {} connected, {}",
-                  launch.connected_size(), launch.world_size(),
-                  launch.epoch() > 0 ? fmt::format("epoch {}", launch.epoch())
-                                     : "starting");
+      fmt::format("  publishers: {} of {} connected, epoch {}",
+                  launch.connected_size(), launch.world_size(), launch.epoch());
   if (launch.has_step()) {
     Row ranks;
     for (uint32_t rank : launch.waiting_for()) {

@@ -23,6 +23,9 @@ constexpr double kPullLeaseSeconds = 6 * 3600;
 // Warnings wait for success, so that a failure prints one message.
 class Warnings {
  public:
+  explicit Warnings(std::vector<std::string> texts = {})
+      : texts_(std::move(texts)) {}
+
   auto Collector() {
     return [this](const std::string& text) { texts_.push_back(text); };
   }
@@ -47,7 +50,7 @@ class Warnings {
 absl::Status Push(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Checkpoint checkpoint,
                    Checkpoint::Open(arguments.checkpoint, arguments.ties));
-  Warnings warnings;
+  Warnings warnings(checkpoint.warnings());
   PublisherOptions options = {.connect = ConnectOptionsOf(arguments),
                               .run = arguments.run,
                               .settings = arguments.settings};
@@ -115,9 +118,10 @@ absl::Status Round(const Arguments& arguments) {
                       [&](uint64_t bytes) { progress.Advance(bytes); }));
   progress.Erase();
 
-  Warnings warnings;
-  for (const std::string& text : result.plan.warnings)
+  Warnings warnings(checkpoint.warnings());
+  for (const std::string& text : result.plan.warnings) {
     warnings.Collector()(text);
+  }
   warnings.CheckLoadable(destination, *result.plan.definition);
   warnings.Print();
   const v1::Version weights =

@@ -1,5 +1,6 @@
 #include "clients/cpp/host_tensor.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -12,7 +13,8 @@ absl::StatusOr<HostTensors> HostTensors::Of(
     std::span<const BasicHostTensor<Void>> tensors, std::vector<Tie> ties) {
   HostTensors result;
   result.layout_.ties = std::move(ties);
-  std::multimap<const void*, const BasicHostTensor<Void>*> at_address;
+  std::multimap<const void*, std::pair<const BasicHostTensor<Void>*, size_t>>
+      at_address;
   for (const BasicHostTensor<Void>& tensor : tensors) {
     const Region region = tensor.region.value_or(WholeTensor(tensor.shape));
     const uint64_t count = ElementCount(region);
@@ -34,13 +36,18 @@ absl::StatusOr<HostTensors> HostTensors::Of(
     bool tied = false;
     auto [other, end] = at_address.equal_range(tensor.data);
     for (; other != end && !tied; ++other) {
-      const BasicHostTensor<Void>& first = *other->second;
+      const BasicHostTensor<Void>& first = *other->second.first;
       tied = first.dtype == tensor.dtype && first.shape == tensor.shape &&
              first.region == tensor.region && first.strides == tensor.strides;
-      if (tied) result.layout_.ties.push_back({first.name, tensor.name});
+      if (!tied) continue;
+      std::string& name = result.layout_.shards[other->second.second].name;
+      result.layout_.ties.push_back({name, tensor.name});
+      name = std::max(name, tensor.name);
     }
     if (tied) continue;
-    if (count > 0) at_address.emplace(tensor.data, &tensor);
+    if (count > 0) {
+      at_address.emplace(tensor.data, std::pair(&tensor, result.views_.size()));
+    }
 
     result.layout_.shards.push_back(
         {tensor.name, tensor.dtype, tensor.shape, region});

@@ -35,7 +35,9 @@ absl::Status Publisher::Join() {
   join.set_transport(link_->transport);
   *join.mutable_resume() = epoch_;
   SetSettings(options_.settings, join);
-  return Ask(request).status();
+  ASSIGN_OR_RETURN(const v1::PublishResponse response, Ask(request));
+  epoch_ = response.joined().epoch();
+  return absl::OkStatus();
 }
 
 Publisher::Reply Publisher::Ask(const v1::PublishRequest& request) {
@@ -74,6 +76,12 @@ absl::StatusOr<v1::Version> Publisher::PublishOrFail(const Layout* layout,
     const absl::Status joined = Join();
     reply = joined.ok() ? Attempt(layout, read, step, problem) : joined;
   }
+  // A newer launch took our turn. Unless it commits, the step can go ahead.
+  if (reply.ok() && problem.ok() &&
+      absl::IsUnavailable(FromProto(reply->failure()))) {
+    link_->registered.reset();
+    reply = Attempt(layout, read, step, problem);
+  }
   if (!reply.ok()) {
     link_ = nullptr;
   } else if (reply->has_committed()) {
@@ -99,7 +107,6 @@ Publisher::Reply Publisher::Attempt(const Layout* layout,
   ASSIGN_OR_RETURN(v1::PublishResponse response, Ask(request));
   if (!response.has_ready()) return response;
 
-  epoch_ = response.ready().epoch();
   if (registers) RETURN_IF_ERROR(Adopt(*layout, response.ready()));
   RETURN_IF_ERROR(SendChunks(read, problem));
   request.mutable_finish()->set_error(Printable(MessageOf(problem)));

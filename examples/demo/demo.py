@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.managers import BaseManager
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def run_steps(address: str, ranks: list[Any], engines: list[Any], steps: int) ->
     print("step version  engine-0   engine-1    trainer    Unstick  nearest   Unstick  nearest")
     with ThreadPoolExecutor() as pool, unstick.Client(address) as client:
         for step in range(steps + 1):
-            version = max(pool.map(lambda rank, step=step: rank.step(step), ranks))  # type: ignore[misc]
+            version = max(pool.map(methodcaller("step", step), ranks))
             sums = list(pool.map(lambda engine: engine.load(), engines))
             sums.append(sum(pool.map(lambda rank: rank.load(), ranks)) % 2**128)
             holders = client.status().subscribers

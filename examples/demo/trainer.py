@@ -73,7 +73,9 @@ class TrainerRank:
         parts = []
         for tensors in self._tensors:
             # In pieces that fit the cache.
-            for master, served, base in zip(*(t.split(1 << 16) for t in tensors[:3]), strict=True):
+            for master, served, base in zip(
+                *(torch.split(t, 1 << 16) for t in tensors[:3]), strict=True
+            ):
                 start = base.float()
                 dw, dq, dn = master - start, served - start, master.bfloat16() - start
                 sums = dq.count_nonzero(), dn.count_nonzero(), dw @ dw, dq @ dw, dn @ dw

@@ -91,7 +91,8 @@ void unstick_round(const unstick_shard* masters,
       rounding->step);
   const std::vector<unstick::PassJob> jobs = unstick::PackedJobs(
       {.rounded = true,
-       .key = unstick::TensorKey(rounding->name, rounding->seed),
+       .key = unstick::TensorKey(unstick::WithoutWrappers(rounding->name),
+                                 rounding->seed),
        .source = static_cast<const std::byte*>(masters->data),
        .served = static_cast<std::byte*>(served),
        .previous = static_cast<const std::byte*>(previous)},

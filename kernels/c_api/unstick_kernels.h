@@ -53,7 +53,7 @@ UNSTICK_EXPORT void unstick_digest(const unstick_shard* shards, uint64_t count,
                                    void* digests, int threads);
 
 typedef struct {
-  const char* name;  // Canonical, UTF-8.
+  const char* name;  // UTF-8. Wrapper parts are ignored.
   uint64_t seed;
   uint64_t mode;  // A number of unstick.v1.Mode.
   uint64_t redraw_every;

@@ -2,6 +2,9 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
+#include <iterator>
+
 namespace unstick {
 
 std::string_view ModeName(Mode mode) {
@@ -27,6 +30,22 @@ Draw DrawForStep(const Rounding& rounding, uint64_t step) {
   const bool redraws = rounding.mode == Mode::kStochastic;
   return {.nearest = rounding.mode == Mode::kNearest,
           .tick = redraws ? step / rounding.redraw_every : 0};
+}
+
+std::string WithoutWrappers(std::string_view name) {
+  constexpr std::string_view kWrappers[] = {"module.", "_orig_mod.",
+                                            "_fsdp_wrapped_module.",
+                                            "_checkpoint_wrapped_module."};
+  std::string result;
+  for (size_t dot = name.find('.'); dot != std::string_view::npos;
+       dot = name.find('.')) {
+    const std::string_view part = name.substr(0, dot + 1);
+    if (std::count(std::begin(kWrappers), std::end(kWrappers), part) == 0) {
+      result += part;
+    }
+    name.remove_prefix(part.size());
+  }
+  return result += name;
 }
 
 uint64_t TensorKey(std::string_view canonical_name, uint64_t seed) {

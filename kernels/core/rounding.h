@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "kernels/core/philox.h"
@@ -34,6 +35,9 @@ struct Draw {
 };
 
 Draw DrawForStep(const Rounding& rounding, uint64_t step);
+
+// Without the parts that DDP, FSDP, torch.compile and checkpointing add.
+std::string WithoutWrappers(std::string_view name);
 uint64_t TensorKey(std::string_view canonical_name, uint64_t seed);
 
 inline constexpr uint32_t kDithersPerBlock = 8;

@@ -49,16 +49,18 @@ TEST(ModelConfig, OnlyTheModelsDtypeChanges) {
 }
 
 TEST(ModelConfig, SaysWhetherTheHeadIsTied) {
-  const auto ties = [](const std::string& config) {
-    return ConfigTiesHead({{"config.json", config}});
+  const auto tie = [](const std::string& config) {
+    return HeadTieOf({{"config.json", config}});
   };
-  EXPECT_TRUE(ties(R"({"tie_word_embeddings": true})"));
-  EXPECT_TRUE(ties(R"({"architectures": ["GPT2LMHeadModel"]})"));
-  EXPECT_FALSE(ties(
-      R"({"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": false})"));
-  EXPECT_FALSE(ties(
-      R"({"architectures": ["LlamaModel"], "tie_word_embeddings": true})"));
-  EXPECT_FALSE(ties("not JSON"));
+  EXPECT_EQ(tie(R"({"architectures": ["GPT2LMHeadModel"], "x": -Infinity})"),
+            HeadTie::kLmHead);
+  EXPECT_EQ(
+      tie(R"({"architectures": ["AForCausalLM"], "tie_word_embeddings": false})"),
+      HeadTie::kNo);
+  EXPECT_EQ(
+      tie(R"({"architectures": ["T5Model"], "tie_word_embeddings": true})"),
+      HeadTie::kIfEqual);
+  EXPECT_EQ(tie("not JSON"), HeadTie::kNo);
 }
 
 }  // namespace

@@ -144,6 +144,7 @@ def test_bad_flags(good, tmp_path, flags, cause):
 def test_no_sidecar_or_no_address(good, short_path):
     message = fails("push", good, "--step", 1, "--address", f"unix:{short_path}/nobody")
     assert f"no sidecar answered at unix:{short_path}/nobody" in message
+    assert "'psuh' is not a command" in fails("psuh", good)
     assert "HOST:PORT or unix:PATH" in fails("status", "--address", "nowhere")
 
 
@@ -177,6 +178,7 @@ def test_only_an_earlier_output_is_replaced(good, tmp_path):
     for out in ["in.safetensors", "link.safetensors", "."]:
         assert "the checkpoint itself" in fails(*into(out, "--overwrite"))
     assert ".safetensors file or a folder" in fails(*into("out.pt"))
+    assert "current folder" in fails("round", good, ".", "--step", 1, cwd=tmp_path / "ours")
     assert "Not a directory" in fails(*into("in.safetensors/out"))
     assert tree(tmp_path) == before
     succeeds(*into("theirs.safetensors", "--overwrite"))

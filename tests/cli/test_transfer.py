@@ -197,3 +197,27 @@ def test_a_terminal_gets_a_progress_bar(serve, tmp_path):
         assert push.stdout.read().startswith(b"committed version 1")
     os.close(reader)
     assert run(*words).stderr == ""
+
+
+def test_equal_copies_are_tied_only_among_embeddings_and_heads(sidecar, tmp_path):
+    names = ["shared.weight", "encoder.embed_tokens.weight", "lm_head.weight", "mlp.weight"]
+    save_file({name: masters(50, 8) for name in names}, tmp_path / "model.safetensors")
+    for tied, tensors in [("true", 2), ("false", 4)]:
+        (tmp_path / "config.json").write_text(f'{{"tie_word_embeddings": {tied}, "x": Infinity}}')
+        assert sidecar.json("push", tmp_path, "--step", 0, "--run", tied)["tensors"] == tensors
+
+
+def test_files_beside_model_safetensors_are_left_out_with_a_warning(tmp_path):
+    save_file({"w": masters(4)}, tmp_path / "model.safetensors")
+    save_file({"momentum": masters(4)}, tmp_path / "optimizer.safetensors")
+    result = run("round", tmp_path, tmp_path / "out.safetensors", "--step", 0)
+    assert "and not optimizer.safetensors" in result.stderr
+    assert list(load_file(tmp_path / "out.safetensors")) == ["w"]
+
+
+def test_a_private_output_stays_private(checkpoint, tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    (tmp_path / "out.safetensors").touch(0o600)
+    for name, mode in [("out", 0o700), ("out.safetensors", 0o600)]:
+        succeeds("round", checkpoint, tmp_path / name, "--step", 0)
+        assert (tmp_path / name).stat().st_mode & 0o777 == mode

@@ -105,7 +105,7 @@ TEST_P(KnownAnswers, Digests) {
         Pass({.strip = {Decimal(one["first_index"]), elements.size()},
               .dtype = BitsOfSize(size),
               .source = packed.data()});
-    EXPECT_EQ(ToHex(tally.digest), one["digest"]);
+    EXPECT_EQ(ToHex(tally.digest), one["digest"].get<std::string>());
   }
 }
 

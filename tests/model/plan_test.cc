@@ -59,7 +59,7 @@ TEST(Plan, RoundsFloat32UnlessAnyOfItsNamesIsKept) {
   const auto plan = PlanOne({{Whole("a"), Whole("module.b.gate"),
                               Whole("c", Dtype::kFloat16), Whole("z")},
                              {{"z", "d.gate"}}},
-                            {.keep = {{"*.gate", "typo"}}});
+                            {.keep = Patterns{"*.gate", "typo"}});
   ASSERT_OK(plan);
   std::vector<bool> rounded;
   for (const Tensor& tensor : plan->definition->manifest.tensors()) {
@@ -81,7 +81,7 @@ TEST(Plan, TiesMergeUnderTheNameThatSortsLastByBytes) {
 
 TEST(Plan, AnUnchangedRunKeepsItsDefinition) {
   const Layout layout = {{Whole("a"), Whole("b")}, {}};
-  const auto first = PlanOne(layout, {.seed = 3, .keep = {{"b"}}});
+  const auto first = PlanOne(layout, {.seed = 3, .keep = Patterns{"b"}});
   ASSERT_OK(first);
   const auto second = PlanOne(layout, {}, first->definition);
   ASSERT_OK(second);

@@ -82,11 +82,12 @@ def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(sidecar):
     assert same(fetch(sidecar)["w"], contract.stochastic(W, "w", tick=2))
 
 
-def test_a_closed_publisher_says_so(sidecar):
-    publisher = unstick.Publisher(sidecar.address)
-    publisher.close()
-    with pytest.raises(unstick.UnstickError, match="closed"):
-        publisher.publish({"w": W}, 1)
+def test_a_closed_client_says_so(sidecar):
+    with unstick.Publisher(sidecar.address) as publisher, unstick.Client(sidecar.address) as client:
+        pass
+    for call in (lambda: publisher.publish({"w": W}, 1), client.versions):
+        with pytest.raises(unstick.UnstickError, match="closed"):
+            call()
 
 
 def test_a_thousand_syncs_leak_nothing_and_are_listed_and_watched_in_order(sidecar):

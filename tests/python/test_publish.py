@@ -82,7 +82,7 @@ def test_a_tie_sent_under_one_name_and_then_both(sidecar):
             served = fetch(sidecar)
             assert same(served[head], contract.stochastic(w, embedding, tick=step))
             assert same(served[head], served[embedding])
-        with pytest.raises(unstick.RefusedError, match=r"tied to 'lm_head.weight', but rank 0"):
+        with pytest.raises(unstick.RefusedError, match=r"tied to 'lm_head.weight', but their"):
             publisher.publish({head: w + 1, embedding: w}, 9)
 
 
@@ -173,6 +173,8 @@ def test_likely_mistakes_earn_a_warning(sidecar):
     with pytest.warns(unstick.UnstickWarning, match="'gate' matches no tensor") as caught:
         publish(sidecar, {"0.gate.weight": masters(4)}, keep=["gate"])
     assert caught[0].filename.endswith("weights.py")
+    with pytest.warns(unstick.UnstickWarning, match="a is rounded and exported as 'typo'"):
+        publish(sidecar, {"a": masters(4)}, run="tied", ties=[["a", "typo"]])
     with pytest.warns(unstick.UnstickWarning, match="nothing is rounded"):
         publish(sidecar, {"w": np.zeros(4, np.float16)}, run="half")
 
@@ -203,3 +205,9 @@ def test_a_run_above_the_budget_is_refused(serve):
 def test_bad_arguments_are_named(sidecar, options, cause):
     with pytest.raises(unstick.RefusedError, match=cause):
         unstick.Publisher(sidecar.address, **options)
+
+
+def test_keep_patterns_with_the_same_effect_are_the_same_run(sidecar):
+    tensors = {"a": masters(4), "b": masters(5), "w": masters(6)}
+    for keep in (["a", "b"], ["b", "a", "b"], ["[ab]"]):
+        assert publish(sidecar, tensors, keep=keep) == 1

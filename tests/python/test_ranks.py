@@ -70,7 +70,7 @@ def test_any_sharding_gives_the_one_rank_bits_and_counts(sidecar, transport, sha
 
 
 def test_pipeline_stages_each_bring_their_own_tensors(sidecar):
-    assert publish_together(sidecar, [{"w": W}, {}, {"x": TWO}]) == [1, 1, 1]
+    assert publish_together(sidecar, [{"w": W}, {}, {"x": TWO, "w": []}]) == [1, 1, 1]
     assert fetch(sidecar).keys() == {"w", "x"}
 
 
@@ -225,3 +225,69 @@ def test_ctrl_c_in_a_waiting_rank_frees_its_place(spawn, sidecar):
     waiting.process.send_signal(signal.SIGINT)
     assert waiting.process.wait(30) != 0
     eventually(lambda: sidecar.json("status")["runs"] == [])
+
+
+def test_a_launch_with_bad_values_does_not_shut_out_the_trainer(sidecar):
+    with Publisher(sidecar.address) as trainer:
+        trainer.publish({"w": W}, 1)
+        with pytest.raises(unstick.RefusedError, match="NaN"):
+            publish(sidecar, {"w": with_nan(W)}, 2)
+        sidecar.restart()
+        assert trainer.publish({"w": W}, 2).epoch == 1
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_newer_launch_interrupts_a_step_which_goes_ahead_unless_it_commits(spawn, serve, commits):
+    sidecar = serve("--chunk-size", "64")  # So that the step lasts for seconds.
+    values = masters(300_000)
+    (trainer,) = launch(spawn, sidecar, 1)
+    with wire.publisher(sidecar) as newer:
+        trainer.begin("publish", {"w": values}, 1)
+        sidecar.wait_for_step(waiting_for=[0])
+        newer.ask(begin={"layout": wire.layout("float32", 1)})
+        sidecar.wait_for_step(waiting_for=[])
+        newer.ask(chunk={"data": np.float32(1 if commits else np.nan).tobytes()})
+        assert newer.ask(finish={}).HasField("committed") == commits
+    if commits:
+        with pytest.raises(unstick.ShutOutError):
+            trainer.result()
+    else:
+        assert trainer.result() == 1
+        assert serves(sidecar, 1, values)
+
+
+def test_a_launch_that_never_published_stays_shut_out_after_a_restart(sidecar):
+    with Publisher(sidecar.address) as old:
+        publish(sidecar, {"w": W}, 5)
+        sidecar.restart()
+        with pytest.raises(unstick.ShutOutError):
+            old.publish({"w": W + 1}, 0)
+
+
+def test_a_survivor_of_a_restart_is_not_paired_with_a_new_rank(spawn, sidecar):
+    old = launch(spawn, sidecar, 2)
+    old[0].kill()
+    sidecar.restart()
+    old[1].begin("publish", rows(1, 2, W + 1), 1)
+    sidecar.wait_for_step(waiting_for=[0])
+    assert step(launch(spawn, sidecar, 2), 1) == [1, 1]
+    assert serves(sidecar, 1)
+
+
+@pytest.mark.parametrize("joined", [1, 2])
+def test_ranks_find_each_other_after_a_restart_before_their_first_step(spawn, sidecar, joined):
+    ranks = launch(spawn, sidecar, 2, range(joined))
+    sidecar.restart()
+    if joined == 1:
+        ranks += launch(spawn, sidecar, 2, [1])
+    assert step(ranks, 1) == [1, 1]
+
+
+def test_ranks_that_a_fault_left_a_step_apart_come_together_again(spawn, sidecar):
+    ranks = launch(spawn, sidecar, 2)
+    step(ranks, 1)
+    sidecar.restart()
+    ranks[0].begin("publish", rows(0, 2), 3)
+    with pytest.raises(unstick.DeadlineError, match="too late for step 2: others are at step 3"):
+        ranks[1].begin("publish", rows(1, 2), 2).result()
+    assert ranks[1].begin("publish", rows(1, 2), 3).result() == ranks[0].result() == 2

@@ -60,8 +60,9 @@ def test_an_engines_own_ties(sidecar):
     publish(sidecar, {"a": masters(5), "b": masters(5, seed=1)})
     shared = np.zeros(5, BF16)
     with Subscriber(sidecar.address) as engine:
-        with pytest.raises(unstick.RefusedError, match="share memory, but the run does not tie"):
-            engine.load_into({"a": shared, "b": shared})
+        for names in (["a", "b"], ["head", "a", "b"], ["a", "head", "b"]):
+            with pytest.raises(unstick.RefusedError, match="share memory, but the run does not"):
+                engine.load_into(dict.fromkeys(names, shared))
         engine.load_into({"head": shared, "b": shared})
     assert same(shared, contract.stochastic(masters(5, seed=1), "b", tick=1))
 

@@ -107,6 +107,7 @@ def freed():
         (lambda: torch.ones(2, dtype=torch.complex128), "dtype complex128"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "no plain memory"),
         (freed, "storage freed"),
+        (torch.nn.UninitializedParameter, "lazy"),
         (lambda: np.ones(2, ">f4"), "big-endian"),
         (lambda: np.array(["a"], object), "dtype object"),
         (lambda: np.ma.array([1.0], np.float32, mask=True), "masked"),
@@ -145,13 +146,14 @@ def test_digests_in_process_add_up_over_shards():
     for axis in range(3):
         parts = [unstick.digest(chunk(values, rank, 3, axis)) for rank in range(3)]
         assert sum(parts) % 2**128 == unstick.digest(values)
+    assert unstick.digest([chunk(values, r, 2) for r in (0, 1)]) == unstick.digest(values)
 
 
 @pytest.mark.parametrize("first", [0, 2**32 - 5, 2**35 - 5])
 def test_rounding_in_process_at_indices_past_32_bits(first):
     values, out = masters(3000), np.zeros(3000, BF16)
     shard = unstick.Shard(values, (2**36,), start=first)
-    unstick.round_into(out, shard, name="w", step=9, seed=4, redraw_every=2)
+    unstick.round_into(out, shard, name="module.w", step=9, seed=4, redraw_every=2)
     assert same(out, contract.stochastic(values, "w", seed=4, tick=4, first=first))
 
 

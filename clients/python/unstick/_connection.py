@@ -42,7 +42,7 @@ class Connection:
             target = urllib.parse.quote(address, safe="/:", errors="surrogateescape")
         else:
             target = f"dns:///{address}"
-        self.channel = grpc.insecure_channel(target, _OPTIONS)
+        self._channel: grpc.Channel | None = grpc.insecure_channel(target, _OPTIONS)
         try:
             self.sidecar = self.call(
                 "GetSidecar",
@@ -58,8 +58,16 @@ class Connection:
                 "start one with `unstick serve`, or check the address"
             ) from None
 
+    @property
+    def channel(self) -> grpc.Channel:
+        if self._channel is None:
+            raise errors.UnstickError(f"the connection to {self.address} is closed")
+        return self._channel
+
     def close(self) -> None:
-        self.channel.close()
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
 
     def call(
         self,

@@ -5,8 +5,6 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
-from google.protobuf.message import Message
-
 from unstick import _address, _checks
 from unstick._buffers import choose_transport
 from unstick._connection import GRACE_SECONDS, Connection, Response, Session
@@ -49,6 +47,7 @@ class Endpoint(abc.ABC, Generic[Response]):
         self._closed = True
         self._drop(wait=not self._lock.locked())
         with self._lock:
+            self._drop()
             self._forget()
 
     def __enter__(self) -> "Self":
@@ -58,8 +57,8 @@ class Endpoint(abc.ABC, Generic[Response]):
         self.close()
 
     @abc.abstractmethod
-    def _greeting(self) -> Message:
-        """The first request of a session."""
+    def _greet(self, session: Session[Response]) -> None:
+        """The first exchange of a session."""
 
     @abc.abstractmethod
     def _forget(self) -> None:
@@ -70,15 +69,18 @@ class Endpoint(abc.ABC, Generic[Response]):
         if session is not None:
             session.close(wait=wait)
 
-    def _connect(self) -> Session[Response]:
+    def _check_open(self) -> None:
         if self._closed:
             raise UnstickError(f"this {type(self).__name__} is closed")
+
+    def _connect(self) -> Session[Response]:
+        self._check_open()
         connection = Connection(self._address, self._connect_timeout)
         session = self._session = Session(connection, self._METHOD, self._RESPONSE)
         try:
+            self._check_open()  # Again, since connecting takes time.
             self._transport = choose_transport(connection, self._asked_transport)
-            session.send(self._greeting())
-            session.receive(self._patience)
+            self._greet(session)
         except BaseException:
             self._drop()
             raise

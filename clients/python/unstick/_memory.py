@@ -69,6 +69,8 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
             f"is a {type(tensor).__name__}, which has no plain memory: "
             "pass its local tensor in an unstick.Shard"
         )
+    if torch.nn.parameter.is_lazy(tensor):
+        raise RefusedError("is a lazy parameter that has not been initialized")
     if not tensor.is_cpu:
         raise RefusedError(f"is on {tensor.device}, and this release takes host memory only")
     if tensor.layout != torch.strided or tensor.is_nested:

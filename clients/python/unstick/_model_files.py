@@ -14,8 +14,10 @@ _ENDINGS = (".json", ".txt", ".model", ".spm", ".jinja", ".py", ".tiktoken")
 def model_files_of(files: str | os.PathLike[str] | Mapping[str, bytes] | None) -> list[ModelFile]:
     if files is None:
         return []
-    if not isinstance(files, Mapping):
+    if isinstance(files, str | os.PathLike):
         files = _read_folder(Path(files))
+    if not isinstance(files, Mapping):
+        raise RefusedError("files must be a folder, or a mapping from names to contents")
     for name, content in files.items():
         if not isinstance(content, bytes):
             raise RefusedError(f"the content of file {name!r} must be bytes")

@@ -33,16 +33,19 @@ class Shards:
         self.owners: list[object] = []  # Keeps the memory alive.
         self.ties: list[list[str]] = []
         self.entries: list[tuple[str, Memory, Place]] = []
-        first_name: dict[tuple[Memory, Place], str] = {}
+        position: dict[tuple[Memory, Place], int] = {}
         for name, value in _flatten(tensors):
             data = value.data if isinstance(value, Shard) else value
             memory = memory_of(name, data, writable=writable)
             place = _place(name, value, memory)
             self.owners.append(data)
-            if memory.elements and first_name.setdefault((memory, place), name) != name:
-                self.ties.append([first_name[memory, place], name])
-            else:
+            at = position.setdefault((memory, place), len(self.entries))
+            if at == len(self.entries) or not memory.elements or self.entries[at][0] == name:
                 self.entries.append((name, memory, place))
+            else:
+                tie = sorted([self.entries[at][0], name])
+                self.ties.append(tie)
+                self.entries[at] = (tie[-1], memory, place)
         self.table = self._make_table()
 
     def __len__(self) -> int:
@@ -89,7 +92,7 @@ class Shards:
 def _flatten(tensors: Tensors) -> Iterator[tuple[str, object]]:
     for name, value in tensors.items():
         _checks.text("a tensor's name", name)
-        if isinstance(value, list | tuple) and value and all(isinstance(v, Shard) for v in value):
+        if isinstance(value, list | tuple) and all(isinstance(v, Shard) for v in value):
             for shard in value:
                 yield name, shard
         else:

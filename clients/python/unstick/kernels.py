@@ -1,5 +1,7 @@
 """Rounding and digests in this process, to the same bits as a sidecar's."""
 
+from collections.abc import Sequence
+
 from unstick import _checks, _native
 from unstick._memory import mark_written, memory_of
 from unstick._shards import Shards
@@ -9,9 +11,11 @@ from unstick.shard import Array, Shard
 from unstick.v1 import model_pb2
 
 
-def digest(tensor: Array | Shard) -> int:
-    """The 128-bit digest of a tensor or shard. Those of shards add up, modulo 2**128."""
-    return int.from_bytes(_native.digests(Shards({"": tensor}, writable=False)), "little")
+def digest(tensor: Array | Shard | Sequence[Shard]) -> int:
+    """The 128-bit digest of a tensor, or of shards. Those add up, modulo 2**128."""
+    parts = _native.digests(Shards({"": tensor}, writable=False))
+    total = sum(int.from_bytes(parts[at : at + 16], "little") for at in range(0, len(parts), 16))
+    return total % (1 << 128)
 
 
 def round_into(
@@ -26,9 +30,11 @@ def round_into(
 ) -> None:
     """Rounds contiguous float32 `masters` into contiguous bfloat16 `out`, of the same shape.
 
-    `name` must be the tensor's canonical name. A NaN or an infinity passes through.
+    Of tied names, `name` must be the last by bytes. A NaN or an infinity passes through.
     """
     source = Shards({name: masters}, writable=False)
+    if len(source) != 1:
+        raise RefusedError(f"tensor {name!r}: round one shard at a time")
     memory, target = source.entries[0][1], memory_of(name, out, writable=True)
     if (memory.dtype, target.dtype) != (model_pb2.DTYPE_FLOAT32, model_pb2.DTYPE_BFLOAT16):
         raise RefusedError(f"tensor {name!r}: masters must be float32, and out bfloat16")

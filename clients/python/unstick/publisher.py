@@ -44,7 +44,7 @@ class Publisher(Endpoint[PublishResponse]):
         files: A folder, or names and contents, with the config and tokenizer for `unstick pull`.
         afresh: Replace the run's seed, mode and manifest, instead of having to match them.
         launch: A name that all ranks of this launch share, and no other launch. Default:
-            UNSTICK_LAUNCH, or torchrun's run id.
+            UNSTICK_LAUNCH, or torchrun's --rdzv-id.
         transport: "auto" shares memory if it can, and otherwise warns and streams.
         timeout: The longest wait for the other ranks, in seconds.
         connect_timeout: The longest wait for the sidecar to answer at all.
@@ -64,7 +64,7 @@ class Publisher(Endpoint[PublishResponse]):
         keep: Sequence[str] | None = None,
         rank: int = 0,
         world_size: int = 1,
-        ties: Sequence[Sequence[str]] = (),
+        ties: Sequence[Sequence[str]] | None = None,
         files: str | os.PathLike[str] | Mapping[str, bytes] | None = None,
         afresh: bool = False,
         launch: str | None = None,
@@ -82,7 +82,7 @@ class Publisher(Endpoint[PublishResponse]):
             files=model_files_of(files),
         )
         settings = self._join.settings
-        settings.afresh = afresh
+        settings.afresh = bool(afresh)
         if seed is not None:
             settings.seed = _checks.whole("seed", seed)
         if mode is not None:
@@ -92,7 +92,7 @@ class Publisher(Endpoint[PublishResponse]):
         if keep is not None:
             settings.keep.SetInParent()
             settings.keep.patterns.extend(_checks.texts("keep", keep))
-        self._ties = [_checks.texts("a tie", names) for names in ties]
+        self._ties = [_checks.texts("a tie", names) for names in ties or ()]
         self._stream: _Stream | None = None
         super().__init__(address, transport, timeout, connect_timeout)
 
@@ -110,30 +110,43 @@ class Publisher(Endpoint[PublishResponse]):
             self._tell_the_others(begin, problem)
             raise
         shards.ties.extend(self._ties)
-        response = self._exchange(lambda session: self._attempt(session, begin, shards))
+        response = self._exchange(lambda session: self._step(session, begin, shards))
         if not response.HasField("committed"):
-            self._forget()
             raise errors.from_code(response.failure.code, response.failure.message)
-        self._join.settings.afresh = False
         return version_of(response.committed)
 
-    def _greeting(self) -> PublishRequest:
+    def _greet(self, session: Session[PublishResponse]) -> None:
         self._join.transport = self._transport
-        return PublishRequest(join=self._join)
+        session.send(PublishRequest(join=self._join))
+        self._join.resume.CopyFrom(session.receive(self._patience).joined.epoch)
 
     def _forget(self) -> None:
         self._stream = None
 
     def _tell_the_others(self, begin: weights_pb2.Begin, problem: Exception) -> None:
         def attempt(session: Session[PublishResponse]) -> None:
+            self._forget()
             session.send(PublishRequest(begin=begin))
             session.receive(self._patience)
 
         begin.error = str(problem).encode(errors="replace").decode()
-        self._forget()
         # If even this fails they time out, and `problem` is still what the caller needs to know.
         with contextlib.suppress(errors.UnstickError):
             self._exchange(attempt)
+
+    def _step(
+        self, session: Session[PublishResponse], begin: weights_pb2.Begin, shards: Shards
+    ) -> PublishResponse:
+        for _ in range(2):
+            response = self._attempt(session, begin, shards)
+            if response.HasField("committed"):
+                self._join.settings.afresh = False
+                break
+            self._forget()
+            # Then a newer launch took our turn. Unless it commits, the step can go ahead.
+            if not isinstance(errors.from_code(response.failure.code, ""), errors.UnavailableError):
+                break
+        return response
 
     def _attempt(
         self, session: Session[PublishResponse], begin: weights_pb2.Begin, shards: Shards
@@ -148,11 +161,10 @@ class Publisher(Endpoint[PublishResponse]):
         if not response.HasField("ready"):
             return response
 
-        self._join.resume.CopyFrom(response.ready.epoch)
         if self._stream is None:
             self._stream = _adopt(session, response.ready.plan, shards, signature)
         for warning in response.ready.warnings:
-            warnings.warn(warning, errors.UnstickWarning, stacklevel=6)
+            warnings.warn(warning, errors.UnstickWarning, stacklevel=7)
         self._send_chunks(session, self._stream, shards)
         session.send(PublishRequest(finish=weights_pb2.Finish()))
         return session.receive(self._patience)

@@ -50,6 +50,8 @@ class Version(int):
     bytes: int
     world_size: int
     counts: Counts
+    ingest_seconds: float
+    round_seconds: float
     weights_held: bool
 
     @property
@@ -73,6 +75,8 @@ def version_of(record: model_pb2.Version) -> Version:
     counts = record.counts
     changed = counts.changed if counts.HasField("changed") else None
     version.counts = Counts(counts.rounded, changed, counts.on_grid, counts.saturated)
+    version.ingest_seconds = record.ingest_seconds
+    version.round_seconds = record.round_seconds
     version.weights_held = record.weights_held
     return version
 

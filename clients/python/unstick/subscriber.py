@@ -91,9 +91,10 @@ class Subscriber(Endpoint[SubscribeResponse]):
             return outcome
         raise errors.from_code(outcome.code, outcome.message)
 
-    def _greeting(self) -> SubscribeRequest:
+    def _greet(self, session: Session[SubscribeResponse]) -> None:
         self._open.transport = self._transport
-        return SubscribeRequest(open=self._open)
+        session.send(SubscribeRequest(open=self._open))
+        session.receive(self._patience)
 
     def _forget(self) -> None:
         self._signature: object = None
