@@ -90,8 +90,9 @@ absl::StatusOr<Names> FindWeights(const fs::path& path, const Names& names,
   }
   Names indexes = EndingIn(names, ".safetensors.index.json");
   if (Has(indexes, kIndexFile)) indexes = {kIndexFile};
-  if (indexes.size() > 1)
+  if (indexes.size() > 1) {
     return Invalid("it has several indexes: {}", JoinSome(indexes));
+  }
   if (indexes.size() == 1) {
     ASSIGN_OR_RETURN(folder.index, ReadIndex(path / indexes[0]));
     std::set<std::string> files;
@@ -128,8 +129,9 @@ absl::StatusOr<Names> ListDirectory(const fs::path& path) {
        !error && entry != fs::directory_iterator(); entry.increment(error)) {
     names.push_back(entry->path().filename());
   }
-  if (error)
+  if (error) {
     return Invalid("cannot list {}: {}", path.native(), error.message());
+  }
   std::sort(names.begin(), names.end());
   return names;
 }

@@ -15,12 +15,14 @@ HeadTie HeadTieOf(const ModelFiles& files) {
       nullptr, false);
   const auto tied = config.find("tie_word_embeddings");
   // Transformers 4 leaves the key out when it has its default, true.
-  if (!config.is_object() || (tied != config.end() && *tied != true))
+  if (!config.is_object() || (tied != config.end() && *tied != true)) {
     return HeadTie::kNo;
+  }
   for (const auto& entry : config.value("architectures", nlohmann::json())) {
     const std::string name = entry.is_string() ? entry.get<std::string>() : "";
-    if (name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel"))
+    if (name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel")) {
       return HeadTie::kLmHead;
+    }
   }
   return HeadTie::kIfEqual;
 }

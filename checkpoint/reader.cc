@@ -113,15 +113,17 @@ absl::Status Checkpoint::AddTiedHead() {
     bool equal = false;
     for (size_t i = 0; i < distinct.size() && !equal; ++i) {
       ASSIGN_OR_RETURN(equal, AreEqual(distinct[i], shard));
-      if (equal)
+      if (equal) {
         layout_.ties.push_back({layout_.shards[distinct[i]].name, name});
+      }
     }
     if (!equal) distinct.push_back(shard);
   }
   if (tie != HeadTie::kLmHead || distinct.size() != 1) return absl::OkStatus();
   const std::string& only = layout_.shards[distinct[0]].name;
-  if (IsWeightOf(only, {"embed_tokens", "wte"}))
+  if (IsWeightOf(only, {"embed_tokens", "wte"})) {
     layout_.ties.push_back({"lm_head.weight", only});
+  }
   return absl::OkStatus();
 }
 

@@ -93,8 +93,9 @@ absl::StatusOr<SafetensorsHeader> ReadUnnamedHeader(const File& file) {
     return Invalid(
         "this is a Git LFS pointer, not weights: run `git lfs pull`");
   }
-  if (start.starts_with("GGUF"))
+  if (start.starts_with("GGUF")) {
     return Invalid("this is GGUF, not safetensors");
+  }
   const bool opens_json = size > 8 && start[8] == '{';
   if (!opens_json) RETURN_IF_ERROR(RefusePickle(file.name(), start));
   if (size <= 8) {

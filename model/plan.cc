@@ -206,8 +206,9 @@ void WarnOfRenaming(std::span<const Declaration> ranks,
                     std::vector<std::string>& warnings) {
   std::set<std::string> sent;
   for (const Declaration& rank : ranks) {
-    for (const Shard& shard : rank.layout->shards)
+    for (const Shard& shard : rank.layout->shards) {
       sent.insert(WithoutWrappers(shard.name));
+    }
   }
   for (const Tensor& tensor : manifest.tensors()) {
     if (sent.contains(tensor.name)) continue;

@@ -136,8 +136,9 @@ void SetSettings(const Settings& settings, v1::Join& join) {
   if (settings.seed) out.set_seed(*settings.seed);
   if (settings.mode) out.set_mode(static_cast<v1::Mode>(*settings.mode));
   if (settings.redraw_every) out.set_redraw_every(*settings.redraw_every);
-  if (settings.keep)
+  if (settings.keep) {
     Fill(*settings.keep, out.mutable_keep()->mutable_patterns());
+  }
   out.set_afresh(settings.afresh);
   AddFiles(settings.files, join.mutable_files());
 }

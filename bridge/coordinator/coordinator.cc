@@ -122,8 +122,9 @@ absl::StatusOr<uint64_t> Coordinator::AwaitVersion(const std::string& run,
           : fmt::format("run {} is at version {}", Quoted(run), current);
   std::string what = "a version";
   if (wanted.version > 0) what = fmt::format("version {}", wanted.version);
-  if (wanted.newer_than > 0)
+  if (wanted.newer_than > 0) {
     what += fmt::format(" above {}", wanted.newer_than);
+  }
   if (timeout == 0) return TimedOut("cannot load {}: {}", what, state);
   return TimedOut("waited {} s for the publishers to commit {}: {}", timeout,
                   what, state);

@@ -74,8 +74,9 @@ absl::StatusOr<std::shared_ptr<Launch>> RunState::Enrol(const Joiner& joiner) {
   std::shared_ptr<Launch> launch;
   for (const auto& [epoch, other] : launches_) {
     if (other->name() == joiner.launch &&
-        other->world_size() == joiner.world_size)
+        other->world_size() == joiner.world_size) {
       launch = other;
+    }
   }
   if (launch == nullptr || !launch->HasRoomFor(joiner.rank)) {
     const uint64_t newest =

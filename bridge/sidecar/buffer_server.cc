@@ -28,8 +28,9 @@ BufferServer::BufferServer(std::string sidecar_id,
 BufferServer::~BufferServer() {
   thread_.request_stop();
   // Wakes the thread.
-  for (const Descriptor& listener : listeners_)
+  for (const Descriptor& listener : listeners_) {
     shutdown(listener.get(), SHUT_RDWR);
+  }
 }
 
 absl::StatusOr<BufferServer::Ticket> BufferServer::Offer(int fd) {

@@ -64,8 +64,9 @@ absl::Status SubscribeSession::Load(const v1::Load& load) {
     ASSIGN_OR_RETURN(Layout layout, FromProto(load.layout()));
     layout_ = std::make_shared<const Layout>(std::move(layout));
   }
-  if (!whole_model_ && layout_ == nullptr)
+  if (!whole_model_ && layout_ == nullptr) {
     return Invalid("Load has no selection");
+  }
   RETURN_IF_ERROR(TakeLease(load));
   RETURN_IF_ERROR(SendOffer());
   RETURN_IF_ERROR(status_.transport() == v1::TRANSPORT_SHARED ? SendShared()

@@ -42,8 +42,9 @@ struct WeightStore::Pool {
   // Frees what the run's next draft could not use.
   void Trim() {
     const Storage* wanted = draft != 0 ? storage.get() : nullptr;
-    if (draft == 0 && current != nullptr)
+    if (draft == 0 && current != nullptr) {
       wanted = current->version->storage.get();
+    }
     std::erase_if(slabs, [&](const auto& slab) {
       return IsFree(slab) && (wanted == nullptr || slab->size != wanted->size);
     });

@@ -61,8 +61,9 @@ std::string LaunchLine(const v1::LaunchStatus& launch) {
 }
 
 std::string StateOf(const v1::SubscriberStatus& subscriber, uint64_t current) {
-  if (subscriber.loading() > 0)
+  if (subscriber.loading() > 0) {
     return fmt::format("loading {}", subscriber.loading());
+  }
   std::string state = subscriber.connected() ? "" : "disconnected, ";
   if (!subscriber.error().empty()) {
     return state + "failed: " + Printable(subscriber.error());
@@ -134,8 +135,9 @@ std::string StatusText(const v1::GetStatusResponse& status) {
       "Unstick {} on {} ({}), {} of {} in use\n", Printable(sidecar.release()),
       Printable(sidecar.device()), Printable(sidecar.kernel()),
       FormatBytes(sidecar.memory_used()), FormatBytes(sidecar.memory_budget()));
-  if (status.runs().empty())
+  if (status.runs().empty()) {
     text += "\nNo runs yet. Start one with `unstick push`.\n";
+  }
   for (const v1::RunStatus& run : status.runs()) {
     text += fmt::format("\nrun {}: ", Quoted(run.name()));
     if (!run.has_current()) {

@@ -31,8 +31,9 @@ class Warnings {
   }
   void CheckLoadable(const Destination& destination,
                      const Definition& definition) {
-    if (!destination.is_folder() || definition.files.contains(kConfigFile))
+    if (!destination.is_folder() || definition.files.contains(kConfigFile)) {
       return;
+    }
     texts_.emplace_back(
         "the weights came with no config.json, so the folder has none and "
         "engines cannot load it as it is");

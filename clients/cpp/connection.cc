@@ -35,8 +35,9 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Address& address) {
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  if (address.is_unix())
+  if (address.is_unix()) {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
+  }
   return grpc::CreateCustomChannel(
       address.ToGrpc(), grpc::InsecureChannelCredentials(), arguments);
 }

@@ -159,8 +159,9 @@ absl::Status Publisher::SendChunks(const ShardReader& read,
       slot = reinterpret_cast<std::byte*>(chunk.mutable_data()->data());
     }
     for (const ChunkPart& part : PartsOfChunk(link_->entries, offset, size)) {
-      if (problem.ok())
+      if (problem.ok()) {
         problem = read(part.entry, part.elements, slot + part.chunk_offset);
+      }
     }
     if (!problem.ok()) break;
     RETURN_IF_ERROR(link_->stream->Send(request, patience()));

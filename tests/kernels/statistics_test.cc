@@ -72,13 +72,15 @@ TEST(Statistics, DithersAreUniformInBothBytes) {
     std::vector<double> bins(256);
     for (uint64_t block = 0; block < kCount / 8; ++block) {
       const PhiloxWords words = DitherBlock(TensorKey("w", 0), 1, block);
-      for (uint32_t lane = 0; lane < 8; ++lane)
+      for (uint32_t lane = 0; lane < 8; ++lane) {
         ++bins[(DitherAt(words, lane) >> shift) & 255];
+      }
     }
     constexpr double kExpected = kCount / 256.0;
     double chi_square = 0;
-    for (double bin : bins)
+    for (double bin : bins) {
       chi_square += std::pow(bin - kExpected, 2) / kExpected;
+    }
     EXPECT_LT(std::abs(chi_square - 255), 5 * std::sqrt(2 * 255));
   }
 }
@@ -88,8 +90,9 @@ TEST(Statistics, StepsAreIndependent) {
   for (uint64_t step :
        {uint64_t{1}, uint64_t{2}, uint64_t{256}, uint64_t{1} << 32}) {
     const std::vector<bool> later = Ups(kHalfway, step);
-    for (size_t lag : {0, 8})
+    for (size_t lag : {0, 8}) {
       EXPECT_LT(Dependence(first, later, lag), 5) << step;
+    }
   }
 }
 
@@ -102,8 +105,9 @@ TEST(Statistics, TensorsAndSeedsAreIndependent) {
 
 TEST(Statistics, NeighboursAreIndependent) {
   const std::vector<bool> ups = Ups(kHalfway, 1);
-  for (size_t lag : {1, 2, 7, 8, 64, 1024})
+  for (size_t lag : {1, 2, 7, 8, 64, 1024}) {
     EXPECT_LT(Dependence(ups, ups, lag), 5) << lag;
+  }
 }
 
 // It also shows that Dependence can detect one.

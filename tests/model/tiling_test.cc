@@ -35,8 +35,9 @@ TEST(Tiling, AgreesWithCountingEveryElement) {
     if (random.OneIn(2)) regions.push_back(random.Cut(shape).back());
 
     std::set<std::vector<uint64_t>> distinct;
-    for (const Region& region : regions)
+    for (const Region& region : regions) {
       distinct.insert(IndicesOf(shape, region));
+    }
     std::vector<int> holders(ElementCount(shape));
     for (const auto& indices : distinct) {
       for (uint64_t index : indices) ++holders[index];
