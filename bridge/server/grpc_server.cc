@@ -12,6 +12,7 @@
 #include "bridge/server/control.h"
 #include "bridge/sidecar/publish_session.h"
 #include "bridge/sidecar/subscribe_session.h"
+#include "proto/grpc_runtime.h"
 #include "unstick/v1/control.grpc.pb.h"
 #include "unstick/v1/weights.grpc.pb.h"
 
@@ -125,6 +126,7 @@ class RunningServer final : public GrpcServer {
     gpr_set_log_function([](gpr_log_func_args* entry) {
       spdlog::debug("gRPC: {}", entry->message);
     });
+    KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;

@@ -13,6 +13,7 @@
 #include "clients/cpp/grpc_session.h"
 #include "model/limits.h"
 #include "model/names.h"
+#include "proto/grpc_runtime.h"
 #include "unstick/v1/control.grpc.pb.h"
 #include "unstick/v1/weights.grpc.pb.h"
 
@@ -26,6 +27,7 @@ absl::StatusOr<Address> Resolve(const std::string& given) {
 }
 
 std::shared_ptr<grpc::Channel> MakeChannel(const Address& address) {
+  KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   // Weights must not go to whatever http_proxy names.

@@ -202,14 +202,14 @@ def test_a_failed_write_keeps_the_earlier_output(sidecar, tmp_path, out):
 @pytest.mark.parametrize("victim", ["pull", "sidecar"])
 def test_an_interrupted_pull_leaves_nothing(serve, tmp_path, victim):
     sidecar = serve("--chunk-size", "64")  # So that it takes long.
-    publish(sidecar, {"w": masters(500_000)})
+    weights = tmp_path / "in.safetensors"
+    save_file({"w": masters(2_000_000).astype(np.float16)}, weights)
+    sidecar.cli("push", weights, "--step", 0)
+    weights.unlink()
     words = ["pull", tmp_path / "out", "--transport", "stream", "--address", sidecar.address]
     with subprocess.Popen([EXECUTABLE, *words], stderr=subprocess.PIPE, text=True) as pull:
+        eventually(lambda: any(tmp_path.iterdir()))
         sidecar.process.send_signal(signal.SIGSTOP)
-        while not any(tmp_path.iterdir()):
-            sidecar.process.send_signal(signal.SIGCONT)
-            sidecar.process.send_signal(signal.SIGSTOP)
-            assert pull.poll() is None
         if victim == "pull":
             pull.terminate()
             assert pull.wait() == -signal.SIGTERM
