@@ -1,0 +1,1 @@
+"""Does the rounding of served weights matter to GRPO? docs/study.md has the method and results."""

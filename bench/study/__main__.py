@@ -1,0 +1,60 @@
+"""Runs the study, or reports on a folder of its results."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import store
+from .launch import run_missing
+from .plan import ARMS, SEEDS, Plan
+from .table import table
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="trains the runs that the folder lacks")
+    run.add_argument("folder", type=Path)
+    run.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    run.add_argument("--seeds", nargs="+", type=_positive, default=SEEDS)
+    run.add_argument("--jobs", type=_positive, default=2, help="each takes a core and 6 GiB")
+    run.add_argument("--model", default=Plan.model, help="makes it another plan")
+    run.add_argument("--steps", type=_positive, default=Plan.steps, help="makes it another plan")
+    report = commands.add_parser("report", help="prints the table of the folder's runs")
+    report.add_argument("folder", type=Path)
+    report.add_argument("--plot", type=Path, metavar="FILE", help="also draws them")
+    return parser
+
+
+def _report(folder: Path, picture: Path | None) -> None:
+    if not (runs := store.read(folder)):
+        raise store.StudyError(f"{folder} holds no results")
+    print(table(runs))
+    if picture:
+        from .plot import plot  # Only this needs matplotlib.
+
+        plot(runs, picture)
+        print(f"\nThe plot is {picture}.")
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        if arguments.command == "run":
+            plan = Plan(model=arguments.model, steps=arguments.steps)
+            run_missing(arguments.folder, plan, arguments.arms, arguments.seeds, arguments.jobs)
+        else:
+            _report(arguments.folder, arguments.plot)
+    except (store.StudyError, OSError) as error:
+        sys.exit(f"study: {error}")
+    except KeyboardInterrupt:
+        sys.exit("study: interrupted. The same command goes on from the finished runs")
+
+
+main()
