@@ -75,6 +75,8 @@ def train(plan: Plan, name: str, seed: int) -> store.Run:
 def main(folder: str, plan: str, name: str, seed: str) -> None:
     # A step that went round the sidecar would not be a test of it.
     warnings.simplefilter("error", unstick.UnstickWarning)
+    if ARMS[name].mode is None:
+        warnings.filterwarnings("ignore", ".*nothing is rounded")
     torch.set_num_threads(1)
     began = time.monotonic()
     run = train(Plan(**json.loads(plan)), name, int(seed))
