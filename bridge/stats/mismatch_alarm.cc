@@ -1,0 +1,172 @@
+#include "bridge/stats/mismatch_alarm.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <string_view>
+#include <utility>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "figures/mismatch.h"
+
+namespace unstick {
+namespace {
+
+// Fewer than this, in the whole streak, are too few to judge by.
+constexpr uint64_t kLeastTokens = 500;
+// For a run that stays on one version, this many reports stand for a version.
+constexpr uint64_t kReportsPerVersion = 4;
+// Reports have stopped once this many versions have gone without, and three
+// times as many as there used to be between two.
+constexpr uint64_t kQuietVersions = 20;
+// Rounding alone seldom gives more.
+constexpr double kLargestNumericalK3 = 0.01;
+
+constexpr std::string_view kSmallCause =
+    "A gap of this size usually comes from arithmetic: the two sides use other "
+    "kernels, batch shapes or precision for the logits, or route tokens to "
+    "other experts. Top-p or top-k on one side alone can also do it.";
+constexpr std::string_view kSmallFix =
+    "Compute the logits in fp32 on both sides, use batch-invariant kernels or "
+    "the fp16 mode, or correct for the gap with importance sampling. If it is "
+    "one that you accept, raise the limit.";
+constexpr std::string_view kLargeCause =
+    "The gap is more than rounding usually explains. The two sides apply "
+    "another temperature, top-p or penalty; or the engine computes with "
+    "something stale or damaged that is not a weight, such as its prefix cache "
+    "or its rotary tables; or the tokens are not aligned.";
+constexpr std::string_view kLargeFix =
+    "Check that both sides take log-probabilities of the same tokens with the "
+    "same sampling settings (vLLM leaves the temperature out unless it runs "
+    "with --logprobs-mode processed_logprobs), and that dropout is off. Then "
+    "flush the engine's caches, or restart it.";
+
+struct Rule {
+  std::string_view name;
+  std::string_view flag;
+  double (v1::Mismatch::*figure)() const;
+  double AlarmLimits::*limit;
+  enum : uint8_t { kAbove, kEitherWay, kBelow } side = kAbove;
+
+  bool IsPast(const v1::Mismatch& figures, const AlarmLimits& limits) const {
+    const double value = (figures.*figure)();
+    if (side == kBelow) return value < limits.*limit;
+    return (side == kEitherWay ? std::abs(value) : value) > limits.*limit;
+  }
+};
+
+constexpr std::array kRules = {
+    Rule{"k1", "k1", &v1::Mismatch::k1, &AlarmLimits::k1, Rule::kEitherWay},
+    Rule{"k3", "k3", &v1::Mismatch::k3, &AlarmLimits::k3},
+    Rule{"the multiplicative error", "multiplicative-error",
+         &v1::Mismatch::multiplicative_error,
+         &AlarmLimits::multiplicative_error},
+    Rule{"the probability gap", "probability-gap",
+         &v1::Mismatch::probability_gap, &AlarmLimits::probability_gap},
+    Rule{"the effective sample size", "effective-sample-size",
+         &v1::Mismatch::effective_sample_size,
+         &AlarmLimits::effective_sample_size, Rule::kBelow},
+    Rule{"chi-square", "chi-square", &v1::Mismatch::chi_square,
+         &AlarmLimits::chi_square},
+};
+
+struct Finding {
+  uint64_t tokens = 0;   // That it rests on.
+  std::string excesses;  // Empty if all is well.
+};
+
+// A figure must be past its limit both with the outliers and without.
+Finding Judge(const v1::MismatchSums& sums, const AlarmLimits& limits) {
+  const v1::Mismatch all = MismatchOf(sums);
+  const v1::Mismatch most = MismatchWithoutOutliers(sums);
+  Finding finding = {.tokens = most.tokens(), .excesses = {}};
+  if (finding.tokens == 0) return finding;
+  for (const Rule& rule : kRules) {
+    if (!rule.IsPast(all, limits) || !rule.IsPast(most, limits)) continue;
+    finding.excesses +=
+        fmt::format("{}{} is {:.4g} (--alarm-{} {:g})",
+                    finding.excesses.empty() ? "" : ", ", rule.name,
+                    (all.*rule.figure)(), rule.flag, limits.*rule.limit);
+  }
+  return finding;
+}
+
+}  // namespace
+
+bool MismatchStreak::Extend(uint64_t version, const v1::MismatchSums& sums) {
+  Finding finding = Judge(sums, limits_);
+  if (finding.tokens == 0) return true;
+  if (finding.excesses.empty()) {
+    was_well_ = true;
+    return false;
+  }
+  if (versions_++ == 0) {
+    newest_ = version;
+    figures_ = MismatchOf(sums);
+    excesses_ = std::move(finding.excesses);
+  }
+  oldest_ = version;
+  tokens_ += finding.tokens;
+  return !Persists();
+}
+
+bool MismatchStreak::Persists() const {
+  return versions_ >= limits_.versions && tokens_ >= kLeastTokens;
+}
+
+std::optional<std::string> MismatchStreak::InEachReport(
+    const v1::MismatchRecord& recent) const {
+  if (was_well_) return std::nullopt;
+  uint64_t reports = 0;
+  for (int i = recent.sums_size() - 1; i >= 0; --i, ++reports) {
+    if (Judge(recent.sums(i), limits_).excesses.empty()) break;
+  }
+  if (reports / kReportsPerVersion < limits_.versions) return std::nullopt;
+  return fmt::format("each of the last {} reports", reports);
+}
+
+void MismatchStreak::Conclude(const v1::Version& current,
+                              const v1::MismatchRecord& recent,
+                              v1::GetAlarmsResponse& response) const {
+  if (tokens_ < kLeastTokens) return;
+  std::optional<std::string> shown_in;
+  if (!Persists()) {
+    shown_in = InEachReport(recent);
+  } else if (versions_ == 1) {
+    shown_in = "the last version that was reported";
+  } else {
+    shown_in =
+        fmt::format("the last {} versions that were reported", versions_);
+  }
+  const uint64_t quiet = current.number() - std::min(newest_, current.number());
+  const uint64_t usual =
+      (newest_ - oldest_) / std::max<uint64_t>(versions_ - 1, 1);
+  const bool stopped = quiet > std::max(kQuietVersions, 3 * usual);
+  if (stopped && !shown_in) return;
+
+  v1::Alarm& alarm =
+      shown_in && !stopped ? *response.add_alarms() : *response.add_notes();
+  alarm.set_kind(v1::ALARM_KIND_POLICY_MISMATCH);
+  alarm.set_run(current.run());
+  std::string seen = fmt::format(
+      "With version {} on both sides, the trainer and the engine gave "
+      "different probabilities to {}: {}. ",
+      newest_, Counted(figures_.tokens(), "token"), excesses_);
+  seen += shown_in ? fmt::format("It shows in {}.", *shown_in)
+                   : fmt::format(
+                         "It becomes an alarm if it shows in {} in a row, and "
+                         "so far has in {}.",
+                         Counted(limits_.versions, "version"), versions_);
+  if (stopped) {
+    seen += fmt::format(
+        " The {} versions since have no report at lag 0, so it may be over.",
+        quiet);
+  }
+  alarm.set_seen(seen);
+  const bool large = figures_.k3() > kLargestNumericalK3;
+  alarm.set_cause(std::string(large ? kLargeCause : kSmallCause));
+  alarm.set_fix(std::string(large ? kLargeFix : kSmallFix));
+}
+
+}  // namespace unstick

@@ -1,0 +1,50 @@
+// When the policy-mismatch alarm stands, as a pure function of the sums at lag
+// 0.
+#ifndef UNSTICK_BRIDGE_STATS_MISMATCH_ALARM_H_
+#define UNSTICK_BRIDGE_STATS_MISMATCH_ALARM_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "bridge/stats/settings.h"
+#include "unstick/v1/mismatch_sums.pb.h"
+#include "unstick/v1/stats.pb.h"
+
+namespace unstick {
+
+// How many of a run's last reports `Conclude` can make use of.
+inline constexpr int kRecentReports = 64;
+
+// Follows a figure that is past its limit back through a run's versions.
+class MismatchStreak {
+ public:
+  explicit MismatchStreak(const AlarmLimits& limits) : limits_(limits) {}
+
+  // Newest first. False if older versions can change nothing.
+  bool Extend(uint64_t version, const v1::MismatchSums& sums);
+
+  // Adds an alarm, a note or nothing. `recent` has the run's last reports.
+  void Conclude(const v1::Version& current, const v1::MismatchRecord& recent,
+                v1::GetAlarmsResponse& response) const;
+
+ private:
+  bool Persists() const;
+  // How it has shown, if it did so report after report from the start.
+  std::optional<std::string> InEachReport(
+      const v1::MismatchRecord& recent) const;
+
+  const AlarmLimits limits_;
+  uint64_t versions_ = 0;
+  uint64_t tokens_ = 0;
+  uint64_t newest_ = 0;
+  uint64_t oldest_ = 0;
+  bool was_well_ = false;  // Before the streak.
+  // Of the newest version.
+  v1::Mismatch figures_;
+  std::string excesses_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_STATS_MISMATCH_ALARM_H_
