@@ -2,10 +2,33 @@
 
 #include <absl/strings/str_replace.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <string_view>
+#include <vector>
 
 namespace unstick {
+namespace {
+
+// Edits the text: configs hold Infinity and NaN, which JSON parsers refuse.
+void ReplaceDtype(Dtype from, Dtype to, std::string& config) {
+  const std::string old = '"' + std::string(DtypeName(from)) + '"';
+  for (const std::string_view key : {"\"dtype\"", "\"torch_dtype\""}) {
+    for (size_t at = config.find(key); at != std::string::npos;
+         at = config.find(key, at)) {
+      at += key.size();
+      const size_t colon = config.find_first_not_of(" \t\r\n", at);
+      if (colon == std::string::npos || config[colon] != ':') continue;
+      const size_t value = config.find_first_not_of(" \t\r\n", colon + 1);
+      if (value != std::string::npos &&
+          config.compare(value, old.size(), old) == 0) {
+        config.replace(value + 1, old.size() - 2, DtypeName(to));
+      }
+    }
+  }
+}
+
+}  // namespace
 
 HeadTie HeadTieOf(const ModelFiles& files) {
   const auto file = files.find(kConfigFile);
@@ -27,24 +50,20 @@ HeadTie HeadTieOf(const ModelFiles& files) {
   return HeadTie::kIfEqual;
 }
 
-// Edits the text: configs hold Infinity and NaN, which JSON parsers refuse.
-std::string ConfigAsBfloat16(const std::string& config) {
-  constexpr std::string_view kOld = "\"float32\"";
-  std::string result = config;
-  for (const std::string_view key : {"\"dtype\"", "\"torch_dtype\""}) {
-    for (size_t at = result.find(key); at != std::string::npos;
-         at = result.find(key, at)) {
-      at += key.size();
-      const size_t colon = result.find_first_not_of(" \t\r\n", at);
-      if (colon == std::string::npos || result[colon] != ':') continue;
-      const size_t value = result.find_first_not_of(" \t\r\n", colon + 1);
-      if (value != std::string::npos &&
-          result.compare(value, kOld.size(), kOld) == 0) {
-        result.replace(value, kOld.size(), "\"bfloat16\"");
-      }
+std::string ConfigAsServed(std::string config, const Manifest& manifest) {
+  const std::vector<Tensor>& tensors = manifest.tensors();
+  const auto rounded = std::ranges::find_if(tensors, &Tensor::rounded);
+  if (rounded == tensors.end()) return config;
+  const Dtype served = rounded->served_dtype();
+  ReplaceDtype(Dtype::kFloat32, served, config);
+  // Masters often come with the config of the 16-bit model that they began as.
+  // It stays if some of the weights still have its type.
+  for (const Dtype other : {Dtype::kBfloat16, Dtype::kFloat16}) {
+    if (std::ranges::count(tensors, other, &Tensor::served_dtype) == 0) {
+      ReplaceDtype(other, served, config);
     }
   }
-  return result;
+  return config;
 }
 
 }  // namespace unstick

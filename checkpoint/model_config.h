@@ -20,9 +20,9 @@ enum class HeadTie : uint8_t {
 // Whether the model's head is its embedding.
 HeadTie HeadTieOf(const ModelFiles& files);
 
-// With float32 replaced by bfloat16 as the model's dtype. Left at float32,
+// With the type that masters are rounded to as the model's dtype. Otherwise
 // engines would load the weights in another type than the one served.
-std::string ConfigAsBfloat16(const std::string& config);
+std::string ConfigAsServed(std::string config, const Manifest& manifest);
 
 }  // namespace unstick
 

@@ -162,11 +162,9 @@ absl::StatusOr<std::vector<Digest>> CheckpointWriter::Digests() const {
 absl::Status CheckpointWriter::WriteFolderFiles(
     const Digest& model_digest) const {
   ModelFiles files = definition_->files;
-  const std::vector<Tensor>& tensors = definition_->manifest.tensors();
-  if (files.contains(kConfigFile) &&
-      std::any_of(tensors.begin(), tensors.end(),
-                  [](const Tensor& tensor) { return tensor.rounded; })) {
-    files[kConfigFile] = ConfigAsBfloat16(files[kConfigFile]);
+  if (files.contains(kConfigFile)) {
+    files[kConfigFile] =
+        ConfigAsServed(files[kConfigFile], definition_->manifest);
   }
   const Rounding& rounding = definition_->rounding;
   json record = {{"format", 1},

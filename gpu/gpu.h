@@ -82,6 +82,9 @@ class Gpu {
       std::span<const PassJob> jobs, Draw draw, double timeout) = 0;
   virtual absl::Status Copy(std::span<const CopyJob> jobs, Direction direction,
                             double timeout) = 0;
+  // Replaces each pick of kernels/core/gather.h with the bits that it names.
+  virtual absl::Status Gather(const std::byte* chunk, std::span<uint32_t> picks,
+                              double timeout) = 0;
 
   // Calls `enqueue` with the context current, and waits for what it put on the
   // stream. An error from `check`, which is polled meanwhile, ends the wait.

@@ -48,6 +48,10 @@ std::vector<std::string> Differences(const Manifest& run,
       found.push_back(
           fmt::format("tensor {} is {}", Quoted(old.name),
                       now.rounded ? "rounded, not kept" : "kept, not rounded"));
+    } else if (now.served_dtype() != old.served_dtype()) {
+      found.push_back(fmt::format(
+          "tensor {} is served as {}, not {}", Quoted(old.name),
+          DtypeName(now.served_dtype()), DtypeName(old.served_dtype())));
     }
   }
   for (const Tensor& now : given.tensors()) {

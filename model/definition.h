@@ -25,8 +25,9 @@ struct Tensor {
   Dtype dtype = Dtype::kFloat32;  // As published.
   bool rounded = false;
   std::vector<std::string> aliases = {};  // Sorted.
+  Dtype rounds_to = Dtype::kBfloat16;     // ServedDtype() of the run's mode.
 
-  Dtype served_dtype() const { return rounded ? Dtype::kBfloat16 : dtype; }
+  Dtype served_dtype() const { return rounded ? rounds_to : dtype; }
   uint64_t served_bytes() const {
     return ElementCount(shape) * SizeOf(served_dtype());
   }

@@ -79,7 +79,8 @@ absl::Status CheckNamesStayApart(const Layout& layout) {
 }
 
 absl::StatusOr<Manifest> MakeManifest(std::span<const Declaration> ranks,
-                                      const Patterns& keep, const Ties& ties) {
+                                      const Patterns& keep, Mode mode,
+                                      const Ties& ties) {
   struct Seen {
     const Shard* shard;
     size_t rank;
@@ -106,6 +107,7 @@ absl::StatusOr<Manifest> MakeManifest(std::span<const Declaration> ranks,
           tensor.dtype == Dtype::kFloat32 &&
           std::none_of(keep.begin(), keep.end(),
                        [&](auto& pattern) { return Matches(pattern, tensor); });
+      tensor.rounds_to = ServedDtype(mode);
       bytes += tensor.served_bytes();
       if (bytes > kMaxModelBytes) {
         return Invalid("the model is above the limit of {}",
@@ -257,7 +259,8 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
     for (const Tie& tie : rank.layout->ties) ties.Add(tie);
   }
   RETURN_IF_ERROR(TakeSettings(ranks, given));
-  ASSIGN_OR_RETURN(given.manifest, MakeManifest(ranks, given.keep, ties));
+  ASSIGN_OR_RETURN(given.manifest,
+                   MakeManifest(ranks, given.keep, given.rounding.mode, ties));
   if (run != nullptr) RETURN_IF_ERROR(CheckSameRun(*run, given));
 
   Plan plan;

@@ -14,15 +14,20 @@ namespace unstick {
 
 struct Accepted {
   std::vector<Digest> tensor_digests;  // In the manifest's order.
+  std::vector<Tally> tensor_tallies;   // Likewise. Replicas count once.
   Digest model_digest;
   uint64_t rounded = 0;  // Elements.
   Tally total;           // Replicas count once.
 };
 
 // `tallies` has one for each shard of each rank. Refuses values that are not
-// finite, and replicas that disagree.
+// finite or that overflow fp16, and replicas that disagree.
 absl::StatusOr<Accepted> Judge(const Plan& plan,
                                std::span<const std::vector<Tally>> tallies);
+
+// Whether this is Judge's refusal of replicas that disagree. The mark does not
+// outlive WithContext, or a trip over the wire.
+bool IsDisagreement(const absl::Status& status);
 
 }  // namespace unstick
 

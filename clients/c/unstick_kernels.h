@@ -78,9 +78,10 @@ typedef struct {
   uint64_t step;
 } unstick_rounding;
 
-// Rounds one packed fp32 shard to packed bf16. If `tally` is not null, it
-// receives the digest's low and high words, then changed (against `previous`,
-// which may be null), on grid, saturated, non-finite and the first such index.
+// Rounds one packed fp32 shard to packed bf16, or fp16 in that mode. If `tally`
+// is not null, it receives the digest's low and high words, then changed
+// (against `previous`, which may be null), on grid, saturated, non-finite and
+// the first such index. An overflow of fp16 is both saturated and non-finite.
 // All lie where the masters do. A `threads` of 0 means the default.
 UNSTICK_EXPORT int unstick_round(const unstick_shard* masters,
                                  const unstick_rounding* rounding, void* served,

@@ -96,6 +96,18 @@ class CudaGpu final : public Gpu {
     return Run(enqueue, {}, timeout);
   }
 
+  absl::Status Gather(const std::byte* chunk, std::span<uint32_t> picks,
+                      double timeout) override {
+    if (picks.empty()) return absl::OkStatus();
+    const std::lock_guard lock(stream_mutex_);
+    RETURN_IF_ERROR(LoadKernels(timeout));
+    RETURN_IF_ERROR(Run(
+        [&](Stream) { return launcher_->EnqueueGather(chunk, picks, stream_); },
+        {}, timeout));
+    launcher_->ReadGathered(picks);
+    return absl::OkStatus();
+  }
+
   absl::Status Run(const Enqueue& enqueue, const Check& check,
                    double timeout) override {
     const std::lock_guard lock(stream_mutex_);

@@ -32,6 +32,8 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(
       CUDA_CALL(cuModuleGetFunction, &self->pass_, module, cuda::kPassKernel));
   RETURN_IF_ERROR(
       CUDA_CALL(cuModuleGetFunction, &self->copy_, module, cuda::kCopyKernel));
+  RETURN_IF_ERROR(CUDA_CALL(cuModuleGetFunction, &self->gather_, module,
+                            cuda::kGatherKernel));
   return self;
 }
 
@@ -91,6 +93,29 @@ std::vector<Tally> Launcher::Tallies(size_t jobs) const {
 absl::Status Launcher::EnqueueCopy(std::span<const CopyJob> jobs,
                                    CUstream stream) {
   return Enqueue(copy_, jobs, cuda::CopyTiles, {}, 0, stream);
+}
+
+absl::Status Launcher::EnqueueGather(const std::byte* chunk,
+                                     std::span<const uint32_t> picks,
+                                     CUstream stream) {
+  const uint64_t size = picks.size_bytes();
+  RETURN_IF_ERROR(MakeRoom(size));
+  std::byte* host = host_table_->host.bytes().data();
+  std::byte* table = device_table_->data();
+  std::memcpy(host, picks.data(), size);
+  cuda::Gathering launch = {chunk, reinterpret_cast<uint32_t*>(table),
+                            picks.size()};
+  void* parameters[] = {&launch};
+  RETURN_IF_ERROR(
+      CUDA_CALL(cuMemcpyHtoDAsync, AddressOf(table), host, size, stream));
+  RETURN_IF_ERROR(CUDA_CALL(
+      cuLaunchKernel, gather_, CeilDiv(picks.size(), cuda::kThreadsPerTile), 1,
+      1, cuda::kThreadsPerTile, 1, 1, 0, stream, parameters, nullptr));
+  return CUDA_CALL(cuMemcpyDtoHAsync, host, AddressOf(table), size, stream);
+}
+
+void Launcher::ReadGathered(std::span<uint32_t> bits) const {
+  std::memcpy(bits.data(), host_table_->host.bytes().data(), bits.size_bytes());
 }
 
 absl::Status EnqueueTransfer(const CopyJob& job, Direction direction,

@@ -32,6 +32,11 @@ class Launcher {
 
   absl::Status EnqueueCopy(std::span<const CopyJob> jobs, CUstream stream);
 
+  absl::Status EnqueueGather(const std::byte* chunk,
+                             std::span<const uint32_t> picks, CUstream stream);
+  // Once the stream has finished.
+  void ReadGathered(std::span<uint32_t> bits) const;
+
  private:
   explicit Launcher(const Context& context) : context_(context) {}
 
@@ -44,7 +49,8 @@ class Launcher {
   const Context& context_;
   CUfunction pass_ = nullptr;
   CUfunction copy_ = nullptr;
-  // Each holds the tallies, then the jobs, then their first tiles.
+  CUfunction gather_ = nullptr;
+  // Each holds the tallies, then the jobs, then their first tiles; or picks.
   std::unique_ptr<PinnedPages> host_table_;
   std::unique_ptr<Memory> device_table_;
 };

@@ -20,7 +20,7 @@ namespace unstick {
 struct PassJob {
   Strip strip = {};
   Dtype dtype = Dtype::kFloat32;  // Of the source.
-  bool rounded = false;           // fp32 to bf16; otherwise bits are copied.
+  bool rounded = false;           // fp32 to 16 bits; otherwise a plain copy.
   uint64_t key = 0;               // TensorKey(), if rounded.
 
   const std::byte* source = nullptr;
@@ -41,7 +41,9 @@ struct Tally {
   uint64_t changed = 0;  // These three count rounded elements only.
   uint64_t on_grid = 0;
   uint64_t saturated = 0;
-  uint64_t non_finite = 0;  // NaNs, and infinities among rounded elements.
+  // NaNs, and infinities among rounded results. An overflow of fp16 counts both
+  // here and as saturated.
+  uint64_t non_finite = 0;
   uint64_t first_non_finite = kNoIndex;
 
   UNSTICK_HD constexpr void Merge(const Tally& other) {
@@ -85,11 +87,10 @@ UNSTICK_HD Run RunOf(const PassJob& job, uint64_t row, uint64_t column,
 }
 
 // Rounds, stores and counts element `i` of a run. The digest is the caller's.
-UNSTICK_HD uint16_t RoundElement(const Run& run, uint64_t i, bool nearest,
+UNSTICK_HD uint16_t RoundElement(const Run& run, uint64_t i, Draw draw,
                                  uint32_t dither, Tally& tally) {
   const auto bits = LoadUnaligned<uint32_t>(run.source + 4 * i);
-  const Rounded result =
-      RoundBits(bits, nearest ? NearestDither(bits) : dither);
+  const Rounded result = RoundWithDraw(bits, draw, dither);
   tally.on_grid += result.on_grid ? 1 : 0;
   tally.saturated += result.saturated ? 1 : 0;
   if (result.non_finite) tally.NoteNonFinite(run.first + i);

@@ -15,12 +15,15 @@ std::string_view ModeName(Mode mode) {
       return "held";
     case Mode::kNearest:
       return "nearest";
+    case Mode::kFp16:
+      return "fp16";
   }
   return "unknown";
 }
 
 std::optional<Mode> ModeFromName(std::string_view name) {
-  for (Mode mode : {Mode::kStochastic, Mode::kHeld, Mode::kNearest}) {
+  for (Mode mode :
+       {Mode::kStochastic, Mode::kHeld, Mode::kNearest, Mode::kFp16}) {
     if (ModeName(mode) == name) return mode;
   }
   return std::nullopt;
@@ -28,8 +31,10 @@ std::optional<Mode> ModeFromName(std::string_view name) {
 
 Draw DrawForStep(const Rounding& rounding, uint64_t step) {
   const bool redraws = rounding.mode == Mode::kStochastic;
-  return {.nearest = rounding.mode == Mode::kNearest,
-          .tick = redraws ? step / rounding.redraw_every : 0};
+  const bool fp16 = rounding.mode == Mode::kFp16;
+  return {.nearest = fp16 || rounding.mode == Mode::kNearest,
+          .tick = redraws ? step / rounding.redraw_every : 0,
+          .fp16 = fp16};
 }
 
 std::string WithoutWrappers(std::string_view name) {

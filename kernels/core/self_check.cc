@@ -38,8 +38,8 @@ bool AgreesWithReference(
                    host + kMasters + 4 * i);
     StoreUnaligned<uint16_t>(bits >> 16, host + kPrevious + 2 * i);
   }
-  for (bool nearest : {false, true}) {
-    const Draw draw = {.nearest = nearest, .tick = 0x100000007};
+  for (Mode mode : {Mode::kStochastic, Mode::kNearest, Mode::kFp16}) {
+    const Draw draw = DrawForStep({.mode = mode}, 0x100000007);
     const Tally expected = ReferencePass(SampleJob(host, kExpected), draw);
     if (pass(SampleJob(device, kActual), draw) != expected ||
         std::memcmp(host + kExpected, host + kActual, 2 * kCount) != 0) {

@@ -14,14 +14,60 @@
 HWY_BEFORE_NAMESPACE();
 namespace unstick::cpu::HWY_NAMESPACE {
 
+// Each has a loop of its own.
+enum class Rule : uint8_t { kDrawn, kNearest, kFp16 };
+
 #if UNSTICK_VECTORS
-template <bool kNearest>
+template <Rule kRule>
 HWY_INLINE V16 AddDither(V32 bits, const uint16_t* dithers, size_t at) {
-  if constexpr (kNearest) {
+  if constexpr (kRule == Rule::kNearest) {
     const V32 odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(D32(), 1));
     return hn::BitCast(D16(), bits + odd + hn::Set(D32(), 0x7FFF));
   } else {
     return hn::BitCast(D16(), bits + LoadWidened(dithers + at));
+  }
+}
+
+// RoundOrdinaryToFp16 of `a`, then of `b`.
+HWY_INLINE V16 RoundToFp16(V32 a, V32 b) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+  // This instruction names its rounding, and never flushes its result.
+  const auto round = [](V32 bits) HWY_ATTR {
+    return hn::BitCast(
+        hn::Half<D16>(),
+        hn::DemoteTo(hn::Rebind<hwy::float16_t, D32>(),
+                     hn::BitCast(hn::ScalableTag<float>(), bits)));
+  };
+  return hn::Combine(D16(), round(b), round(a));
+#else
+  // Here DemoteTo truncates, or follows the thread's rounding mode.
+  const auto round = [](V32 bits) HWY_ATTR {
+    const auto all = [](uint32_t x) HWY_ATTR { return hn::Set(D32(), x); };
+    const V32 magnitude = bits & all(kFp32Magnitude);
+    const V32 exponent =
+        hn::Min(hn::Max(hn::ShiftRight<23>(magnitude), all(101)), all(113));
+    const V32 dropped = all(126) - exponent;
+    const V32 exact =
+        hn::IfThenElse(hn::Eq(dropped, all(13)), magnitude - all(kFp16Rebias),
+                       (bits & all(0x7FFFFF)) | all(0x800000));
+    const V32 dither = hn::ShiftRight<1>(all(1) << dropped) - all(1) +
+                       ((exact >> dropped) & all(1));
+    return hn::BitCast(D16(), (hn::ShiftRight<16>(bits) & all(0x8000)) |
+                                  ((exact + dither) >> dropped));
+  };
+  return hn::ConcatEven(D16(), round(b), round(a));
+#endif
+}
+
+// The results for `a` and `b`, which start at element `at` of a tile.
+template <Rule kRule>
+HWY_INLINE V16 RoundPair(V32 a, V32 b, const uint16_t* dithers, size_t at) {
+  if constexpr (kRule == Rule::kFp16) {
+    return RoundToFp16(a, b);
+  } else {
+    return hn::ConcatOdd(D16(),
+                         AddDither<kRule>(b, dithers, at + HWY_LANES(uint32_t)),
+                         AddDither<kRule>(a, dithers, at));
   }
 }
 
@@ -36,7 +82,7 @@ HWY_INLINE uint32_t SumOf(V32 lanes) {
 // Rounds the tile's whole vectors and returns how many elements that was.
 // If any value is near overflow or not finite it returns 0, having counted
 // nothing, and the per-element rule decides.
-template <bool kNearest, bool kTally>
+template <Rule kRule, bool kTally>
 HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
                                Tally& tally) {
   constexpr size_t kStep = HWY_LANES(uint16_t);
@@ -49,9 +95,7 @@ HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
   for (size_t at = 0; at < count; at += kStep) {
     const V32 a = LoadBytes(D32(), tile.source + 4 * at);
     const V32 b = LoadBytes(D32(), tile.source + 4 * at + 2 * kStep);
-    const V16 served =
-        hn::ConcatOdd(D16(), AddDither<kNearest>(b, dithers, at + kStep / 2),
-                      AddDither<kNearest>(a, dithers, at));
+    const V16 served = RoundPair<kRule>(a, b, dithers, at);
     StoreBytes(served, D16(), tile.served + 2 * at);
     largest = hn::Max(largest, hn::Max(a & magnitude, b & magnitude));
     if constexpr (kTally) {
@@ -63,9 +107,9 @@ HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
       }
     }
   }
-  if (!hn::AllFalse(D32(), hn::Gt(largest, hn::Set(D32(), kLargestOrdinary)))) {
-    return 0;
-  }
+  const V32 limit = hn::Set(
+      D32(), kRule == Rule::kFp16 ? kLargestOrdinaryFp16 : kLargestOrdinary);
+  if (!hn::AllFalse(D32(), hn::Gt(largest, limit))) return 0;
   if constexpr (kTally) {
     // Each half of these sums is below 2^16, so the halves do not mix.
     tally.on_grid += SumOf(hn::BitCast(D32(), zero_halves)) & 0xFFFF;
@@ -78,15 +122,17 @@ HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
 }
 #endif
 
-template <bool kNearest, bool kTally>
+template <Rule kRule, bool kTally>
 HWY_INLINE void RoundTile(const Run& tile, const uint16_t* dithers,
                           Tally& tally) {
   size_t at = 0;
 #if UNSTICK_VECTORS
-  at = RoundVectors<kNearest, kTally>(tile, dithers, tally);
+  at = RoundVectors<kRule, kTally>(tile, dithers, tally);
 #endif
+  constexpr Draw kDraw = {.nearest = kRule != Rule::kDrawn,
+                          .fp16 = kRule == Rule::kFp16};
   for (; at < tile.length; ++at) {
-    RoundElement(tile, at, kNearest, kNearest ? 0 : dithers[at], tally);
+    RoundElement(tile, at, kDraw, kDraw.nearest ? 0 : dithers[at], tally);
   }
 }
 

@@ -31,15 +31,15 @@ HWY_INLINE void ForEachTile(const PassJob& job, const Visit& visit) {
   }
 }
 
-template <bool kNearest, bool kTally>
+template <Rule kRule, bool kTally>
 Tally RoundJob(const PassJob& job, uint64_t tick) {
   Tally tally;
   Dithers dithers(job.key, tick);
   alignas(64) std::byte unstored[2 * kDigestBlock];
   ForEachTile(job, [&](Run tile) HWY_ATTR {
     if (tile.served == nullptr) tile.served = unstored;
-    RoundTile<kNearest, kTally>(tile, kNearest ? nullptr : dithers.For(tile),
-                                tally);
+    RoundTile<kRule, kTally>(
+        tile, kRule == Rule::kDrawn ? dithers.For(tile) : nullptr, tally);
     if constexpr (kTally) {
       tally.digest.Add(DigestTile16(tile.served, tile.first, tile.length));
     }
@@ -54,17 +54,16 @@ Tally KeepJob(const PassJob& job) {
   return tally;
 }
 
-Tally Pass(const PassJob& job, Draw draw) {
+template <bool kTally>
+Tally AnyJob(const PassJob& job, Draw draw) {
   if (!job.rounded) return KeepJob(job);
-  return draw.nearest ? RoundJob<true, true>(job, draw.tick)
-                      : RoundJob<false, true>(job, draw.tick);
+  if (draw.fp16) return RoundJob<Rule::kFp16, kTally>(job, draw.tick);
+  return draw.nearest ? RoundJob<Rule::kNearest, kTally>(job, draw.tick)
+                      : RoundJob<Rule::kDrawn, kTally>(job, draw.tick);
 }
 
-Tally Round(const PassJob& job, Draw draw) {
-  if (!job.rounded) return KeepJob(job);
-  return draw.nearest ? RoundJob<true, false>(job, draw.tick)
-                      : RoundJob<false, false>(job, draw.tick);
-}
+Tally Pass(const PassJob& job, Draw draw) { return AnyJob<true>(job, draw); }
+Tally Round(const PassJob& job, Draw draw) { return AnyJob<false>(job, draw); }
 
 const char* Target() { return hwy::TargetName(HWY_TARGET); }
 

@@ -68,4 +68,9 @@ extern "C" __global__ void __launch_bounds__(kThreadsPerTile)
   CopyBody(job, blockIdx.x - launch.first_tiles[index], threadIdx.x);
 }
 
+extern "C" __global__ void __launch_bounds__(kThreadsPerTile)
+    unstick_gather(const Gathering launch) {
+  GatherBody(launch, blockIdx.x, threadIdx.x);
+}
+
 }  // namespace unstick::cuda

@@ -9,12 +9,14 @@
 #include <vector>
 
 #include "kernels/core/copy.h"
+#include "kernels/core/gather.h"
 #include "kernels/core/pass.h"
 
 namespace unstick::cuda {
 
 inline constexpr char kPassKernel[] = "unstick_pass";  // Takes Launch<PassJob>.
 inline constexpr char kCopyKernel[] = "unstick_copy";  // Takes Launch<CopyJob>.
+inline constexpr char kGatherKernel[] = "unstick_gather";  // Takes Gathering.
 inline constexpr uint32_t kThreadsPerTile = 256;
 
 // Every pointer here, and in the jobs, is one that the GPU can follow.
@@ -27,6 +29,21 @@ struct Launch {
   Draw draw;
   Tally* tallies;
 };
+
+// Each thread replaces one pick with the bits that it names.
+struct Gathering {
+  const std::byte* chunk;
+  uint32_t* picks;
+  uint64_t count;
+};
+
+UNSTICK_HD void GatherBody(const Gathering& launch, uint64_t tile,
+                           uint32_t thread) {
+  const uint64_t i = tile * kThreadsPerTile + thread;
+  if (i < launch.count) {
+    launch.picks[i] = Gathered(launch.chunk, launch.picks[i]);
+  }
+}
 
 // The first tile of each job, and then the number of tiles.
 template <typename Job>

@@ -71,6 +71,7 @@ UNSTICK_HD void ServeGroup(const Run& group, const Quad& served,
 
 // The 16-byte path. Returns false, having done nothing, if a value is near
 // overflow or not finite.
+template <bool kFp16>
 UNSTICK_HD bool RoundWholeGroup(const Run& group, bool nearest,
                                 const PhiloxWords& dithers,
                                 const LaneWeights& table, Tally& tally) {
@@ -85,27 +86,29 @@ UNSTICK_HD bool RoundWholeGroup(const Run& group, bool nearest,
   for (uint32_t lane = 0; lane < 8; ++lane) {
     const uint32_t bits = masters[lane / 4].word[lane % 4];
     const uint32_t magnitude = bits & kFp32Magnitude;
-    const uint32_t result = RoundOrdinary(
-        bits, nearest ? NearestDither(bits) : DitherAt(dithers, lane));
+    const uint32_t result =
+        kFp16 ? RoundOrdinaryToFp16(bits)
+              : RoundOrdinary(bits, nearest ? NearestDither(bits)
+                                            : DitherAt(dithers, lane));
     served.word[lane / 2] |= result << (16 * (lane % 2));
     largest = magnitude > largest ? magnitude : largest;
     on_grid += IsOnGrid(bits) ? 1 : 0;
     changed += result != HalfOf(previous, lane) ? 1 : 0;
   }
-  if (largest > kLargestOrdinary) return false;
+  if (largest > (kFp16 ? kLargestOrdinaryFp16 : kLargestOrdinary)) return false;
   tally.on_grid += on_grid;
   tally.changed += compare ? changed : 0;
   ServeGroup(group, served, table, tally);
   return true;
 }
 
-UNSTICK_HD void RoundGroup(const Run& group, uint64_t key, Draw draw,
-                           const LaneWeights& table, Tally& tally) {
+UNSTICK_HD void RoundGroupToBf16(const Run& group, uint64_t key, Draw draw,
+                                 const LaneWeights& table, Tally& tally) {
   const PhiloxWords dithers =
       draw.nearest ? PhiloxWords{}
                    : DitherBlock(key, draw.tick, group.first / 8);
   if (IsWholeAndAligned(group) &&
-      RoundWholeGroup(group, draw.nearest, dithers, table, tally)) {
+      RoundWholeGroup<false>(group, draw.nearest, dithers, table, tally)) {
     return;
   }
   // Unrolled over lanes, since a computed index would move `dithers` to memory.
@@ -113,8 +116,24 @@ UNSTICK_HD void RoundGroup(const Run& group, uint64_t key, Draw draw,
   for (uint32_t lane = 0; lane < 8; ++lane) {
     const uint64_t i = lane - group.first % 8;
     if (i >= group.length) continue;
+    const uint16_t bits = RoundElement(group, i, {.nearest = draw.nearest},
+                                       DitherAt(dithers, lane), tally);
+    tally.digest.Add(DigestTerm(bits, group.first + i));
+  }
+}
+
+UNSTICK_HD void RoundGroupToFp16(const Run& group, const LaneWeights& table,
+                                 Tally& tally) {
+  if (IsWholeAndAligned(group) &&
+      RoundWholeGroup<true>(group, true, {}, table, tally)) {
+    return;
+  }
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // More would spill registers.
+#endif
+  for (uint64_t i = 0; i < group.length; ++i) {
     const uint16_t bits =
-        RoundElement(group, i, draw.nearest, DitherAt(dithers, lane), tally);
+        RoundElement(group, i, {.nearest = true, .fp16 = true}, 0, tally);
     tally.digest.Add(DigestTerm(bits, group.first + i));
   }
 }
@@ -138,9 +157,9 @@ UNSTICK_HD void KeepGroup(const Run& group, Dtype dtype,
   }
 }
 
-// `tile` counts from the job's first. Neighbouring threads take neighbouring
-// groups, so a warp's accesses coalesce.
-UNSTICK_HD Tally PassBody(const PassJob& job, Draw draw, uint64_t tile,
+// Neighbouring threads take neighbouring groups, so a warp's accesses coalesce.
+template <bool kFp16>
+UNSTICK_HD Tally PassLoop(const PassJob& job, Draw draw, uint64_t tile,
                           uint32_t thread, const LaneWeights& table) {
   const Strip& strip = job.strip;
   const uint64_t per_row = GroupsPerRow(strip);
@@ -158,8 +177,10 @@ UNSTICK_HD Tally PassBody(const PassJob& job, Draw draw, uint64_t tile,
     const uint64_t end = block_end < strip.length ? block_end : strip.length;
     if (begin < end) {
       const Run group = RunOf(job, row, begin, end - begin);
-      if (job.rounded) {
-        RoundGroup(group, job.key, draw, table, tally);
+      if (kFp16) {
+        RoundGroupToFp16(group, table, tally);
+      } else if (job.rounded) {
+        RoundGroupToBf16(group, job.key, draw, table, tally);
       } else {
         KeepGroup(group, job.dtype, table, tally);
       }
@@ -172,6 +193,15 @@ UNSTICK_HD Tally PassBody(const PassJob& job, Draw draw, uint64_t tile,
     }
   }
   return tally;
+}
+
+// `tile` counts from the job's first. Rounding to fp16 has a loop of its own,
+// so that the other modes pay nothing for it.
+UNSTICK_HD Tally PassBody(const PassJob& job, Draw draw, uint64_t tile,
+                          uint32_t thread, const LaneWeights& table) {
+  return job.rounded && draw.fp16
+             ? PassLoop<true>(job, draw, tile, thread, table)
+             : PassLoop<false>(job, draw, tile, thread, table);
 }
 
 }  // namespace unstick::cuda

@@ -40,12 +40,29 @@ TEST(Safetensors, ADamagedHeaderIsRefusedOrStaysInsideTheData) {
   EXPECT_GT(refused, 10'000);
 }
 
+Tensor RoundedTo(Dtype dtype) {
+  return {.name = "w", .shape = {1}, .rounded = true, .rounds_to = dtype};
+}
+
 TEST(ModelConfig, OnlyTheModelsDtypeChanges) {
-  EXPECT_EQ(ConfigAsBfloat16(
-                R"({"x": Infinity, "torch_dtype" :"float32", "note": "dtype",
-      "router_dtype": "float32", "text": {"dtype": "float32"}, "v": {"dtype": "float16"}})"),
-            R"({"x": Infinity, "torch_dtype" :"bfloat16", "note": "dtype",
+  EXPECT_EQ(
+      ConfigAsServed(
+          R"({"x": Infinity, "torch_dtype" :"float32", "note": "dtype",
+      "router_dtype": "float32", "text": {"dtype": "float32"}, "v": {"dtype": "float16"}})",
+          Manifest({RoundedTo(Dtype::kBfloat16), {"v", {1}, Dtype::kFloat16}})),
+      R"({"x": Infinity, "torch_dtype" :"bfloat16", "note": "dtype",
       "router_dtype": "float32", "text": {"dtype": "bfloat16"}, "v": {"dtype": "float16"}})");
+}
+
+TEST(ModelConfig, ADtypeThatNoWeightHasGivesWayToTheServedOne) {
+  const std::string bf16 = R"({"dtype": "bfloat16"})";
+  const std::string fp16 = R"({"dtype": "float16"})";
+  const Tensor bare = {"b", {1}, Dtype::kBfloat16};
+  const Tensor half = RoundedTo(Dtype::kFloat16);
+  EXPECT_EQ(ConfigAsServed(bf16, Manifest({half})), fp16);
+  EXPECT_EQ(ConfigAsServed(fp16, Manifest({RoundedTo(bare.dtype)})), bf16);
+  EXPECT_EQ(ConfigAsServed(bf16, Manifest({half, bare})), bf16);
+  EXPECT_EQ(ConfigAsServed(fp16, Manifest({bare})), fp16);
 }
 
 TEST(ModelConfig, SaysWhetherTheHeadIsTied) {

@@ -15,7 +15,8 @@ struct CUmod_st {
 
 struct CUfunc_st {
   CUdevice ordinal;
-  bool is_pass;
+  void (*launch)(const void* parameter, uint64_t tiles,
+                 unstick::gpu_double::Fault fault, CUstream stream);
 };
 
 namespace unstick::gpu_double {
@@ -79,6 +80,25 @@ void Launch(const void* parameter, uint64_t tiles, Fault fault,
   });
 }
 
+void LaunchGather(const void* parameter, uint64_t tiles, Fault fault,
+                  CUstream stream) {
+  const auto given = *static_cast<const cuda::Gathering*>(parameter);
+  Enqueue(stream, [=, gpu = CurrentOrdinal()] {
+    if (fault.hang) return false;
+    cuda::Gathering launch = given;
+    launch.picks = Rows(gpu, given.picks, 4 * given.count, 1, 0);
+    const uint32_t last =
+        *std::max_element(launch.picks, launch.picks + launch.count);
+    launch.chunk = Rows(gpu, given.chunk, last + (last % 2 == 0 ? 4 : 1), 1, 0);
+    for (uint64_t tile = tiles; tile-- > 0;) {
+      for (uint32_t thread = 0; thread < cuda::kThreadsPerTile; ++thread) {
+        cuda::GatherBody(launch, tile, thread);
+      }
+    }
+    return true;
+  });
+}
+
 }  // namespace
 
 extern "C" {
@@ -107,8 +127,10 @@ CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod,
   const std::string section = std::string(".text.") + name + '\0';
   if (hmod->image.find(section) == std::string_view::npos)
     return CUDA_ERROR_NOT_FOUND;
-  *hfunc =
-      new CUfunc_st{hmod->ordinal, std::strcmp(name, cuda::kPassKernel) == 0};
+  auto* launch = &LaunchGather;
+  if (std::strcmp(name, cuda::kPassKernel) == 0) launch = &Launch<PassJob>;
+  if (std::strcmp(name, cuda::kCopyKernel) == 0) launch = &Launch<CopyJob>;
+  *hfunc = new CUfunc_st{hmod->ordinal, launch};
   return CUDA_SUCCESS;
 }
 
@@ -124,8 +146,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned int gridDimX,
               gridDimY * gridDimZ * blockDimY * blockDimZ == 1 &&
               sharedMemBytes == 0 && extra == nullptr,
           "launch with the shape that the kernel was written for");
-  (f->is_pass ? Launch<PassJob> : Launch<CopyJob>)(kernelParams[0], gridDimX,
-                                                   fault, hStream);
+  f->launch(kernelParams[0], gridDimX, fault, hStream);
   return CUDA_SUCCESS;
 }
 

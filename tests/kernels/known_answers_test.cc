@@ -1,3 +1,6 @@
+#include <bit>
+#include <cfenv>
+#include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -132,6 +135,86 @@ TEST_P(KnownAnswers, Counts) {
   EXPECT_EQ(tally.saturated, 1);
   EXPECT_EQ(tally.non_finite, 2);
   EXPECT_EQ(tally.first_non_finite, 2116);
+}
+
+// The value of a positive fp16, by the standard's formula. 0x7C00 gives 65536.
+float Fp16Value(int bits) {
+  const int exponent = bits / 1024;
+  return std::ldexp(static_cast<float>(bits % 1024 + (exponent > 0 ? 1024 : 0)),
+                    std::max(exponent, 1) - 25);
+}
+
+TEST(Fp16, EveryValueWidensExactly) {
+  for (int bits = 0; bits < kFp16Infinity; ++bits) {
+    const auto expected = std::bit_cast<uint32_t>(Fp16Value(bits));
+    ASSERT_EQ(std::bit_cast<uint32_t>(Fp16ToFloat(bits)), expected);
+    ASSERT_EQ(std::bit_cast<uint32_t>(-Fp16ToFloat(bits | 0x8000)), expected);
+  }
+  EXPECT_EQ(Fp16ToFloat(0xFC00), -INFINITY);
+  EXPECT_TRUE(std::isnan(Fp16ToFloat(kFp16Nan)));
+}
+
+TEST_P(KnownAnswers, EveryFp16ValueAndEveryTieBetweenTwo) {
+  std::vector<uint32_t> masters;
+  std::vector<uint16_t> expected;
+  const auto add = [&](uint32_t master, int result) {
+    masters.insert(masters.end(), {master, master | 0x80000000});
+    expected.push_back(result);
+    expected.push_back(result | 0x8000);
+  };
+  for (uint32_t exponent = 0; exponent < 102; ++exponent) {
+    add(exponent << 23 | 0x7FFFFF, 0);
+  }
+  for (int bits = 0; bits < kFp16Infinity; ++bits) {
+    const auto tie =
+        std::bit_cast<uint32_t>((Fp16Value(bits) + Fp16Value(bits + 1)) / 2);
+    add(std::bit_cast<uint32_t>(Fp16Value(bits)), bits);
+    add(tie - 1, bits);
+    if (bits + 1 == kFp16Infinity) break;
+    add(tie, bits + bits % 2);
+    add(tie + 1, bits + 1);
+  }
+  for (int rounding : {FE_UPWARD, FE_TONEAREST}) {
+    std::fesetround(rounding);
+    std::vector<uint16_t> served(masters.size());
+    const Tally tally = Pass({.strip = {0, masters.size()},
+                              .rounded = true,
+                              .source = Bytes(masters),
+                              .served = Bytes(served)},
+                             DrawForStep({.mode = Mode::kFp16}, 3));
+    EXPECT_EQ(served, expected);
+    EXPECT_EQ(tally.saturated + tally.non_finite, 0);
+  }
+}
+
+TEST_P(KnownAnswers, Fp16Counts) {
+  std::vector<float> masters(5000, 1 + 0x1p-10F);  // Exact, but not in bf16.
+  masters[5] = 0x1p-100F;                          // The other way round.
+  masters[6] = 65519.996F;
+  masters[1500] = -65520;
+  masters[2100] = 65536;  // On the grid.
+  masters[3100] = INFINITY;
+  masters[4999] = -NAN;
+  const std::vector<uint16_t> previous(masters.size(), 0x3C01);
+  std::vector<uint16_t> expected = previous;
+  expected[5] = 0;
+  expected[6] = 0x7BFF;
+  expected[1500] = 0xFC00;
+  expected[2100] = expected[3100] = 0x7C00;
+  expected[4999] = 0x7E00;
+  std::vector<uint16_t> served(masters.size());
+  const Tally tally = Pass({.strip = {16, masters.size()},
+                            .rounded = true,
+                            .source = Bytes(masters),
+                            .served = Bytes(served),
+                            .previous = Bytes(previous)},
+                           DrawForStep({.mode = Mode::kFp16}, 0));
+  EXPECT_EQ(served, expected);
+  EXPECT_EQ(tally.on_grid, 2);
+  EXPECT_EQ(tally.changed, 6);
+  EXPECT_EQ(tally.saturated, 2);
+  EXPECT_EQ(tally.non_finite, 4);
+  EXPECT_EQ(tally.first_non_finite, 1516);
 }
 
 TEST_P(KnownAnswers, KeptTensorsMayHoldInfinityButNoNan) {

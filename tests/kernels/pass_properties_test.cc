@@ -40,12 +40,13 @@ class PassProperties : public BackendTest {};
 FOR_ALL_BACKENDS(PassProperties);
 
 TEST_P(PassProperties, AnyCutAtAnyAlignmentEqualsTheWholeTensor) {
-  for (uint64_t seed = 0; seed < 300; ++seed) {
+  for (uint64_t seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Shape shape = random.AnyShape(6000);
     const uint64_t count = ElementCount(shape);
-    const Draw draw = {random.OneIn(4), random.Bits()};
+    Draw draw = {random.OneIn(4), random.Bits()};
+    if (seed % 4 == 3) draw = DrawForStep({.mode = Mode::kFp16}, 0);
     PassJob whole = {
         .strip = {0, count}, .rounded = !random.OneIn(3), .key = random.Bits()};
     if (!whole.rounded) whole.dtype = static_cast<Dtype>(random.Between(1, 20));
@@ -62,7 +63,10 @@ TEST_P(PassProperties, AnyCutAtAnyAlignmentEqualsTheWholeTensor) {
     Misaligned previous(count * out, shift());
     whole.source = Bytes(masters);
     whole.served = previous.data();
-    ReferencePass(whole, {false, draw.tick + 1});
+    ReferencePass(whole, draw.fp16 ? draw : Draw{false, draw.tick + 1});
+    for (uint64_t at = 0; draw.fp16 && at < count * out; at += 7) {
+      previous.data()[at] ^= std::byte{1};
+    }
     whole.served = expected.data();
     whole.previous = random.OneIn(4) ? nullptr : previous.data();
     const Tally tally = ReferencePass(whole, draw);
