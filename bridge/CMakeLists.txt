@@ -1,8 +1,10 @@
+add_subdirectory(web)
+
 add_library(unstick_bridge STATIC
     coordinator/attend_session.cc coordinator/cluster.cc
     coordinator/coordinator.cc coordinator/dispatcher.cc
-    coordinator/follow_session.cc coordinator/holdings.cc coordinator/launch.cc
-    coordinator/ledger.cc coordinator/run.cc
+    coordinator/follow_session.cc coordinator/holdings.cc coordinator/lag.cc
+    coordinator/launch.cc coordinator/ledger.cc coordinator/run.cc
     coordinator/seat_session.cc coordinator/sqlite.cc coordinator/subscribers.cc
     device/choose_device.cc device/cpu_device.cc device/cuda_device.cc
     device/host_memory.cc device/staging.cc
@@ -16,19 +18,23 @@ add_library(unstick_bridge STATIC
     engines/stock/dialects.cc engines/stock/group.cc engines/stock/nccl_route.cc
     server/cluster_service.cc server/grpc_server.cc server/host.cc
     server/local_channel.cc server/options.cc server/remote_channel.cc server/server.cc
-    server/socket_paths.cc
-    sidecar/buffer_server.cc sidecar/delivery.cc sidecar/lease.cc
+    server/socket_paths.cc server/stats_service.cc
+    sidecar/buffer_server.cc sidecar/delivery.cc sidecar/inbox.cc sidecar/lease.cc
     sidecar/membership.cc sidecar/publish_session.cc sidecar/sidecar.cc
     sidecar/slices.cc sidecar/storage.cc sidecar/subscribe_session.cc
     sidecar/weight_store.cc
+    stats/backlog.cc stats/history.cc stats/local_api.cc stats/mismatch_alarm.cc
+    stats/mismatch_book.cc stats/records.cc stats/statistics.cc
+    stats/sticking_alarms.cc stats/sticking_book.cc stats/sync_alarms.cc
+    stats/tracker.cc
     transport/buckets.cc transport/gloo_communicator.cc transport/link.cc
     transport/link_process.cc transport/links.cc
     transport/nccl_communicator.cc)
 target_link_libraries(unstick_bridge
-    PUBLIC unstick_gpu unstick_proto spdlog::spdlog
+    PUBLIC unstick_gpu unstick_figures unstick_sticking_records_proto spdlog::spdlog
     PRIVATE unstick_grpc gRPC::grpc++_reflection SQLite::SQLite3 ${GLOO}
             unstick_checkpoint unstick_stock absl::cleanup nlohmann_json::nlohmann_json
-            PkgConfig::httplib re2::re2)
+            PkgConfig::httplib PkgConfig::xxhash re2::re2 unstick_web)
 
 # What the nccl route needs that knows nothing of HTTP or the coordinator.
 add_library(unstick_stock STATIC

@@ -1,15 +1,19 @@
 add_library(unstick_client STATIC
-    cpp/connection.cc cpp/publisher.cc cpp/subscriber.cc cpp/tensor.cc)
+    cpp/connection.cc cpp/heartbeat.cc cpp/mismatch.cc cpp/publisher.cc
+    cpp/subscriber.cc cpp/tensor.cc)
 add_library(unstick::client ALIAS unstick_client)
 target_link_libraries(unstick_client
     PUBLIC unstick_gpu unstick_proto PRIVATE unstick_grpc)
 target_compile_features(unstick_client PUBLIC cxx_std_20)
 
 add_library(unstick_cli STATIC
-    cli/checkpoint_sink.cc cli/console.cc cli/device.cc cli/engines.cc
-    cli/inspect.cc cli/json_output.cc cli/text_output.cc cli/transfer.cc)
+    cli/checkpoint_doctor.cc cli/checkpoint_sink.cc cli/checkpoint_text.cc
+    cli/comparison.cc cli/console.cc cli/device.cc cli/doctor.cc cli/engines.cc
+    cli/float_checkpoint.cc cli/forecast.cc cli/inspect.cc cli/json_output.cc
+    cli/stats.cc cli/stats_csv.cc cli/stats_json.cc cli/stats_text.cc
+    cli/sticking_text.cc cli/table.cc cli/text_output.cc cli/transfer.cc)
 target_link_libraries(unstick_cli
-    PUBLIC unstick_client unstick_checkpoint
+    PUBLIC unstick_client unstick_checkpoint unstick_figures
     PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(unstick_engine_link STATIC
@@ -27,11 +31,12 @@ target_link_options(unstick_kernels_c PRIVATE LINKER:--exclude-libs,ALL)
 # protoc is old, so its output loads with any current protobuf runtime.
 set(package ${CMAKE_CURRENT_SOURCE_DIR}/python/unstick)
 set(protos ${PROJECT_SOURCE_DIR}/proto)
-set(sources model.proto engines.proto weights.proto control.proto)
+set(sources model.proto engines.proto weights.proto control.proto stats.proto)
 list(TRANSFORM sources PREPEND ${protos}/unstick/v1/)
 add_custom_command(
     OUTPUT ${package}/v1/model_pb2.py ${package}/v1/weights_pb2.py
            ${package}/v1/control_pb2.py ${package}/v1/engines_pb2.py
+           ${package}/v1/stats_pb2.py
     COMMAND protobuf::protoc -I ${protos}
             --python_out ${CMAKE_CURRENT_SOURCE_DIR}/python ${sources}
     DEPENDS ${sources})

@@ -3,7 +3,9 @@
 #include <absl/strings/str_split.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <cstdio>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -64,33 +66,30 @@ void AddTransport(CLI::App& command, Arguments& arguments) {
       ->type_name("auto|shared|stream");
 }
 
-void AddCheckpoint(CLI::App& command, Arguments& arguments) {
-  Settings& settings = arguments.settings;
-  command
-      .add_option("CHECKPOINT", arguments.checkpoint,
-                  "A safetensors file or a Hugging Face folder")
-      ->required()
-      ->type_name("");
-  AddNumber(command, "--step", arguments.step,
-            "The optimizer step, which selects the random draw")
-      ->required();
+void AddRounding(CLI::App& command, Settings& settings, const char* mode_help) {
   AddNumber(command, "--seed", settings.seed, "The rounding seed (default: 0)");
   command
       .add_option_function<std::string>(
           "--mode",
           [&](const std::string& name) { settings.mode = ModeFromName(name); },
-          "How to round (default: stochastic)")
-      ->check(CLI::IsMember({"stochastic", "held", "nearest"}).description(""))
-      ->type_name("stochastic|held|nearest");
+          mode_help)
+      ->check(CLI::IsMember({"stochastic", "held", "nearest", "fp16"})
+                  .description(""))
+      ->type_name("stochastic|held|nearest|fp16");
   AddNumber(command, "--redraw-every", settings.redraw_every,
             "Steps for which a stochastic draw lasts (default: 1)", 1);
+}
+
+void AddKeepAndTie(CLI::App& command, Arguments& arguments,
+                   const char* keep_help) {
+  Settings& settings = arguments.settings;
   AddRepeated(
       command, "--keep",
       [&](const std::string& pattern) {
         if (!settings.keep) settings.keep.emplace();
         settings.keep->insert(pattern);
       },
-      "Leave fp32 tensors with matching names unrounded; repeatable")
+      keep_help)
       ->type_name("GLOB");
   AddRepeated(
       command, "--tie",
@@ -99,6 +98,21 @@ void AddCheckpoint(CLI::App& command, Arguments& arguments) {
       },
       "Declare that these names are one tensor; repeatable")
       ->type_name("NAME=NAME");
+}
+
+void AddCheckpoint(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("CHECKPOINT", arguments.checkpoint,
+                  "A safetensors file or a Hugging Face folder")
+      ->required()
+      ->type_name("");
+  AddNumber(command, "--step", arguments.step,
+            "The optimizer step, which selects the random draw")
+      ->required();
+  AddRounding(command, arguments.settings,
+              "How to round (default: stochastic)");
+  AddKeepAndTie(command, arguments,
+                "Leave fp32 tensors with matching names unrounded; repeatable");
 }
 
 void AddOutput(CLI::App& command, Arguments& arguments) {
@@ -111,16 +125,161 @@ void AddOutput(CLI::App& command, Arguments& arguments) {
                    "Replace a file even if Unstick did not write it");
 }
 
+absl::StatusOr<int> ExitCodeOf(absl::StatusOr<int> code) { return code; }
+absl::StatusOr<int> ExitCodeOf(const absl::Status& status) {
+  RETURN_IF_ERROR(status);
+  return 0;
+}
+
+// Throws if flags do not go together.
+using FlagCheck = void (*)(const CLI::App&, const Arguments&);
+
 // Returns a function that adds a command under `parent`.
 auto CommandsOf(CLI::App& parent, ClientCommand& client) {
-  return [&](const char* name, decltype(client.run) run, const char* help,
-             const char* footer) -> CLI::App& {
+  return [&](const char* name, auto* run, const char* help, const char* footer,
+             FlagCheck check = nullptr) -> CLI::App& {
     CLI::App& command = *parent.add_subcommand(name, help);
-    command.footer(footer)->callback([&client, run] { client.run = run; });
+    command.footer(footer)->callback([&client, &command, run, check] {
+      if (check != nullptr) check(command, client.arguments);
+      client.run = [run](const Arguments& arguments) {
+        return ExitCodeOf(run(arguments));
+      };
+    });
     command.add_flag("--json", client.arguments.json,
                      "Print JSON, for programs");
     return command;
   };
+}
+
+void AddDetail(CLI::App& command, Arguments& arguments) {
+  command.add_flag("--layers", arguments.layers, "Each layer");
+  command.add_flag("--tensors", arguments.tensors,
+                   "Each tensor, the worst first");
+  AddNumber(command, "--worst", arguments.worst, "Only the worst N tensors", 1);
+}
+
+// Refuses the first of `flags` that was given, as in "--seed needs --mode".
+void Refuse(const CLI::App& command, std::initializer_list<const char*> flags,
+            const std::string& why) {
+  for (const char* flag : flags) {
+    if (command.count(flag) == 0) continue;
+    throw CLI::ValidationError(fmt::format("{} {}", flag, why));
+  }
+}
+
+void Exclude(const CLI::App& command, const char* flag,
+             std::initializer_list<const char*> others) {
+  if (command.count(flag) == 0) return;
+  Refuse(command, others, fmt::format("does not go with {}", flag));
+}
+
+void CheckStatsFlags(const CLI::App& command, const Arguments& arguments) {
+  Exclude(command, "--version", {"--from", "--to", "--last"});
+  Exclude(command, "--from", {"--last"});
+  Exclude(command, "--layers", {"--tensors", "--worst"});
+  Exclude(command, "--json", {"--csv"});
+  Exclude(command, "--mismatch", {"--layers", "--tensors", "--worst"});
+  if (!arguments.csv) Refuse(command, {"--mismatch"}, "needs --csv");
+  if (arguments.to > 0 && arguments.from > arguments.to) {
+    Refuse(command, {"--from"}, "is above --to");
+  }
+}
+
+void AddStats(CLI::App& app, ClientCommand& client) {
+  Arguments& arguments = client.arguments;
+  CLI::App& stats = CommandsOf(app, client)(
+      "stats", cli::Stats, "Show sticking, stage times and mismatch",
+      "Example: unstick stats --last 20 --worst 5 --csv", CheckStatsFlags);
+  AddSidecar(stats, arguments);
+  AddNumber(stats, "--version", arguments.version,
+            "One version (default: the current one)", 1);
+  AddNumber(stats, "--from", arguments.from,
+            "A range's first version (default: 1)", 1);
+  AddNumber(stats, "--to", arguments.to,
+            "A range's last version (default: the current one)", 1);
+  AddNumber(stats, "--last", arguments.last, "A range of the newest N", 1);
+  AddDetail(stats, arguments);
+  stats.add_flag("--csv", arguments.csv, "Print CSV, for spreadsheets");
+  stats.add_flag("--mismatch", arguments.mismatch,
+                 "With --csv: the mismatch, a row for each version and lag");
+}
+
+double LearningRate(const std::string& text) {
+  using Fp32 = std::numeric_limits<float>;
+  double value = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, value);
+  if (parsed.ec == std::errc() && parsed.ptr == end && value >= Fp32::min() &&
+      value <= Fp32::max()) {
+    return value;
+  }
+  throw CLI::ValidationError(fmt::format(
+      "--lr must be a positive number in fp32's range, such as 5e-7, not {}",
+      Quoted(text)));
+}
+
+void CheckDoctorFlags(const CLI::App& command, const Arguments& arguments) {
+  const size_t given = command.count("CHECKPOINT") + command.count("AFTER");
+  if ((given > 0 && arguments.checkpoint.empty()) ||
+      (given > 1 && arguments.later_checkpoint.empty())) {
+    throw CLI::ValidationError("a checkpoint's path is empty");
+  }
+  if (given != 1) Refuse(command, {"--lr"}, "needs exactly one checkpoint");
+  if (given == 0) {
+    Refuse(command, {"--layers", "--tensors", "--worst", "--keep", "--tie"},
+           "needs a checkpoint");
+  } else {
+    Refuse(command, {"--address", "--run"}, "does not go with a checkpoint");
+  }
+  const auto of_a_draw = {"--seed", "--redraw-every", "--before-step",
+                          "--after-step"};
+  if (given != 2) {
+    Refuse(command, {"--mode"}, "needs two checkpoints");
+    Refuse(command, of_a_draw, "needs two checkpoints");
+  }
+  if (!arguments.settings.mode) Refuse(command, of_a_draw, "needs --mode");
+  Exclude(command, "--layers", {"--tensors", "--worst"});
+  if (given == 1 && command.count("--lr") == 0) {
+    throw CLI::ValidationError(
+        "give the learning rate, as in --lr 5e-7, or a second checkpoint to "
+        "compare with");
+  }
+}
+
+void AddDoctor(CLI::App& app, ClientCommand& client) {
+  Arguments& arguments = client.arguments;
+  CLI::App& doctor = CommandsOf(app, client)(
+      "doctor", cli::Doctor, "Explain the alarms, or examine checkpoints",
+      "unstick doctor                       the alarms; exits with 3 if any "
+      "stands\n"
+      "unstick doctor CHECKPOINT --lr 5e-7  what bf16 would do with such "
+      "updates\n"
+      "unstick doctor CHECKPOINT AFTER      the sticking between the two",
+      CheckDoctorFlags);
+  doctor
+      .add_option("CHECKPOINT", arguments.checkpoint,
+                  "A safetensors file or a Hugging Face folder")
+      ->type_name("");
+  doctor
+      .add_option("AFTER", arguments.later_checkpoint,
+                  "A later checkpoint of the same model")
+      ->type_name("");
+  AddSidecar(doctor, arguments, "Only this run (default: all)");
+  doctor
+      .add_option_function<std::string>(
+          "--lr",
+          [&](const std::string& text) { arguments.lr = LearningRate(text); },
+          "The learning rate, taken as the size of an update")
+      ->type_name("RATE");
+  AddDetail(doctor, arguments);
+  AddKeepAndTie(doctor, arguments,
+                "Leave out tensors with matching names; repeatable");
+  AddRounding(doctor, arguments.settings,
+              "How two checkpoints would be served (default: nearest)");
+  AddNumber(doctor, "--before-step", arguments.before_step,
+            "The step that selects the first one's draw (default: 0)");
+  AddNumber(doctor, "--after-step", arguments.after_step,
+            "The step that selects the second one's (default: 1)");
 }
 
 void AddEngineCommands(CLI::App& app, ClientCommand& client) {
@@ -243,6 +402,8 @@ Command ParseFlags(int argc, char** argv) {
   ClientCommand client;
   AddServiceCommands(app, service);
   AddClientCommands(app, client);
+  AddStats(app, client);
+  AddDoctor(app, client);
   AddEngineCommands(app, client);
   app.footer("Run `unstick COMMAND --help` for a command's flags.");
   try {

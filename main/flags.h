@@ -2,6 +2,7 @@
 #ifndef UNSTICK_MAIN_FLAGS_H_
 #define UNSTICK_MAIN_FLAGS_H_
 
+#include <functional>
 #include <variant>
 
 #include "bridge/server/host.h"
@@ -17,7 +18,8 @@ struct ServiceCommand {
 };
 
 struct ClientCommand {
-  absl::Status (*run)(const cli::Arguments&) = nullptr;
+  // Returns the exit code.
+  std::function<absl::StatusOr<int>(const cli::Arguments&)> run;
   cli::Arguments arguments;
 };
 

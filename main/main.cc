@@ -42,8 +42,8 @@ void RaiseFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-absl::Status Serve(const ServiceCommand& command,
-                   const sigset_t& stop_signals) {
+absl::StatusOr<int> Serve(const ServiceCommand& command,
+                          const sigset_t& stop_signals) {
   umask(S_IRWXG | S_IRWXO);
   std::signal(SIGPIPE, SIG_IGN);
   spdlog::set_default_logger(spdlog::stderr_color_mt("unstick"));
@@ -58,18 +58,15 @@ absl::Status Serve(const ServiceCommand& command,
     ASSIGN_OR_RETURN(const bool ready, service->Check());
     pause.tv_nsec = ready ? 100'000'000 : 2'000'000;
     if (!ready || std::exchange(announced, true)) continue;
-    std::string lines;
-    for (const std::string& address : service->addresses()) {
-      lines += fmt::format("{}{}\n", kListeningOn, address);
-    }
-    std::fputs(lines.c_str(), stdout);
+    std::fputs(ReadyLines(*service).c_str(), stdout);
     std::fflush(stdout);
   }
   spdlog::info("stopping");
-  return absl::OkStatus();
+  return 0;
 }
 
-absl::Status RunClient(const ClientCommand& command, sigset_t stop_signals) {
+absl::StatusOr<int> RunClient(const ClientCommand& command,
+                              sigset_t stop_signals) {
   std::thread([stop_signals] {
     int signal = 0;
     sigwait(&stop_signals, &signal);
@@ -92,12 +89,13 @@ int Main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // The write then fails, and is cleaned up.
   RaiseFileLimit();
   const auto* service = std::get_if<ServiceCommand>(&command);
-  const absl::Status status =
+  const absl::StatusOr<int> code =
       service != nullptr
           ? Serve(*service, stop_signals)
           : RunClient(*std::get_if<ClientCommand>(&command), stop_signals);
-  if (status.ok()) return 0;
-  std::fprintf(stderr, "unstick: %s\n", Printable(MessageOf(status)).c_str());
+  if (code.ok()) return *code;
+  std::fprintf(stderr, "unstick: %s\n",
+               Printable(MessageOf(code.status())).c_str());
   return 1;
 }
 

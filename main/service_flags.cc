@@ -8,6 +8,7 @@
 #include "main/config_file.h"
 #include "main/engine_flags.h"
 #include "main/flag_types.h"
+#include "main/stats_flags.h"
 
 namespace unstick {
 namespace {
@@ -37,6 +38,13 @@ Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {
           "HOST:PORT or unix:PATH; repeatable; port 0 picks one (default: a "
           "private Unix socket, and for a coordinator 127.0.0.1:7316)")
           ->type_name("ADDR"),
+      command
+          .add_option_function<std::string>(
+              "--http",
+              [&](const std::string& address) { options.http = address; },
+              "Where a coordinator serves the status page and /metrics; port 0 "
+              "picks one (default: 127.0.0.1:7317, or off with --listen)")
+          ->type_name("HOST:PORT|off"),
       command.add_flag(
           "--insecure", options.insecure,
           "Allow listening beyond loopback, with no TLS or tokens"),
@@ -200,6 +208,7 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
                   "As `status` shows it (default: HOST/DEVICE)")
       ->type_name("NAME");
   AddSidecarFlags(serve, options);
+  AddStatsFlags(serve, options.stats);
   serve.callback([&, start_server] {
     Configure(serve, options);
     command.start = start_server;
@@ -207,6 +216,7 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
 
   CLI::App& coordinator = add("coordinator", "Run a coordinator alone");
   AddCoordinatorFlags(coordinator, options);
+  AddStatsFlags(coordinator, options.stats);
   // For `host`, which has passed on the file's other settings as flags.
   coordinator
       .add_option_function<std::string>(
@@ -220,12 +230,15 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
   });
 
   CLI::App& host = add("host", "Run and supervise a sidecar for each GPU");
-  const Flags of_coordinator = AddCoordinatorFlags(host, options);
+  Flags of_coordinator = AddCoordinatorFlags(host, options);
   host.add_option(
           "--devices", command.options.devices,
           "Such as cuda:0,cuda:2 or cpu,cpu (default: all, for every GPU)")
       ->type_name("LIST");
   const Flags of_sidecars = AddSidecarFlags(host, options);
+  for (CLI::Option* flag : AddStatsFlags(host, options.stats)) {
+    of_coordinator.push_back(flag);
+  }
   host.get_option("--join")->excludes("--listen");
   host.callback([&, of_coordinator, of_sidecars] {
     const std::string config = Configure(host, options);

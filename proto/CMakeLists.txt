@@ -1,12 +1,12 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
-foreach(name model engines weights control cluster link)
+foreach(name model engines weights control cluster link stats)
   set(stem ${generated}/unstick/v1/${name})
   list(APPEND protos unstick/v1/${name}.proto)
   list(APPEND messages ${stem}.pb.cc)
 endforeach()
-foreach(name weights control cluster)
+foreach(name weights control cluster stats)
   list(APPEND services ${generated}/unstick/v1/${name}.grpc.pb.cc)
 endforeach()
 list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
@@ -28,12 +28,20 @@ target_link_libraries(unstick_proto PUBLIC unstick_model protobuf::libprotobuf)
 add_library(unstick_grpc STATIC grpc_channel.cc ${services})
 target_link_libraries(unstick_grpc PUBLIC unstick_proto gRPC::grpc++)
 
-set(link ${generated}/unstick/v1/engine_link.pb.cc)
-add_custom_command(
-    OUTPUT ${link}
-    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated}
-            ${CMAKE_CURRENT_SOURCE_DIR}/unstick/v1/engine_link.proto
-    DEPENDS unstick/v1/engine_link.proto)
-add_library(unstick_engine_link_proto STATIC ${link})
-target_include_directories(unstick_engine_link_proto SYSTEM PUBLIC ${generated})
-target_link_libraries(unstick_engine_link_proto PUBLIC protobuf::libprotobuf)
+# A library of one file's messages, which few sources need.
+function(unstick_add_proto name)
+  set(source ${generated}/unstick/v1/${name}.pb.cc)
+  add_custom_command(
+      OUTPUT ${source}
+      COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated}
+              ${CMAKE_CURRENT_SOURCE_DIR}/unstick/v1/${name}.proto
+      DEPENDS unstick/v1/${name}.proto)
+  add_library(unstick_${name}_proto STATIC ${source})
+  target_include_directories(unstick_${name}_proto SYSTEM PUBLIC ${generated})
+  target_link_libraries(unstick_${name}_proto PUBLIC protobuf::libprotobuf)
+endfunction()
+
+unstick_add_proto(engine_link)
+unstick_add_proto(mismatch_sums)
+unstick_add_proto(sticking_records)
+target_link_libraries(unstick_sticking_records_proto PUBLIC unstick_proto)

@@ -127,7 +127,7 @@ absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
   for (const v1::Tensor& in : message.tensors()) {
     ASSIGN_OR_RETURN(const Dtype dtype, DtypeOf(in.name(), in.dtype()));
     tensors.push_back({in.name(), Vector(in.shape()), dtype, in.rounded(),
-                       Vector(in.aliases())});
+                       Vector(in.aliases()), ServedDtype(mode)});
     RETURN_IF_ERROR(CheckName("tensor name", in.name()));
     RETURN_IF_ERROR(CheckShape(in.name(), tensors.back().shape));
   }

@@ -53,6 +53,7 @@ unstick_add_test(bridge_test
     LIBRARIES unstick_bridge)
 unstick_add_test(cpp_client_test
     SOURCES cpp_client/client_test.cc cpp_client/gpu_client_test.cc
+            cpp_client/mismatch_test.cc
     LIBRARIES unstick::client)
 target_compile_definitions(cpp_client_test PRIVATE
     UNSTICK_EXECUTABLE="bin/unstick")

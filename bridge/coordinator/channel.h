@@ -13,6 +13,8 @@
 
 namespace unstick {
 
+class StatsApi;
+
 // One stream of questions and answers. After an error it is of no further use,
 // and kUnavailable means that the membership has ended.
 template <typename Request, typename Response>
@@ -56,6 +58,7 @@ class CoordinatorChannel {
   // The numeric address from which this host reaches it.
   virtual absl::StatusOr<std::string> LocalIp() const = 0;
   virtual std::shared_ptr<Attendance> Attend() = 0;
+  virtual StatsApi& stats() = 0;
 
   // The calls of ControlService that are the coordinator's to answer.
   virtual absl::Status GetRun(const v1::GetRunRequest& request,

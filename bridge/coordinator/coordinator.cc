@@ -1,9 +1,12 @@
 #include "bridge/coordinator/coordinator.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "base/text.h"
+#include "bridge/coordinator/lag.h"
 
 namespace unstick {
 
@@ -44,6 +47,8 @@ absl::StatusOr<Draft> Coordinator::Rank::Begin(Arrival arrival, double timeout,
 absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
     Report report, double timeout, const Cancelled& cancelled) {
   std::unique_lock lock(coordinator_.mutex_);
+  // This step may bring them back, under a record that is old.
+  if (place_.seat->rank == 0) coordinator_.NoteIfGone(run_.record().name);
   run_.TakeReport(place_, std::move(report));
   RETURN_IF_ERROR(
       AwaitLeaving(lock, Seat::State::kReported, timeout, cancelled));
@@ -53,13 +58,13 @@ absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
 }
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
-    Ledger ledger, double peer_timeout) {
+    Ledger ledger, Statistics& statistics, double peer_timeout) {
   ASSIGN_OR_RETURN(auto records, ledger.ReadRuns());
   std::unique_ptr<Coordinator> self(
-      new Coordinator(std::move(ledger), peer_timeout));
+      new Coordinator(std::move(ledger), statistics, peer_timeout));
   for (auto& [name, record] : records) {
     self->runs_.try_emplace(name, std::move(record), self->ledger_,
-                            self->cluster_);
+                            self->cluster_, statistics);
   }
   self->timekeeper_ =
       std::jthread([self = self.get()](const std::stop_token& stop) {
@@ -85,7 +90,8 @@ absl::StatusOr<std::unique_ptr<Coordinator::Rank>> Coordinator::Join(
   RunRecord record;
   record.name = joiner.run;
   RunState& run =
-      runs_.try_emplace(record.name, record, ledger_, cluster_).first->second;
+      runs_.try_emplace(record.name, record, ledger_, cluster_, statistics_)
+          .first->second;
   ASSIGN_OR_RETURN(Place place, run.Join(std::move(joiner)));
   changed_.notify_all();
   return std::make_unique<Rank>(*this, run, std::move(place));
@@ -129,6 +135,37 @@ absl::Status Coordinator::Gone(const std::string& run, uint64_t version) const {
 void Coordinator::MarkHeld(v1::Version& version) {
   version.set_weights_held(FindHeld(version.run(), version.number()) !=
                            nullptr);
+  if (!version.weights_held() &&
+      version.number() == CurrentNumber(version.run())) {
+    found_gone_[version.run()] = Clock::now();
+  }
+}
+
+void Coordinator::NoteIfGone(const std::string& run) {
+  v1::Version current = runs_.at(run).record().current;
+  if (current.number() > 0) MarkHeld(current);
+}
+
+std::optional<v1::Lag> Coordinator::Lag(const std::string& run, uint64_t from,
+                                        Clock::time_point since) {
+  if (CurrentNumber(run) == 0) return std::nullopt;
+  absl::StatusOr<v1::Lag> lag =
+      MeasureLag(ledger_, runs_.at(run).record().current, from,
+                 std::max(since, found_gone_[run]));
+  if (lag.ok()) return *std::move(lag);
+  spdlog::warn("a lag cannot be shown: {}", MessageOf(lag.status()));
+  return std::nullopt;
+}
+
+std::optional<v1::Lag> Coordinator::LagOf(const std::string& run, uint64_t from,
+                                          Clock::time_point since) {
+  const std::lock_guard lock(mutex_);
+  return Lag(run, from, since);
+}
+
+uint64_t Coordinator::CurrentVersion(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  return CurrentNumber(run);
 }
 
 void Coordinator::EndLease(const std::string& run, uint64_t lease) {
@@ -245,7 +282,7 @@ absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
       all[name] = std::move(status);
     }
   }
-  for (auto& [name, subscriber] : subscribers_.Snapshot()) {
+  for (auto& [name, subscriber, since] : subscribers_.Snapshot()) {
     // The workers of an engine that was removed stay connected, but nobody
     // should wait for them.
     const std::string& engine = subscriber.name();
@@ -256,6 +293,10 @@ absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
       continue;
     }
     subscriber.clear_report();
+    if (auto lag = Lag(name, subscriber.lag_from(), since);
+        lag && !subscriber.left()) {
+      *subscriber.mutable_lag() = *std::move(lag);
+    }
     all[name].set_name(name);
     *all[name].add_subscribers() = std::move(subscriber);
   }

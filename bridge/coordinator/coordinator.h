@@ -66,11 +66,12 @@ class Coordinator {
   };
 
   static absl::StatusOr<std::unique_ptr<Coordinator>> Create(
-      Ledger ledger, double peer_timeout);
+      Ledger ledger, Statistics& statistics, double peer_timeout);
 
   Cluster& cluster() { return cluster_; }
   const std::string& ledger_id() const { return ledger_.id(); }
   Subscribers& subscribers() { return subscribers_; }
+  Statistics& statistics() { return statistics_; }
 
   absl::StatusOr<std::unique_ptr<Rank>> Join(Joiner joiner);
 
@@ -89,6 +90,12 @@ class Coordinator {
   // Has all waits ask at once whether they are cancelled.
   void Nudge();
 
+  // 0 until the run has a version.
+  uint64_t CurrentVersion(const std::string& run);
+  // As MeasureLag. Nothing if the run has no version.
+  std::optional<v1::Lag> LagOf(const std::string& run, uint64_t from,
+                               Clock::time_point since);
+
   // kNotFound until the run has a version.
   absl::StatusOr<RunRecord> GetRun(const std::string& run);
   absl::StatusOr<std::vector<v1::Version>> ListVersions(
@@ -103,8 +110,10 @@ class Coordinator {
       const std::string& run, const std::vector<v1::EngineStatus>& engines);
 
  private:
-  Coordinator(Ledger ledger, double peer_timeout)
-      : ledger_(std::move(ledger)), cluster_(ledger_.id(), peer_timeout) {}
+  Coordinator(Ledger ledger, Statistics& statistics, double peer_timeout)
+      : ledger_(std::move(ledger)),
+        statistics_(statistics),
+        cluster_(ledger_.id(), peer_timeout) {}
 
   void KeepTime(const std::stop_token& stop);
 
@@ -114,12 +123,18 @@ class Coordinator {
   absl::Status NoVersions(const std::string& run) const;
   absl::Status Gone(const std::string& run, uint64_t version) const;
   void MarkHeld(v1::Version& version);
+  void NoteIfGone(const std::string& run);
+  std::optional<v1::Lag> Lag(const std::string& run, uint64_t from,
+                             Clock::time_point since);
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Ledger ledger_;
+  Statistics& statistics_;
   Cluster cluster_;
   std::map<std::string, RunState> runs_;
+  // When each run's current weights were last found to be gone.
+  std::map<std::string, Clock::time_point> found_gone_;
   Subscribers subscribers_;
   std::jthread timekeeper_;
 };

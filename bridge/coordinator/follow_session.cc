@@ -1,12 +1,19 @@
 // One subscriber, as the coordinator sees it.
+#include <algorithm>
+#include <optional>
 #include <utility>
 
+#include "bridge/coordinator/lag.h"
 #include "bridge/coordinator/sessions.h"
+#include "bridge/stats/statistics.h"
 #include "model/names.h"
 #include "proto/convert_cluster.h"
 
 namespace unstick {
 namespace {
+
+// How often a wait for a version is broken off, for news of the subscriber.
+constexpr double kWaitSliceSeconds = 0.5;
 
 class FollowSession final : public FollowDialogue {
  public:
@@ -46,8 +53,15 @@ class FollowSession final : public FollowDialogue {
       ASSIGN_OR_RETURN(run_, RunName(request.run()));
       ASSIGN_OR_RETURN(sidecar_,
                        coordinator_.cluster().Tie(request.member(), hang_up_));
+      joined_after_ = BeforeCurrent(coordinator_.CurrentVersion(run_));
     }
+    const uint64_t was_loading = status_.loading();
     status_ = request.status();
+    if (status_.lag_from() == 0) status_.set_lag_from(joined_after_);
+    if (!status_.waiting()) wait_ends_.reset();
+    if (was_loading != 0 && status_.loading() == 0 && status_.has_stages()) {
+      coordinator_.statistics().NoteStages(run_, was_loading, status_.stages());
+    }
     status_.set_sidecar(sidecar_->name());
     if (id_ == 0) id_ = coordinator_.subscribers().Add(run_, status_);
     if (status_.loading() == 0) EndLease();
@@ -59,6 +73,27 @@ class FollowSession final : public FollowDialogue {
     if (lease_ != 0) coordinator_.EndLease(run_, std::exchange(lease_, 0));
   }
 
+  // Nothing, if the wait goes on. The sidecar then asks again.
+  absl::StatusOr<std::optional<Coordinator::Leased>> WaitAWhile(
+      const v1::Load& load, const Cancelled& cancelled) {
+    const double timeout = load.timeout_seconds();
+    const double slice = wait_ends_ ? kWaitSliceSeconds : 0;
+    const Clock::time_point end = wait_ends_.value_or(After(timeout));
+    const Clock::time_point pause = std::min(end, After(slice));
+    bool paused = false;
+    absl::StatusOr<Coordinator::Leased> leased =
+        coordinator_.Lease(run_, {load.version(), load.newer_than()}, timeout,
+                           load.lease_seconds(), [&] {
+                             paused = Clock::now() >= pause;
+                             return paused || cancelled();
+                           });
+    wait_ends_.reset();
+    if (leased.ok()) return *std::move(leased);
+    if (!paused || pause == end) return leased.status();
+    wait_ends_ = end;
+    return std::nullopt;
+  }
+
   absl::Status Locate(const v1::Load& load, const Cancelled& cancelled,
                       v1::FollowResponse& response) {
     RETURN_IF_ERROR(CheckSeconds("the timeout", load.timeout_seconds()));
@@ -67,11 +102,9 @@ class FollowSession final : public FollowDialogue {
       return Invalid("give either a version or newer_than, not both");
     }
     EndLease();
-    ASSIGN_OR_RETURN(
-        Coordinator::Leased leased,
-        coordinator_.Lease(run_, {load.version(), load.newer_than()},
-                           load.timeout_seconds(), load.lease_seconds(),
-                           cancelled));
+    ASSIGN_OR_RETURN(auto found, WaitAWhile(load, cancelled));
+    if (!found) return absl::OkStatus();
+    Coordinator::Leased& leased = *found;
     lease_ = leased.lease;
     *response.mutable_version() = std::move(leased.record);
     response.set_draft(leased.draft);
@@ -104,6 +137,8 @@ class FollowSession final : public FollowDialogue {
   uint64_t id_ = 0;  // Among the subscribers. 0 before the first status.
   v1::SubscriberStatus status_;
   uint64_t lease_ = 0;
+  uint64_t joined_after_ = 0;  // Its lag counts from here until it has loaded.
+  std::optional<Clock::time_point> wait_ends_;
 
   // As the sidecar was last told.
   std::shared_ptr<const Placed> placed_;

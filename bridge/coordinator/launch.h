@@ -36,6 +36,7 @@ struct Report {
   bool compared = false;       // Whether `changed` was counted.
   double round_seconds = 0;
   absl::Status error = {};
+  std::string sample = {};  // The fp32 bits of its sampled masters.
 };
 
 // One connection of one rank, with the answers that it waits for.

@@ -9,15 +9,6 @@ namespace {
 constexpr uint64_t kApplicationId = 0x556E7374;  // "Unst"
 constexpr uint64_t kFormat = 1;
 
-absl::StatusOr<uint64_t> ReadNumber(Database& database, const char* sql) {
-  uint64_t number = 0;
-  RETURN_IF_ERROR(database.Run(sql, {}, [&](const Database::Row& row) {
-    number = row.Number(0);
-    return absl::OkStatus();
-  }));
-  return number;
-}
-
 absl::Status CreateTables(Database& database) {
   for (const std::string& sql : {
            fmt::format("PRAGMA application_id = {}", kApplicationId),
@@ -63,7 +54,7 @@ absl::StatusOr<Ledger> Ledger::Open(const std::filesystem::path& directory) {
   }
   RETURN_IF_ERROR(lock.status());
   const std::filesystem::path path = directory / "ledger.sqlite";
-  ASSIGN_OR_RETURN(Database database, Database::Open(path));
+  ASSIGN_OR_RETURN(Database database, Database::Open(path, "the ledger"));
   Ledger ledger(*std::move(lock), std::move(database));
   RETURN_IF_ERROR(ledger.Prepare(path));
   return ledger;
@@ -71,11 +62,11 @@ absl::StatusOr<Ledger> Ledger::Open(const std::filesystem::path& directory) {
 
 absl::Status Ledger::Prepare(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const uint64_t tables,
-                   ReadNumber(database_, "SELECT count(*) FROM sqlite_master"));
+                   database_.ReadNumber("SELECT count(*) FROM sqlite_master"));
   ASSIGN_OR_RETURN(const uint64_t application,
-                   ReadNumber(database_, "PRAGMA application_id"));
+                   database_.ReadNumber("PRAGMA application_id"));
   ASSIGN_OR_RETURN(const uint64_t format,
-                   ReadNumber(database_, "PRAGMA user_version"));
+                   database_.ReadNumber("PRAGMA user_version"));
   if (tables > 0 && application != kApplicationId) {
     return Refused("{} is not an Unstick ledger", path.native());
   }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "bridge/stats/statistics.h"
 #include "model/verdict.h"
 #include "proto/convert.h"
 
@@ -31,6 +32,21 @@ v1::Version RecordOfDraft(const Launch& launch, const Accepted& accepted) {
   return version;
 }
 
+// Takes the samples out of the ranks' reports.
+Sighted SightingOf(const Launch& launch, const v1::Version& version,
+                   Accepted accepted, bool first_commit) {
+  Sighted sighted;
+  sighted.version = version;
+  sighted.plan = launch.draft()->placed->plan;
+  sighted.tallies = std::move(accepted.tensor_tallies);
+  for (const auto& [rank, seat] : launch.seats()) {
+    sighted.afresh |= first_commit && seat->settings.afresh;
+    sighted.ranks.push_back(
+        {seat->arrival.layout, std::move(seat->report.sample)});
+  }
+  return sighted;
+}
+
 }  // namespace
 
 v1::RunStatus RunState::Describe() const {
@@ -42,6 +58,7 @@ v1::RunStatus RunState::Describe() const {
     *status.add_launches() = launch->Describe();
   }
   status.set_last_refusal(last_refusal_);
+  status.set_disagreement(disagreement_);
   return status;
 }
 
@@ -193,10 +210,12 @@ void RunState::TakeReport(const Place& place, Report report) {
     const absl::StatusOr<v1::Version> version = Commit(launch);
     if (version.ok()) {
       last_refusal_.clear();
+      disagreement_.clear();
       launch.Close(version);
       ShutOutOlderLaunches();
     } else {
       RefuseDraft(launch, version.status());
+      if (IsDisagreement(version.status())) disagreement_ = last_refusal_;
     }
   }
   OpenNextDraft();
@@ -208,7 +227,7 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   for (const auto& [rank, seat] : launch.seats()) {
     tallies.push_back(std::move(seat->report.tallies));
   }
-  ASSIGN_OR_RETURN(const Accepted accepted, Judge(plan, tallies));
+  ASSIGN_OR_RETURN(Accepted accepted, Judge(plan, tallies));
   v1::Version version = RecordOfDraft(launch, accepted);
 
   const bool same_definition = record_.definition == plan.definition ||
@@ -222,13 +241,22 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   version.set_ingest_seconds(SecondsSince(draft_opened_));
   *version.mutable_commit_time() =
       google::protobuf::util::TimeUtil::GetCurrentTime();
+  const bool first_commit = record_.epoch != launch.epoch();
+  const Clock::time_point writing = Clock::now();
   RETURN_IF_ERROR(ledger_.WriteCommit(
       record_.name, launch.epoch(), repeated ? nullptr : &version,
       same_definition ? nullptr : plan.definition.get()));
-  if (!repeated) record_.current = std::move(version);
+  if (!repeated) {
+    v1::Stages stages;
+    stages.set_commit(SecondsSince(writing));
+    statistics_.NoteStages(record_.name, version.number(), stages);
+    record_.current = std::move(version);
+  }
   record_.epoch = launch.epoch();
   record_.definition = plan.definition;
   holdings_.InstallDraft(record_.current, ToBytes(accepted.tensor_digests));
+  statistics_.NoteCommit(
+      SightingOf(launch, record_.current, std::move(accepted), first_commit));
   spdlog::info("run {}: step {} is version {}{}", Quoted(record_.name),
                record_.current.step(), record_.current.number(),
                repeated ? " again" : "");

@@ -18,6 +18,8 @@
 
 namespace unstick {
 
+class Statistics;
+
 struct Joiner {
   std::string run;
   uint32_t rank = 0;
@@ -35,9 +37,11 @@ struct Place {
 
 class RunState {
  public:
-  RunState(RunRecord record, Ledger& ledger, Cluster& cluster)
+  RunState(RunRecord record, Ledger& ledger, Cluster& cluster,
+           Statistics& statistics)
       : record_(std::move(record)),
         ledger_(ledger),
+        statistics_(statistics),
         holdings_(record_.name, cluster) {}
 
   Holdings& holdings() { return holdings_; }
@@ -69,11 +73,13 @@ class RunState {
 
   RunRecord record_;
   Ledger& ledger_;
+  Statistics& statistics_;
   Holdings holdings_;
   std::map<uint64_t, std::shared_ptr<Launch>> launches_;  // By epoch.
 
   Clock::time_point draft_opened_;
   std::string last_refusal_;
+  std::string disagreement_;
 };
 
 }  // namespace unstick

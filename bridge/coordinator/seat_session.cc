@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "bridge/coordinator/sessions.h"
+#include "bridge/stats/statistics.h"
+#include "figures/sample.h"
 #include "model/names.h"
 #include "proto/convert_cluster.h"
 
@@ -27,6 +29,23 @@ v1::Assignment AssignmentOf(const Placed& placed, uint32_t rank) {
   return message;
 }
 
+void AssignSample(const Plan& plan, uint32_t rank,
+                  std::optional<uint64_t> asked, v1::Assignment& message) {
+  const Manifest& manifest = plan.definition->manifest;
+  const uint64_t every = SampleEvery(manifest, asked);
+  if (asked.value_or(every) != every) {
+    message.add_warnings(fmt::format(
+        "this model is too large for --sample-every {}, so the statistics "
+        "sample one weight in {}",
+        asked.value_or(0), every));
+  }
+  const std::vector<uint64_t> each = SampleEveryOfTensors(manifest, every);
+  for (uint32_t i = 0; i < plan.ranks[rank].size(); ++i) {
+    const auto& [tensor, original] = plan.ranks[rank][i];
+    message.add_sample_every(original == ShardId{rank, i} ? each[tensor] : 0);
+  }
+}
+
 class SeatSession final : public SeatDialogue {
  public:
   SeatSession(Coordinator& coordinator, Cluster::HangUp hang_up)
@@ -44,6 +63,9 @@ class SeatSession final : public SeatDialogue {
       RETURN_IF_ERROR(
           CheckSeconds("the timeout", request.begin().timeout_seconds()));
       outcome = Begin(request.begin(), problem, cancelled, response);
+    } else if (request.has_sample() && sending_ &&
+               sample_.size() < 2 * kLargestSample * sizeof(float)) {
+      sample_ += request.sample();
     } else if (request.has_report() && std::exchange(sending_, false)) {
       RETURN_IF_ERROR(
           CheckSeconds("the timeout", request.report().timeout_seconds()));
@@ -97,6 +119,9 @@ class SeatSession final : public SeatDialogue {
     response.set_draft(draft.id);
     if (std::exchange(placed_, draft.placed) != draft.placed) {
       *response.mutable_assignment() = AssignmentOf(*placed_, number_);
+      AssignSample(*placed_->plan, number_,
+                   coordinator_.statistics().settings().sample_every,
+                   *response.mutable_assignment());
     }
     return absl::OkStatus();
   }
@@ -105,6 +130,7 @@ class SeatSession final : public SeatDialogue {
                       const absl::Status& problem, const Cancelled& cancelled,
                       v1::TakeSeatResponse& response) {
     Report report = {{}, message.compared(), message.round_seconds(), problem};
+    report.sample = std::exchange(sample_, {}) + message.sample();
     auto tallies =
         FromBytes<Tally>(message.tallies(), layout_->shards.size(), "tallies");
     report.error.Update(tallies.status());
@@ -123,6 +149,7 @@ class SeatSession final : public SeatDialogue {
   std::shared_ptr<const Layout> layout_;
   std::shared_ptr<const Placed> placed_;  // As the sidecar was last told.
   bool sending_ = false;
+  std::string sample_;  // The parts that came ahead of the report.
 };
 
 }  // namespace

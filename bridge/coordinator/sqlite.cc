@@ -38,9 +38,10 @@ void Database::Close::operator()(sqlite3* handle) const {
   sqlite3_close(handle);
 }
 
-absl::StatusOr<Database> Database::Open(const std::filesystem::path& path) {
+absl::StatusOr<Database> Database::Open(const std::filesystem::path& path,
+                                        std::string_view what) {
   Database database;
-  database.path_ = path;
+  database.name_ = fmt::format("{} {}", what, path.native());
   sqlite3* handle = nullptr;
   const int result = sqlite3_open(path.c_str(), &handle);
   database.handle_.reset(handle);
@@ -71,6 +72,15 @@ absl::Status Database::Run(
   return result == SQLITE_DONE ? absl::OkStatus() : LastError();
 }
 
+absl::StatusOr<uint64_t> Database::ReadNumber(const std::string& sql) {
+  uint64_t number = 0;
+  RETURN_IF_ERROR(Run(sql, {}, [&](const Row& row) {
+    number = row.Number(0);
+    return absl::OkStatus();
+  }));
+  return number;
+}
+
 absl::Status Database::Transact(const std::function<absl::Status()>& body) {
   RETURN_IF_ERROR(Run("BEGIN IMMEDIATE"));
   absl::Status status = body();
@@ -84,7 +94,7 @@ absl::Status Database::LastError() const {
   const bool full = sqlite3_errcode(handle_.get()) == SQLITE_FULL;
   return {
       full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
-      fmt::format("the ledger {}: {}", path_, sqlite3_errmsg(handle_.get()))};
+      fmt::format("{}: {}", name_, sqlite3_errmsg(handle_.get()))};
 }
 
 }  // namespace unstick

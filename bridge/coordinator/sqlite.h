@@ -1,4 +1,4 @@
-// As much of SQLite as the ledger needs, with owned handles and statuses.
+// As much of SQLite as the coordinator needs, with owned handles and statuses.
 #ifndef UNSTICK_BRIDGE_COORDINATOR_SQLITE_H_
 #define UNSTICK_BRIDGE_COORDINATOR_SQLITE_H_
 
@@ -35,7 +35,12 @@ class Database {
     sqlite3_stmt* statement_;
   };
 
-  static absl::StatusOr<Database> Open(const std::filesystem::path& path);
+  // `what` names it in errors: "the ledger".
+  static absl::StatusOr<Database> Open(const std::filesystem::path& path,
+                                       std::string_view what);
+
+  // The last row's first column, or 0.
+  absl::StatusOr<uint64_t> ReadNumber(const std::string& sql);
 
   // Runs one statement, with a value for each "?".
   absl::Status Run(const std::string& sql,
@@ -52,7 +57,7 @@ class Database {
   absl::Status LastError() const;
 
   std::unique_ptr<sqlite3, Close> handle_;
-  std::string path_;
+  std::string name_;
 };
 
 }  // namespace unstick

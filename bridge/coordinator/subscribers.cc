@@ -1,18 +1,23 @@
 #include "bridge/coordinator/subscribers.h"
 
-#include <google/protobuf/util/time_util.h>
-
 #include <algorithm>
 #include <tuple>
+
+#include "proto/sync_words.h"
 
 namespace unstick {
 namespace {
 
 constexpr int kMostDisconnected = 1024;
 
-auto Identity(const Subscribers::Entry& entry) {
+auto Identity(const Subscribers::Row& row) {
   return std::tuple<const std::string&, const std::string&, uint32_t>(
-      entry.first, entry.second.name(), entry.second.rank());
+      row.run, row.status.name(), row.status.rank());
+}
+
+bool IsNamed(const Subscribers::Row& row, const std::string& run,
+             const std::string& name) {
+  return row.run == run && row.status.name() == name;
 }
 
 }  // namespace
@@ -22,14 +27,14 @@ uint64_t Subscribers::Add(const std::string& run,
   uint64_t id = 0;
   {
     const std::lock_guard lock(mutex_);
-    const Entry added(run, status);
-    std::erase_if(entries_, [&](const auto& item) {
-      return !item.second.second.connected() &&
-             Identity(item.second) == Identity(added);
+    std::erase_if(rows_, [&](const auto& item) {
+      const v1::SubscriberStatus& old = item.second.status;
+      return !old.connected() && IsNamed(item.second, run, status.name()) &&
+             (old.rank() == status.rank() || old.rank() >= status.world_size());
     });
     id = ++last_id_;
-    entries_[id] = added;
-    entries_[id].second.set_connected(true);
+    rows_[id] = {run, status, Clock::now()};
+    rows_[id].status.set_connected(true);
   }
   Update(id, status);
   return id;
@@ -37,47 +42,57 @@ uint64_t Subscribers::Add(const std::string& run,
 
 void Subscribers::Update(uint64_t id, const v1::SubscriberStatus& status) {
   const std::lock_guard lock(mutex_);
-  v1::SubscriberStatus& stored = entries_.at(id).second;
-  stored = status;
-  stored.set_connected(true);
-  *stored.mutable_last_seen() =
-      google::protobuf::util::TimeUtil::GetCurrentTime();
+  Row& row = rows_.at(id);
+  if (row.status.waiting()) row.since = Clock::now();
+  row.status = status;
+  row.status.set_connected(true);
+  *row.status.mutable_last_seen() = TimestampNow();
 }
 
 void Subscribers::Leave(uint64_t id) {
   const std::lock_guard lock(mutex_);
-  Entry& leaving = entries_.at(id);
-  leaving.second.set_connected(false);
+  Row& leaving = rows_.at(id);
+  leaving.status.set_connected(false);
+  leaving.status.set_waiting(false);
   const bool replaced = std::any_of(
-      entries_.upper_bound(id), entries_.end(),
+      rows_.upper_bound(id), rows_.end(),
       [&](auto& item) { return Identity(item.second) == Identity(leaving); });
-  if (replaced || leaving.second.name().empty()) entries_.erase(id);
+  if (dismissed_.erase(id) > 0 || replaced || leaving.status.name().empty()) {
+    rows_.erase(id);
+  }
 
-  const auto gone = [](auto& item) { return !item.second.second.connected(); };
-  if (std::count_if(entries_.begin(), entries_.end(), gone) >
-      kMostDisconnected) {
-    entries_.erase(std::find_if(entries_.begin(), entries_.end(), gone));
+  const auto gone = [](auto& item) { return !item.second.status.connected(); };
+  if (std::count_if(rows_.begin(), rows_.end(), gone) > kMostDisconnected) {
+    rows_.erase(std::find_if(rows_.begin(), rows_.end(), gone));
   }
 }
 
-std::vector<Subscribers::Entry> Subscribers::Snapshot() const {
+void Subscribers::Dismiss(const std::string& run, const std::string& name) {
   const std::lock_guard lock(mutex_);
-  std::vector<Entry> entries;
-  entries.reserve(entries_.size());
-  for (const auto& [id, entry] : entries_) entries.push_back(entry);
-  std::stable_sort(entries.begin(), entries.end(),
+  std::erase_if(rows_, [&](const auto& item) {
+    return IsNamed(item.second, run, name) && !item.second.status.connected();
+  });
+  for (const auto& [id, row] : rows_) {
+    if (IsNamed(row, run, name)) dismissed_.insert(id);
+  }
+}
+
+std::vector<Subscribers::Row> Subscribers::Snapshot() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<Row> rows;
+  rows.reserve(rows_.size());
+  for (const auto& [id, row] : rows_) rows.push_back(row);
+  std::stable_sort(rows.begin(), rows.end(),
                    [](auto& a, auto& b) { return Identity(a) < Identity(b); });
-  return entries;
+  return rows;
 }
 
 std::vector<Subscribers::Entry> Subscribers::Named(
     const std::string& run, const std::string& name) const {
   const std::lock_guard lock(mutex_);
   std::vector<Entry> entries;
-  for (const auto& [id, entry] : entries_) {
-    if (entry.first == run && entry.second.name() == name) {
-      entries.push_back(entry);
-    }
+  for (const auto& [id, row] : rows_) {
+    if (IsNamed(row, run, name)) entries.emplace_back(row.run, row.status);
   }
   return entries;
 }

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/wait.h"
 #include "unstick/v1/control.pb.h"
 
 namespace unstick {
@@ -17,15 +19,24 @@ class Subscribers {
  public:
   using Entry = std::pair<std::string, v1::SubscriberStatus>;  // With its run.
 
+  struct Row {
+    std::string run;
+    v1::SubscriberStatus status;
+    // When it connected, or last waited for a version. Its lag is no older.
+    Clock::time_point since;
+  };
+
   // Returns the id for the other calls. Takes the place of a subscriber of the
-  // same name and rank that has left.
+  // same name that has left, if it had that rank or one that is no more.
   uint64_t Add(const std::string& run, const v1::SubscriberStatus& status);
   void Update(uint64_t id, const v1::SubscriberStatus& status);
   // A named subscriber stays listed, as disconnected.
   void Leave(uint64_t id);
+  // Those that have this name now are not listed once they are disconnected.
+  void Dismiss(const std::string& run, const std::string& name);
 
   // Sorted by name and rank.
-  std::vector<Entry> Snapshot() const;
+  std::vector<Row> Snapshot() const;
   // One subscriber's ranks.
   std::vector<Entry> Named(const std::string& run,
                            const std::string& name) const;
@@ -33,7 +44,8 @@ class Subscribers {
  private:
   mutable std::mutex mutex_;
   uint64_t last_id_ = 0;
-  std::map<uint64_t, Entry> entries_;
+  std::map<uint64_t, Row> rows_;
+  std::set<uint64_t> dismissed_;
 };
 
 }  // namespace unstick

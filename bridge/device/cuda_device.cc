@@ -82,6 +82,11 @@ class CudaDevice final : public Device {
   }
 
  private:
+  absl::Status GatherOnGpu(const std::byte* chunk,
+                           std::span<uint32_t> picks) override {
+    return gpu_.Gather(chunk, picks, timeout_);
+  }
+
   gpu::Gpu& gpu_;
   const double timeout_;
   std::atomic<uint64_t> on_gpu_ = 0;

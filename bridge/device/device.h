@@ -13,6 +13,7 @@
 
 #include "base/status.h"
 #include "gpu/gpu.h"
+#include "kernels/core/gather.h"
 #include "kernels/core/pass.h"
 
 namespace unstick {
@@ -69,6 +70,16 @@ class Device {
   virtual absl::StatusOr<std::vector<Tally>> RunPass(
       std::span<const PassJob> jobs, Draw draw) = 0;
 
+  // Replaces each pick of kernels/core/gather.h, in the chunk at `offset`, with
+  // the bits that it names.
+  absl::Status Gather(const SharedBuffer& buffer, uint64_t offset,
+                      std::span<uint32_t> picks) {
+    const std::byte* host = buffer.host_data();
+    if (host == nullptr) return GatherOnGpu(buffer.data() + offset, picks);
+    for (uint32_t& pick : picks) pick = Gathered(host + offset, pick);
+    return absl::OkStatus();
+  }
+
   // Where its links send and receive.
   Location home() const {
     return card() != nullptr ? Location::kGpu : Location::kHost;
@@ -78,6 +89,10 @@ class Device {
     return card() != nullptr && card()->uuid == gpu ? Location::kGpu
                                                     : Location::kHost;
   }
+
+ private:
+  virtual absl::Status GatherOnGpu(const std::byte* chunk,
+                                   std::span<uint32_t> picks) = 0;
 };
 
 }  // namespace unstick

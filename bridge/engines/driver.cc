@@ -4,7 +4,9 @@
 
 #include <utility>
 
+#include "bridge/engines/reports.h"
 #include "bridge/engines/spec.h"
+#include "bridge/stats/statistics.h"
 
 namespace unstick {
 namespace {
@@ -31,7 +33,21 @@ Driver::Driver(const EngineSetting& setting, Turns& turns, v1::EngineSpec spec,
       board_(spec_),
       turn_(turns, spec_.in_turn()) {}
 
+v1::EngineStatus Driver::status() const {
+  v1::EngineStatus status = board_.Read();
+  AddLag(status);
+  return status;
+}
+
+void Driver::AddLag(v1::EngineStatus& status) const {
+  if (auto lag = setting_.coordinator.LagOf(spec_.run(), status.lag_from(),
+                                            board_.since())) {
+    *status.mutable_lag() = *std::move(lag);
+  }
+}
+
 void Driver::Start() {
+  board_.NoteEmpty(setting_.coordinator.CurrentVersion(spec_.run()));
   thread_ = std::thread([this] { Run(); });
 }
 
@@ -66,7 +82,9 @@ void Driver::Run() {
 
 bool Driver::Step() {
   out_of_sight_ = Look();
+  NoteIfAnswered(out_of_sight_);
   const Outlook outlook = LookAhead();
+  if (belief_.held == 0) board_.NoteEmpty(current_);
   Action action = NextAction(belief_, outlook);
   if (action == Action::kPause) {
     Halt();
@@ -86,6 +104,7 @@ absl::Status Driver::Connect() {
   ASSIGN_OR_RETURN(route_kind_, ChooseRoute(spec_, *server));
   server_ = std::move(server);
   board_.Identify(server_->identity(), route_kind_);
+  board_.NoteAnswer();
   return absl::OkStatus();
 }
 
@@ -135,6 +154,7 @@ bool Driver::TryUpdate() {
   if (stopping_) return false;
   const absl::Status outcome = Deliver();
   if (outcome.ok()) return false;
+  NoteIfAnswered(outcome);
   // A route that has loaded the version that still serves must go on checking.
   if (belief_.held == 0) route_ = nullptr;
   Fail(fmt::format("version {} {}: {}", current_,
@@ -178,7 +198,11 @@ absl::Status Driver::Deliver() {
     ASSIGN_OR_RETURN(leased, std::move(newest));
   }
   const Update& update = leased.update;
-  ASSIGN_OR_RETURN(const Proof proof, route_->Load(update));
+  const Clock::time_point start = Clock::now();
+  const absl::StatusOr<Proof> proof = route_->Load(update);
+  RETURN_IF_ERROR(Verdict(proof.status()));
+  v1::Stages stages;
+  stages.set_load(SecondsSince(start));
   leased.lease = nullptr;
   const uint64_t asked = asked_;
   RETURN_IF_ERROR(server_->DropCaches());
@@ -190,7 +214,10 @@ absl::Status Driver::Deliver() {
   failure_.clear();
   failures_ = 0;
   audited_ = Clock::now();
-  board_.NoteLoad(belief_.held, proof, SecondsSince(paused));
+  board_.NoteAnswer();
+  setting_.coordinator.statistics().NoteStages(spec_.run(), belief_.held,
+                                               stages);
+  board_.NoteLoad(belief_.held, *proof, SecondsSince(paused));
   answered_ = asked;
   return absl::OkStatus();
 }
@@ -201,7 +228,7 @@ void Driver::Check(Depth depth) {
     out_of_sight_ = unchecked_;
     return;
   }
-  const absl::Status outcome = route_->Check(depth);
+  const absl::Status outcome = Verdict(route_->Check(depth));
   if (!absl::IsDataLoss(outcome)) {
     unchecked_ = WithContext("its weights cannot be checked", outcome);
     out_of_sight_ = unchecked_;
@@ -214,6 +241,20 @@ void Driver::Check(Depth depth) {
   belief_.held = 0;
   belief_.unfit = true;
   Halt();
+}
+
+// Through the plug-in, kDataLoss may be any failure of a rank, and that route
+// says itself when it is wrong weights.
+absl::Status Driver::Verdict(const absl::Status& outcome) const {
+  return route_kind_ == v1::ENGINE_ROUTE_PLUGIN ? outcome
+                                                : AsWrongWeights(outcome);
+}
+
+void Driver::NoteIfAnswered(const absl::Status& outcome) {
+  if (outcome.ok() || absl::IsFailedPrecondition(outcome) ||
+      absl::IsDataLoss(outcome)) {
+    board_.NoteAnswer();
+  }
 }
 
 // What is running has computed with wrong weights, so it must not finish.

@@ -30,7 +30,10 @@ class Driver {
 
   // The rest is thread-safe.
   const v1::EngineSpec& spec() const { return spec_; }
-  v1::EngineStatus status() const { return board_.Read(); }
+  v1::EngineStatus status() const;
+  // The same in two parts, of which only the second asks the ledger.
+  v1::EngineStatus status_without_lag() const { return board_.Read(); }
+  void AddLag(v1::EngineStatus& status) const;
 
   // Asks for a new look at the engine. The status reflects one once HasLooked.
   uint64_t AskToLook();
@@ -47,6 +50,8 @@ class Driver {
   absl::StatusOr<LeasedUpdate> Prepare();
   absl::Status Deliver();
   void Check(Depth depth);
+  absl::Status Verdict(const absl::Status& outcome) const;
+  void NoteIfAnswered(const absl::Status& outcome);
   void Halt();
   void Fail(const std::string& why);
   void Show();

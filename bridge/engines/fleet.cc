@@ -137,6 +137,8 @@ absl::StatusOr<v1::EngineStatus> Fleet::Remove(const std::string& name_or_url) {
   RETURN_IF_ERROR(setting_.coordinator.WriteEngine(found->first, nullptr));
   const std::shared_ptr<Driver> driver = found->second;
   driver->Stop(After(kRemovalGrace));
+  setting_.coordinator.subscribers().Dismiss(driver->spec().run(),
+                                             driver->spec().name());
   const std::lock_guard lock(mutex_);
   drivers_.erase(found);
   return driver->status();
@@ -166,15 +168,17 @@ absl::StatusOr<std::vector<v1::EngineStatus>> Fleet::Await(
 
   std::map<std::shared_ptr<Driver>, uint64_t> asked;
   std::vector<v1::EngineStatus> engines;
+  Drivers drivers;
   std::vector<std::string> late;
   Poll(After(timeout), [&] {
     engines.clear();
     late.clear();
-    for (const auto& driver : DriversOf(run)) {
+    drivers = DriversOf(run);
+    for (const auto& driver : drivers) {
       if (!asked.contains(driver)) asked[driver] = driver->AskToLook();
       const bool fresh = driver->HasLooked(asked[driver]);
-      std::string why =
-          Shortfall(engines.emplace_back(driver->status()), version);
+      std::string why = Shortfall(
+          engines.emplace_back(driver->status_without_lag()), version);
       if (why.empty() && !fresh) why = "it has yet to answer";
       if (why.empty()) continue;
       late.push_back(
@@ -186,7 +190,10 @@ absl::StatusOr<std::vector<v1::EngineStatus>> Fleet::Await(
     return NotFound("run {} has no engines: add one with `unstick engines add`",
                     Quoted(run));
   }
-  if (late.empty()) return engines;
+  if (late.empty()) {
+    for (size_t i = 0; i < engines.size(); ++i) drivers[i]->AddLag(engines[i]);
+    return engines;
+  }
   const bool at_hand = record.ok() && record->current.weights_held() &&
                        record->current.number() >= version;
   return TimedOut("waited {} s for version {}{} to be served by {}", timeout,

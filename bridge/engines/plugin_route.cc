@@ -37,7 +37,7 @@ class PluginRoute final : public Route {
     const Json order =
         OrderFor(depth == Depth::kFull ? "verify" : "check", loaded_);
     ASSIGN_OR_RETURN(const Reports reports, Ask(OrderKind::kCheck, order));
-    return JudgeHolding(reports, loaded_);
+    return JudgeCheck(reports, loaded_);
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "proto/sync_words.h"
 
 namespace unstick {
 namespace {
@@ -88,6 +89,26 @@ absl::Status JudgeHolding(const Reports& reports, uint64_t version) {
     return WrongBits("rank {} does not hold version {}", rank, version);
   }
   return FirstError(reports, absl::StatusCode::kUnavailable);
+}
+
+absl::Status JudgeCheck(const Reports& reports, uint64_t version) {
+  for (const auto& [rank, report] : reports) {
+    // A sleep discards weights, and is no fault.
+    if (report.version() != version && !report.error().empty() &&
+        report.error() != "the engine is asleep") {
+      return AsWrongWeights(JudgeHolding({{rank, report}}, version));
+    }
+  }
+  return JudgeHolding(reports, version);
+}
+
+absl::Status AsWrongWeights(const absl::Status& status) {
+  const std::string message = MessageOf(status);
+  if (!absl::IsDataLoss(status) ||
+      message.find(kWrongWeights) != std::string::npos) {
+    return status;
+  }
+  return WrongBits("{}{}", kWrongWeights, message);
 }
 
 absl::StatusOr<Proof> JudgeLoad(const Reports& reports, const Update& update,

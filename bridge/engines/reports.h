@@ -25,7 +25,14 @@ absl::Status JudgeMatch(const Reports& reports, bool skips);
 // holds it is kUnavailable.
 absl::Status JudgeHolding(const Reports& reports, uint64_t version);
 
-// Both of the above, and that every tensor that was sent is accounted for.
+// The same after a read-back, where a rank's reason is that weights are wrong.
+absl::Status JudgeCheck(const Reports& reports, uint64_t version);
+
+// Makes a kDataLoss say "wrong weights", which raises that alarm.
+absl::Status AsWrongWeights(const absl::Status& status);
+
+// JudgeMatch and JudgeHolding, and that every tensor that was sent is accounted
+// for.
 absl::StatusOr<Proof> JudgeLoad(const Reports& reports, const Update& update,
                                 bool skips);
 

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/text.h"
+#include "bridge/coordinator/lag.h"
+#include "proto/sync_words.h"
 
 namespace unstick {
 
@@ -29,6 +31,24 @@ v1::EngineStatus StatusBoard::Read() const {
   return status;
 }
 
+Clock::time_point StatusBoard::since() const {
+  const std::lock_guard lock(mutex_);
+  return since_;
+}
+
+void StatusBoard::NoteAnswer() {
+  const std::lock_guard lock(mutex_);
+  if (!status_.has_last_seen()) since_ = Clock::now();
+  *status_.mutable_last_seen() = TimestampNow();
+}
+
+void StatusBoard::NoteEmpty(uint64_t current) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(placed_, true) && status_.lag_from() < current) return;
+  status_.set_lag_from(BeforeCurrent(current));
+  since_ = Clock::now();
+}
+
 void StatusBoard::Identify(const Identity& identity, v1::EngineRoute route) {
   const std::lock_guard lock(mutex_);
   status_.set_kind(identity.kind);
@@ -40,6 +60,7 @@ void StatusBoard::Identify(const Identity& identity, v1::EngineRoute route) {
 void StatusBoard::Show(v1::EngineState state, uint64_t serving,
                        const std::string& error) {
   const std::lock_guard lock(mutex_);
+  if (status_.state() == v1::ENGINE_STATE_ASLEEP) since_ = Clock::now();
   status_.set_state(state);
   status_.set_serving(serving);
   status_.set_error(Printable(error));
@@ -48,6 +69,9 @@ void StatusBoard::Show(v1::EngineState state, uint64_t serving,
 void StatusBoard::NoteFault(const std::string& fault) {
   const std::lock_guard lock(mutex_);
   status_.set_last_fault(Printable(fault));
+  if (fault.find(kWrongWeights) != std::string::npos) {
+    status_.set_wrong_weights(status_.last_fault());
+  }
   if (std::exchange(logged_, fault) == fault) return;
   spdlog::warn("engine {}: {}", Quoted(status_.spec().name()),
                status_.last_fault());
@@ -59,7 +83,9 @@ void StatusBoard::NoteLoad(uint64_t version, const Proof& proof,
   logged_.clear();
   status_.set_state(v1::ENGINE_STATE_SERVING);
   status_.set_serving(version);
+  status_.set_lag_from(version);
   status_.clear_error();
+  status_.clear_wrong_weights();
   status_.set_verification(!proof.received.empty() ? v1::VERIFICATION_RECEIVED
                            : proof.read_back > 0   ? v1::VERIFICATION_READ_BACK
                                                  : v1::VERIFICATION_UNVERIFIED);

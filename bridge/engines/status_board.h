@@ -15,10 +15,15 @@ class StatusBoard {
  public:
   explicit StatusBoard(const v1::EngineSpec& spec);
 
+  // Without its lag, which is no older than `since`.
   v1::EngineStatus Read() const;
+  Clock::time_point since() const;
 
   void Identify(const Identity& identity, v1::EngineRoute route);
   void Show(v1::EngineState state, uint64_t serving, const std::string& error);
+  void NoteAnswer();
+  // It holds no version, and so is at least one behind `current`.
+  void NoteEmpty(uint64_t current);
   // Logs it, unless it is the same as the last.
   void NoteFault(const std::string& fault);
   void NoteLoad(uint64_t version, const Proof& proof, double pause_seconds);
@@ -27,6 +32,9 @@ class StatusBoard {
   mutable std::mutex mutex_;
   v1::EngineStatus status_;
   std::string logged_;
+  // When it first answered, lost its version or was last asleep.
+  Clock::time_point since_ = Clock::now();
+  bool placed_ = false;  // Whether `lag_from` has been set.
 };
 
 }  // namespace unstick

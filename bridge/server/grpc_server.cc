@@ -12,6 +12,7 @@
 #include "bridge/server/cluster_service.h"
 #include "bridge/server/grpc_status.h"
 #include "bridge/server/options.h"
+#include "bridge/server/stats_service.h"
 #include "bridge/sidecar/publish_session.h"
 #include "bridge/sidecar/subscribe_session.h"
 #include "model/limits.h"
@@ -63,7 +64,10 @@ class Weights final : public v1::WeightService::Service {
       grpc::ServerContext* context,
       grpc::ServerReaderWriter<v1::SubscribeResponse, v1::SubscribeRequest>*
           stream) override {
-    return RunSession<SubscribeSession>(sidecar_, context, stream);
+    if (sidecar_ == nullptr) return ToGrpc(NoSidecar());
+    return ToGrpc(ServeSubscriber(
+        *sidecar_, [stream](auto& request) { return stream->Read(&request); },
+        SenderTo(stream), CancelledOf(context)));
   }
 
  private:
@@ -168,7 +172,9 @@ class Control final : public v1::ControlService::Service {
 class RunningServer final : public GrpcServer {
  public:
   explicit RunningServer(const Offered& offered)
-      : weights_(offered.sidecar), control_(offered) {
+      : weights_(offered.sidecar),
+        control_(offered),
+        stats_(MakeStatsService(offered.channel.stats())) {
     if (offered.coordinator != nullptr) {
       cluster_ = MakeClusterService(*offered.coordinator);
     }
@@ -199,6 +205,7 @@ class RunningServer final : public GrpcServer {
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.RegisterService(&weights_).RegisterService(&control_);
+    builder.RegisterService(stats_.get());
     if (cluster_ != nullptr) builder.RegisterService(cluster_.get());
     std::vector<int> ports(addresses.size());
     std::vector<std::string> names;
@@ -216,8 +223,9 @@ class RunningServer final : public GrpcServer {
           JoinSome(names));
     }
     for (size_t i = 0; i < addresses.size(); ++i) addresses[i].port = ports[i];
-    for (const char* service : {v1::WeightService::service_full_name(),
-                                v1::ControlService::service_full_name()}) {
+    for (const char* service :
+         {v1::WeightService::service_full_name(),
+          v1::ControlService::service_full_name(), "unstick.v1.StatsService"}) {
       server_->GetHealthCheckService()->SetServingStatus(service, true);
     }
     return absl::OkStatus();
@@ -226,6 +234,7 @@ class RunningServer final : public GrpcServer {
  private:
   Weights weights_;
   Control control_;
+  std::unique_ptr<grpc::Service> stats_;
   std::unique_ptr<grpc::Service> cluster_;
   std::unique_ptr<grpc::Server> server_;
 };

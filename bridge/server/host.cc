@@ -40,6 +40,7 @@ class Child {
   }
 
   const std::vector<std::string>& addresses() const { return addresses_; }
+  const std::string& http_address() const { return http_address_; }
 
   // Starts it when that is due. One that was never ready is not tried again.
   absl::Status Tend() {
@@ -86,18 +87,22 @@ class Child {
     const std::vector<std::string> lines =
         absl::StrSplit(std::string(text, size), '\n', absl::SkipEmpty());
     for (const std::string& line : lines) {
-      if (!line.starts_with(kListeningOn)) continue;
-      addresses_.push_back(line.substr(kListeningOn.size()));
-      // A coordinator must come back on the port that it picked.
-      const auto any_port = std::find_if(
-          arguments_.begin(), arguments_.end(), [&](const std::string& word) {
-            const std::string& address = addresses_.back();
-            return word ==
-                   "--listen=" + address.substr(0, address.rfind(':')) + ":0";
-          });
-      if (any_port != arguments_.end())
-        *any_port = "--listen=" + addresses_.back();
+      if (line.starts_with(kListeningOn)) {
+        addresses_.push_back(line.substr(kListeningOn.size()));
+        KeepPort("--listen=", addresses_.back());
+      } else if (line.starts_with(kStatusPageAt)) {
+        http_address_ = line.substr(kStatusPageAt.size());
+        http_address_.pop_back();  // The slash.
+        KeepPort("--http=", http_address_);
+      }
     }
+  }
+
+  // A coordinator must come back on the port that it picked.
+  void KeepPort(const std::string& flag, const std::string& address) {
+    const auto any_port = std::ranges::find(
+        arguments_, flag + address.substr(0, address.rfind(':')) + ":0");
+    if (any_port != arguments_.end()) *any_port = flag + address;
   }
 
   std::string name_;
@@ -105,6 +110,7 @@ class Child {
   std::unique_ptr<Process> process_;
   Descriptor output_;
   std::vector<std::string> addresses_;
+  std::string http_address_;
   Clock::time_point due_ = Clock::now();
   double pause_ = kFirstPause / 2;
 };
@@ -151,6 +157,10 @@ class Host final : public Service {
       all.insert(all.end(), child.addresses().begin(), child.addresses().end());
     }
     return all;
+  }
+
+  std::string http_address() const override {
+    return children_[0].http_address();
   }
 
  private:

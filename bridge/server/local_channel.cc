@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "bridge/coordinator/sessions.h"
+#include "bridge/stats/local_api.h"
 #include "model/names.h"
 #include "proto/convert.h"
 
@@ -43,7 +44,9 @@ class LocalAttendance final : public Attendance {
 class LocalChannel final : public CoordinatorChannel {
  public:
   LocalChannel(Coordinator& coordinator, Fleet& fleet)
-      : coordinator_(coordinator), fleet_(fleet) {}
+      : coordinator_(coordinator),
+        fleet_(fleet),
+        stats_(MakeLocalStatsApi(*this, coordinator.statistics())) {}
 
   std::string Name() const override {
     return "the coordinator in this process";
@@ -53,6 +56,7 @@ class LocalChannel final : public CoordinatorChannel {
   std::shared_ptr<Attendance> Attend() override {
     return std::make_shared<LocalAttendance>(coordinator_);
   }
+  StatsApi& stats() override { return *stats_; }
 
   absl::Status GetRun(const v1::GetRunRequest& request,
                       v1::GetRunResponse& response) override {
@@ -144,6 +148,7 @@ class LocalChannel final : public CoordinatorChannel {
  private:
   Coordinator& coordinator_;
   Fleet& fleet_;
+  const std::unique_ptr<StatsApi> stats_;
 };
 
 }  // namespace

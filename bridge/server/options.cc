@@ -27,6 +27,7 @@ absl::Status CheckOptions(const ServerOptions& options) {
   }
   if (!options.join.empty())
     RETURN_IF_ERROR(ParseAddress(options.join).status());
+  RETURN_IF_ERROR(HttpAddressOf(options).status());
   return options.name.empty() ? absl::OkStatus()
                               : CheckName("--name", options.name);
 }
@@ -47,6 +48,31 @@ absl::StatusOr<std::vector<Address>> AddressesOf(const ServerOptions& options) {
     }
   }
   return addresses;
+}
+
+absl::StatusOr<std::optional<Address>> HttpAddressOf(
+    const ServerOptions& options) {
+  if (!options.http) {
+    if (!options.listen.empty() || !options.join.empty()) return std::nullopt;
+    return Address{"", "127.0.0.1", kDefaultHttpPort};
+  }
+  const std::string& text = *options.http;
+  if (!options.join.empty()) {
+    return Invalid(
+        "--http is for the coordinator, which shows all its members: it does "
+        "not go with --join");
+  }
+  if (text == "off") return std::nullopt;
+  const absl::StatusOr<Address> address = ParseAddress(text);
+  if (!address.ok() || address->is_unix())
+    return Invalid("--http must be HOST:PORT or off, not {}", Quoted(text));
+  if (!address->IsLoopback() && !options.insecure) {
+    return Refused(
+        "anyone who can reach {} could read the status page and the metrics: "
+        "add --insecure if that network is trusted",
+        text);
+  }
+  return *address;
 }
 
 absl::StatusOr<std::filesystem::path> StateDirOf(const ServerOptions& options) {

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/address.h"
+#include "bridge/stats/settings.h"
 #include "unstick/v1/engines.pb.h"
 
 namespace unstick {
@@ -15,9 +17,14 @@ namespace unstick {
 // In place of a device, for a coordinator alone.
 inline constexpr char kNoDevice[] = "none";
 
+inline constexpr uint16_t kDefaultHttpPort = 7317;
+
 struct ServerOptions {
   // Empty: a private Unix socket, and for a coordinator a port on loopback.
   std::vector<std::string> listen = {};
+  // For the status page and the metrics: HOST:PORT or "off". Absent: a port on
+  // loopback if `listen` is empty, and otherwise off.
+  std::optional<std::string> http = {};
   bool insecure = false;  // Allows listening beyond loopback.
 
   // The coordinator to join. If empty, there is one in this process.
@@ -26,6 +33,7 @@ struct ServerOptions {
   std::string state_dir = {};  // Empty: under the user's state directory.
   double peer_timeout = 10;
   std::vector<v1::EngineSpec> engines = {};  // From the config file.
+  StatsSettings stats = {};
 
   std::string device = "auto";
   std::string name = {};  // Empty: the host's and the device's.
@@ -43,6 +51,9 @@ absl::Status CheckOptions(const ServerOptions& options);
 
 // Those that were given, or else a coordinator's defaults.
 absl::StatusOr<std::vector<Address>> AddressesOf(const ServerOptions& options);
+// Nothing, if it serves no HTTP.
+absl::StatusOr<std::optional<Address>> HttpAddressOf(
+    const ServerOptions& options);
 absl::StatusOr<std::filesystem::path> StateDirOf(const ServerOptions& options);
 
 }  // namespace unstick

@@ -5,15 +5,18 @@
 #include <utility>
 
 #include "base/mailbox.h"
+#include "bridge/stats/api.h"
 #include "proto/grpc_channel.h"
 #include "unstick/v1/cluster.grpc.pb.h"
 #include "unstick/v1/control.grpc.pb.h"
+#include "unstick/v1/stats.grpc.pb.h"
 
 namespace unstick {
 namespace {
 
 constexpr double kPollSeconds = 0.05;
 constexpr double kCallSeconds = 2.5;  // Below the clients' grace.
+constexpr double kStatsSeconds = 20;
 
 // A stream between two mailboxes, so that no caller blocks in gRPC.
 template <typename Request, typename Response>
@@ -141,6 +144,7 @@ class RemoteAttendance final : public Attendance {
 };
 
 using Control = v1::ControlService::Stub;
+using Stats = v1::StatsService::Stub;
 
 // Ends the call when its own caller has gone.
 std::jthread Watchdog(grpc::ClientContext& context,
@@ -153,7 +157,7 @@ std::jthread Watchdog(grpc::ClientContext& context,
   });
 }
 
-class RemoteChannel final : public CoordinatorChannel {
+class RemoteChannel final : public CoordinatorChannel, private StatsApi {
  public:
   explicit RemoteChannel(Address address)
       : address_(std::move(address)), channel_(MakeChannel(address_)) {}
@@ -176,6 +180,7 @@ class RemoteChannel final : public CoordinatorChannel {
     line->stub = v1::ClusterService::NewStub(channel_);
     return std::make_shared<RemoteAttendance>(line);
   }
+  StatsApi& stats() override { return *this; }
 
   absl::Status GetRun(const v1::GetRunRequest& request,
                       v1::GetRunResponse& response) override {
@@ -223,9 +228,24 @@ class RemoteChannel final : public CoordinatorChannel {
   }
 
  private:
-  std::unique_ptr<Control> Stub() {
+  absl::Status GetStats(const v1::GetStatsRequest& request,
+                        v1::GetStatsResponse& response) override {
+    return Call<Stats>(&Stats::GetStats, request, response, kStatsSeconds);
+  }
+  absl::Status GetAlarms(const v1::GetAlarmsRequest& request,
+                         v1::GetAlarmsResponse& response) override {
+    return Call<Stats>(&Stats::GetAlarms, request, response, kStatsSeconds);
+  }
+  absl::Status ReportMismatch(const v1::ReportMismatchRequest& request,
+                              v1::ReportMismatchResponse& response) override {
+    return Call<Stats>(&Stats::ReportMismatch, request, response,
+                       kStatsSeconds);
+  }
+
+  template <typename Service = Control>
+  std::unique_ptr<Service> Stub() {
     const std::lock_guard lock(mutex_);
-    return v1::ControlService::NewStub(channel_);
+    return std::make_unique<Service>(channel_);
   }
 
   // The mark tells clients that it is not their sidecar that is lost.
@@ -237,11 +257,13 @@ class RemoteChannel final : public CoordinatorChannel {
     return Unavailable("{}{} does not answer", kRelayedMark, Name());
   }
 
-  template <typename Method, typename Request, typename Response>
-  absl::Status Call(Method method, const Request& request, Response& response) {
+  template <typename Service = Control, typename Method, typename Request,
+            typename Response>
+  absl::Status Call(Method method, const Request& request, Response& response,
+                    double seconds = kCallSeconds) {
     grpc::ClientContext context;
-    context.set_deadline(GrpcDeadline(kCallSeconds));
-    return Relayed((*Stub().*method)(&context, request, &response));
+    context.set_deadline(GrpcDeadline(seconds));
+    return Relayed((*Stub<Service>().*method)(&context, request, &response));
   }
 
   // The client's deadline ends it, so a timeout is the coordinator's own word.

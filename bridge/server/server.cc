@@ -14,6 +14,8 @@
 #include "bridge/server/local_channel.h"
 #include "bridge/server/remote_channel.h"
 #include "bridge/server/socket_paths.h"
+#include "bridge/stats/statistics.h"
+#include "bridge/web/web_server.h"
 
 namespace unstick {
 namespace {
@@ -43,6 +45,7 @@ class Server final : public Service {
         grpc_, GrpcServer::Start({sidecar_.get(), coordinator_.get(), *channel_,
                                   options_.insecure},
                                  addresses_));
+    RETURN_IF_ERROR(ServeHttp());
     if (sidecar_ != nullptr) RETURN_IF_ERROR(Join());
     if (fleet_ == nullptr) return absl::OkStatus();
     return fleet_->Start(OwnAddress(), NcclPath(), options_.engines);
@@ -50,6 +53,7 @@ class Server final : public Service {
 
   // The heartbeats read `sidecar_`, which comes after them.
   ~Server() override {
+    web_ = nullptr;
     if (fleet_ != nullptr) fleet_->Stop();
     grpc_ = nullptr;
     if (membership_ != nullptr) membership_->Stop();
@@ -75,7 +79,25 @@ class Server final : public Service {
     return texts;
   }
 
+  std::string http_address() const override {
+    return web_ == nullptr ? "" : web_->address().ToString();
+  }
+
  private:
+  absl::Status ServeHttp() {
+    ASSIGN_OR_RETURN(const auto address, HttpAddressOf(options_));
+    if (!address) return absl::OkStatus();
+    auto web = web::StartWebServer(*address, *channel_);
+    if (!web.ok()) {
+      return Unavailable(
+          "{}: give the status page another address with --http, or use --http "
+          "off",
+          MessageOf(web.status()));
+    }
+    web_ = *std::move(web);
+    return absl::OkStatus();
+  }
+
   std::string OwnAddress() const {
     const auto local = std::ranges::find_if(addresses_, &Address::is_unix);
     return (local != addresses_.end() ? *local : addresses_[0]).ToString();
@@ -94,8 +116,11 @@ class Server final : public Service {
     ASSIGN_OR_RETURN(const std::filesystem::path state_dir,
                      StateDirOf(options_));
     ASSIGN_OR_RETURN(Ledger ledger, Ledger::Open(state_dir));
-    ASSIGN_OR_RETURN(coordinator_, Coordinator::Create(std::move(ledger),
-                                                       options_.peer_timeout));
+    ASSIGN_OR_RETURN(statistics_,
+                     Statistics::Open(state_dir, ledger.id(), options_.stats));
+    ASSIGN_OR_RETURN(coordinator_,
+                     Coordinator::Create(std::move(ledger), *statistics_,
+                                         options_.peer_timeout));
     fleet_ = std::make_unique<Fleet>(*coordinator_);
     channel_ = MakeLocalChannel(*coordinator_, *fleet_);
     spdlog::info("state in {}", state_dir.native());
@@ -211,6 +236,7 @@ class Server final : public Service {
 
   // In the order of their dependencies, so they end in the reverse.
   std::unique_ptr<Device> device_;
+  std::unique_ptr<Statistics> statistics_;
   std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<Fleet> fleet_;
   std::unique_ptr<CoordinatorChannel> channel_;
@@ -223,9 +249,19 @@ class Server final : public Service {
   std::unique_ptr<Membership> membership_;
   std::unique_ptr<Sidecar> sidecar_;
   std::unique_ptr<GrpcServer> grpc_;
+  std::unique_ptr<web::Listener> web_;
 };
 
 }  // namespace
+
+std::string ReadyLines(const Service& service) {
+  std::string lines;
+  for (const std::string& address : service.addresses())
+    lines += fmt::format("{}{}\n", kListeningOn, address);
+  if (const std::string address = service.http_address(); !address.empty())
+    lines += fmt::format("{}{}/\n", kStatusPageAt, address);
+  return lines;
+}
 
 absl::StatusOr<std::unique_ptr<Service>> StartServer(
     const ServerOptions& options) {

@@ -14,6 +14,9 @@ namespace unstick {
 
 // Starts each line that a service prints once it is ready.
 inline constexpr std::string_view kListeningOn = "listening on ";
+// Starts one more line after those, if it serves HTTP. Then come the address
+// and a slash.
+inline constexpr std::string_view kStatusPageAt = "status page at http://";
 
 // What `main` keeps running until it is told to stop.
 class Service {
@@ -24,7 +27,12 @@ class Service {
   virtual absl::StatusOr<bool> Check() = 0;
   // Once it is ready. With the real port wherever 0 was asked for.
   virtual std::vector<std::string> addresses() const = 0;
+  // Likewise, of the status page. Empty if it serves none.
+  virtual std::string http_address() const = 0;
 };
+
+// The lines that it prints once it is ready.
+std::string ReadyLines(const Service& service);
 
 // Files and sockets get the permissions that the process's umask leaves.
 absl::StatusOr<std::unique_ptr<Service>> StartServer(

@@ -177,7 +177,9 @@ absl::Status Delivery::CheckBucket() {
     digests = PackBucket(sidecar_.device, bucket.moves, pin->buffer->data(),
                          now_.ring->data() + offset);
   } else {
+    const Clock::time_point start = Clock::now();
     digests = AwaitBucket(bucket, offset);
+    transfer_seconds_ += SecondsSince(start);
   }
   RETURN_IF_ERROR(digests.status());
   for (size_t i = 0; i < bucket.moves.size(); ++i) {

@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "bridge/sidecar/lease.h"
@@ -47,6 +48,8 @@ class Delivery {
 
   uint64_t bytes() const { return plan_.bytes; }
   uint64_t bytes_fetched() const { return plan_.bytes_fetched; }
+  // Spent waiting for other sidecars, since the last call.
+  double TakeTransferSeconds() { return std::exchange(transfer_seconds_, 0); }
 
  private:
   struct PlanKey {
@@ -111,6 +114,7 @@ class Delivery {
   std::map<std::string, Clock::time_point> failed_;  // Holders, by id.
   Plan plan_;
   Progress now_;
+  double transfer_seconds_ = 0;
 };
 
 }  // namespace unstick

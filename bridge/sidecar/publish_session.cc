@@ -203,7 +203,32 @@ absl::Status PublishSession::RunPass(uint64_t offset, uint64_t size,
     step.tallies[shard_of_job[i]].Merge(tallies[i]);
   }
   step.compared = previous != nullptr;
+  RETURN_IF_ERROR(TakeSample(jobs, shard_of_job, slot, step));
   step.round_seconds += SecondsSince(start);
+  return absl::OkStatus();
+}
+
+absl::Status PublishSession::TakeSample(std::span<const PassJob> jobs,
+                                        std::span<const size_t> shard_of_job,
+                                        const std::byte* slot, Step& step) {
+  const size_t before = step.sample.size();
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    ingest_->AddPicks(shard_of_job[i], jobs[i], slot, step.sample);
+  }
+  return sidecar_.device.Gather(*step.ring, slot - step.ring->data(),
+                                std::span(step.sample).subspan(before));
+}
+
+// All but its last part goes ahead of the report.
+absl::Status PublishSession::SendSample(std::span<const uint32_t> sample,
+                                        v1::TakeSeatRequest::Report& report) {
+  constexpr size_t kPart = 1 << 20;
+  for (; sample.size() > kPart; sample = sample.subspan(kPart)) {
+    v1::TakeSeatRequest request;
+    request.set_sample(sample.data(), sample.first(kPart).size_bytes());
+    RETURN_IF_ERROR(Ask(std::move(request), absl::OkStatus()).status());
+  }
+  report.set_sample(sample.data(), sample.size_bytes());
   return absl::OkStatus();
 }
 
@@ -218,6 +243,7 @@ absl::Status PublishSession::Finish(const v1::Finish& finish, Step step,
   v1::TakeSeatRequest request;
   v1::TakeSeatRequest::Report& report = *request.mutable_report();
   report.set_tallies(ToBytes(step.tallies));
+  if (step.error.ok()) RETURN_IF_ERROR(SendSample(step.sample, report));
   report.set_compared(step.compared);
   report.set_round_seconds(step.round_seconds);
   report.set_timeout_seconds(step.timeout);

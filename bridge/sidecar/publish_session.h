@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -38,6 +39,7 @@ class PublishSession {
     BufferServer::Ticket ticket = {};
     uint64_t chunks = 0;
     std::vector<Tally> tallies = {};
+    std::vector<uint32_t> sample = {};  // The bits of its sampled masters.
     bool compared = true;  // Until a chunk finds nothing to compare with.
     double round_seconds = 0;
     absl::Status error = {};
@@ -52,6 +54,11 @@ class PublishSession {
   absl::Status TakeChunk(const v1::Chunk& chunk, Step& step);
   absl::Status RunPass(uint64_t offset, uint64_t size, const std::byte* slot,
                        Step& step);
+  absl::Status TakeSample(std::span<const PassJob> jobs,
+                          std::span<const size_t> shard_of_job,
+                          const std::byte* slot, Step& step);
+  absl::Status SendSample(std::span<const uint32_t> sample,
+                          v1::TakeSeatRequest::Report& report);
   absl::Status Finish(const v1::Finish& finish, Step step,
                       v1::PublishResponse& response);
   absl::StatusOr<v1::TakeSeatResponse> Ask(v1::TakeSeatRequest request,

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "kernels/core/gather.h"
 #include "proto/convert_cluster.h"
 
 namespace unstick {
@@ -23,7 +24,8 @@ absl::StatusOr<Ingest> Ingest::Of(const v1::Assignment& assignment,
   const auto shards = static_cast<int>(layout->shards.size());
   absl::Status misfit = Internal("the assignment does not fit the shards");
   if (assignment.tensors_size() != shards ||
-      assignment.extents_size() != shards) {
+      assignment.extents_size() != shards ||
+      assignment.sample_every_size() != shards) {
     return misfit;
   }
   Ingest ingest;
@@ -36,7 +38,9 @@ absl::StatusOr<Ingest> Ingest::Of(const v1::Assignment& assignment,
     const Tensor& tensor = manifest.tensors()[assignment.tensors(i)];
     ingest.targets_.push_back(
         {&tensor, extent < 0 ? nullptr : &extents[extent],
-         TensorKey(tensor.name, storage->definition.rounding.seed)});
+         TensorKey(tensor.name, storage->definition.rounding.seed),
+         TensorSample(tensor.name, ElementCount(tensor.shape),
+                      assignment.sample_every(i))});
   }
   ingest.storage_ = storage;
   ingest.layout_ = std::move(layout);
@@ -46,7 +50,7 @@ absl::StatusOr<Ingest> Ingest::Of(const v1::Assignment& assignment,
 void Ingest::AddJobs(size_t shard, FlatRange part, const std::byte* source,
                      std::byte* draft, const std::byte* previous,
                      std::vector<PassJob>& jobs) const {
-  const auto& [tensor, extent, key] = targets_[shard];
+  const auto& [tensor, extent, key, sample] = targets_[shard];
   uint64_t done = part.start;
   for (const Strip& strip :
        Strips(tensor->shape, layout_->shards[shard].region, part)) {
@@ -68,6 +72,15 @@ void Ingest::AddJobs(size_t shard, FlatRange part, const std::byte* source,
     source += strip.count() * SizeOf(tensor->dtype);
     done += strip.count();
   }
+}
+
+void Ingest::AddPicks(size_t shard, const PassJob& job, const std::byte* chunk,
+                      std::vector<uint32_t>& picks) const {
+  const uint64_t start = job.source - chunk;
+  const uint64_t size = SizeOf(job.dtype);
+  targets_[shard].sample.ForEachIn(job.strip, [&](uint64_t, uint64_t position) {
+    picks.push_back(PickOf(start + position * size, /*bf16=*/!job.rounded));
+  });
 }
 
 }  // namespace unstick

@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "figures/sample.h"
 #include "kernels/core/pass.h"
 #include "model/placement.h"
 #include "unstick/v1/cluster.pb.h"
@@ -35,11 +36,17 @@ class Ingest {
                std::byte* draft, const std::byte* previous,
                std::vector<PassJob>& jobs) const;
 
+  // Adds the picks for a job's sampled masters. The job's source lies in
+  // `chunk`.
+  void AddPicks(size_t shard, const PassJob& job, const std::byte* chunk,
+                std::vector<uint32_t>& picks) const;
+
  private:
   struct Target {
     const Tensor* tensor;
     const Extent* extent;  // Null for a replica, which is only digested.
     uint64_t key;
+    TensorSample sample;
   };
 
   std::shared_ptr<const Storage> storage_;

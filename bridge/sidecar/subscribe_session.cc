@@ -9,10 +9,55 @@
 #include "model/names.h"
 #include "model/selection.h"
 #include "proto/convert.h"
+#include "proto/sync_words.h"
 
 namespace unstick {
 
+absl::Status ServeSubscriber(const Sidecar& sidecar, Inbox::Read read,
+                             SubscribeSession::Send send, Cancelled cancelled) {
+  Inbox inbox(std::move(read));  // It goes last, since that may wait.
+  return SubscribeSession(sidecar, inbox, std::move(send), std::move(cancelled))
+      .Run();
+}
+
+SubscribeSession::SubscribeSession(const Sidecar& sidecar, Inbox& inbox,
+                                   Send send, Cancelled cancelled)
+    : sidecar_(sidecar),
+      inbox_(inbox),
+      send_(std::move(send)),
+      cancelled_(std::move(cancelled)),
+      listening_([this] { return !Listen().ok() || cancelled_(); }),
+      delivery_(sidecar, listening_) {}
+
+absl::Status SubscribeSession::Run() {
+  while (!status_.left()) {
+    const std::optional<v1::SubscribeRequest> request = inbox_.Next();
+    if (!request) break;
+    RETURN_IF_ERROR(Handle(*request));
+  }
+  return absl::OkStatus();
+}
+
+// If the coordinator is lost, the subscriber learns that from its next load.
+void SubscribeSession::Hear(bool leaving) {
+  status_.set_heartbeats(true);
+  status_.set_left(leaving);
+  SendStatus().IgnoreError();
+}
+
+absl::Status SubscribeSession::Listen() {
+  if (!status_.heartbeats()) return absl::OkStatus();
+  const bool leaving = inbox_.leaving();
+  if (leaving || inbox_.Overhear()) Hear(leaving);
+  return leaving ? absl::CancelledError("it disconnected during a load")
+                 : absl::OkStatus();
+}
+
 absl::Status SubscribeSession::Handle(const v1::SubscribeRequest& request) {
+  if (request.has_heartbeat() && due_ != Due::kOpen) {
+    Hear(request.heartbeat().leaving());
+    return absl::OkStatus();
+  }
   const Due due = std::exchange(due_, Due::kLoad);
   absl::Status outcome;
   if (request.has_open() && due == Due::kOpen) return Open(request.open());
@@ -33,8 +78,10 @@ absl::Status SubscribeSession::Handle(const v1::SubscribeRequest& request) {
 absl::StatusOr<v1::FollowResponse> SubscribeSession::Ask(
     const v1::FollowRequest& request) {
   RETURN_IF_ERROR(coordinator_lost_);
-  absl::StatusOr<v1::FollowResponse> answer =
-      coordinator_->Ask(request, cancelled_);
+  // Being cancelled would end the dialogue before a goodbye is passed on.
+  absl::StatusOr<v1::FollowResponse> answer = coordinator_->Ask(request, [&] {
+    return cancelled_() && !inbox_.leaving() && !status_.left();
+  });
   coordinator_lost_ = answer.status();
   return answer;
 }
@@ -109,6 +156,15 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   wanted.set_lease_seconds(lease_.seconds);
   if (whole_model_) wanted.mutable_whole_model();
   ASSIGN_OR_RETURN(v1::FollowResponse answer, Ask(request));
+  while (!answer.has_failure() && !answer.has_version()) {  // Not yet.
+    if (!status_.waiting()) {
+      status_.set_waiting(true);
+      RETURN_IF_ERROR(SendStatus());
+    }
+    RETURN_IF_ERROR(Listen());
+    ASSIGN_OR_RETURN(answer, Ask(request));
+  }
+  status_.set_waiting(false);
   if (answer.has_failure()) return FromProto(answer.failure());
   return coordinator_lost_ = lease_.Renew(std::move(answer));
 }
@@ -136,6 +192,9 @@ absl::Status SubscribeSession::SendOffer() {
     offer.set_reset(true);
   }
   offered_ = Clock::now();
+  if (!part_ || version_of_parts_ != lease_.record.number()) stages_.Clear();
+  delivery_.TakeTransferSeconds();
+  status_.clear_stages();
   version_of_parts_ = 0;
   status_.set_loading(lease_.record.number());
   status_.clear_held();
@@ -165,12 +224,15 @@ absl::Status SubscribeSession::SendBatches() {
     delivery_.Overlap();
     if (response.batch().lent()) due_ = Due::kBatchTaken;
     if (response.batch().last()) due_ = Due::kAcknowledge;
+    if (due_ == Due::kLoad) RETURN_IF_ERROR(Listen());
   }
   return absl::OkStatus();
 }
 
 absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
+  const Clock::time_point acknowledged = Clock::now();
   RETURN_IF_ERROR(delivery_.Confirm());
+  RETURN_IF_ERROR(CheckSeconds("verify_seconds", acknowledge.verify_seconds()));
   const v1::Verification verification = acknowledge.verification();
   if (verification != v1::VERIFICATION_READ_BACK && slices_->skipped_any()) {
     return Invalid("a load that skips tensors must be verified by read-back");
@@ -187,23 +249,41 @@ absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
     }
     if (!names.empty()) {
       if (slices_->Resend(wrong)) return Deliver(wrong);
-      return WrongBits(
-          "wrong weights: the digest of {} differs from version {}",
-          JoinSome(names), lease_.record.number());
+      status_.set_wrong_weights(
+          fmt::format("the digest of {} differs from version {}",
+                      JoinSome(names), lease_.record.number()));
+      return WrongBits("{}{}", kWrongWeights, status_.wrong_weights());
     }
+    status_.clear_wrong_weights();
   } else if (verification != v1::VERIFICATION_UNVERIFIED) {
     return Invalid("Acknowledge must say how the load was verified");
   }
   slices_->MarkHeld();
+  NoteStages(acknowledge.verify_seconds(), acknowledged);
+  status_.set_lag_from(lease_.record.number());
   if (part_) {
     version_of_parts_ = lease_.record.number();
     return absl::OkStatus();
   }
+  last_whole_ = lease_.record.number();
   status_.set_held(lease_.record.number());
   status_.set_held_step(lease_.record.step());
   status_.set_verification(verification);
   status_.set_load_seconds(SecondsSince(offered_));
   return absl::OkStatus();
+}
+
+void SubscribeSession::NoteStages(double verify_seconds,
+                                  Clock::time_point acknowledged) {
+  const double all = Seconds(acknowledged - offered_).count();
+  const double transfer = std::min(delivery_.TakeTransferSeconds(), all);
+  const double digests = std::min(verify_seconds, all - transfer);
+  stages_.set_transfer(stages_.transfer() + transfer);
+  stages_.set_load(stages_.load() + (all - transfer - digests));
+  if (verify_seconds > 0) {
+    stages_.set_verify(stages_.verify() + digests + SecondsSince(acknowledged));
+  }
+  *status_.mutable_stages() = stages_;
 }
 
 absl::Status SubscribeSession::TakeReport(const v1::LoadReport& report) {
@@ -214,6 +294,14 @@ absl::Status SubscribeSession::TakeReport(const v1::LoadReport& report) {
                    report.version());
   }
   *status_.mutable_report() = report;
+  stages_.Clear();
+  if (report.version() != 0) last_whole_ = report.version();
+  status_.set_lag_from(last_whole_);
+  // A rank may also find that for itself, in what its loader has written.
+  if (report.error().starts_with(kWrongWeights)) {
+    status_.set_wrong_weights(
+        Printable(report.error().substr(sizeof(kWrongWeights) - 1)));
+  }
   status_.set_held(report.version());
   status_.set_held_step(report.step());
   status_.set_tensors(report.read_back() + report.received_size());
@@ -225,6 +313,7 @@ absl::Status SubscribeSession::TakeReport(const v1::LoadReport& report) {
 }
 
 absl::Status SubscribeSession::EndLoad(const absl::Status& outcome) {
+  if (status_.left()) return absl::OkStatus();
   const bool offered = status_.loading() != 0;
   // Waiting in vain for a newer version is no fault of the subscriber's.
   if (offered || !absl::IsDeadlineExceeded(outcome)) {
@@ -237,6 +326,7 @@ absl::Status SubscribeSession::EndLoad(const absl::Status& outcome) {
   }
   delivery_.End(outcome.ok());
   status_.clear_loading();
+  status_.clear_waiting();
   // Without the coordinator the client must open anew, but a load that was
   // verified still counts.
   absl::Status reported = SendStatus();

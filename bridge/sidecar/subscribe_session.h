@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bridge/sidecar/delivery.h"
+#include "bridge/sidecar/inbox.h"
 #include "unstick/v1/weights.pb.h"
 
 namespace unstick {
@@ -19,19 +20,17 @@ class SubscribeSession {
  public:
   using Send = std::function<absl::Status(const v1::SubscribeResponse&)>;
 
-  SubscribeSession(const Sidecar& sidecar, Send send, Cancelled cancelled)
-      : sidecar_(sidecar),
-        send_(std::move(send)),
-        cancelled_(std::move(cancelled)),
-        delivery_(sidecar, cancelled_) {}
+  SubscribeSession(const Sidecar& sidecar, Inbox& inbox, Send send,
+                   Cancelled cancelled);
 
-  // An error ends the stream, and the loss of the coordinator is one.
-  absl::Status Handle(const v1::SubscribeRequest& request);
+  // Until the stream ends. The loss of the coordinator is an error.
+  absl::Status Run();
 
  private:
   // What the subscriber must send next.
   enum class Due : uint8_t { kOpen, kLoad, kBatchTaken, kAcknowledge };
 
+  absl::Status Handle(const v1::SubscribeRequest& request);
   absl::Status Open(const v1::Open& open);
   absl::Status Load(const v1::Load& load);
   absl::Status TakeLease(const v1::Load& load);
@@ -41,13 +40,20 @@ class SubscribeSession {
   absl::Status Acknowledge(const v1::Acknowledge& acknowledge);
   absl::Status TakeReport(const v1::LoadReport& report);
   absl::Status EndLoad(const absl::Status& outcome);
+  void NoteStages(double verify_seconds, Clock::time_point acknowledged);
+
+  void Hear(bool leaving);
+  // For work that takes long. Passes heartbeats on, and fails on a goodbye.
+  absl::Status Listen();
 
   absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request);
   absl::Status SendStatus();
 
   const Sidecar& sidecar_;
+  Inbox& inbox_;
   const Send send_;
   const Cancelled cancelled_;
+  const Cancelled listening_;  // The same, but it listens meanwhile.
 
   Due due_ = Due::kOpen;
   std::unique_ptr<FollowDialogue> coordinator_;
@@ -57,6 +63,8 @@ class SubscribeSession {
   bool part_ = false;
   // The version of the last part, or 0 if that failed.
   std::optional<uint64_t> version_of_parts_;
+  v1::Stages stages_;        // So far, of the load or of its earlier parts.
+  uint64_t last_whole_ = 0;  // The last version that it held in full.
 
   bool whole_model_ = false;
   std::shared_ptr<const Layout> layout_;
@@ -67,6 +75,9 @@ class SubscribeSession {
   Delivery delivery_;
   Clock::time_point offered_;
 };
+
+absl::Status ServeSubscriber(const Sidecar& sidecar, Inbox::Read read,
+                             SubscribeSession::Send send, Cancelled cancelled);
 
 }  // namespace unstick
 

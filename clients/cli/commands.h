@@ -37,6 +37,19 @@ struct Arguments {
   std::string gpu;
 
   v1::EngineSpec engine;
+
+  uint64_t from = 0;
+  uint64_t to = 0;
+  bool layers = false;
+  bool tensors = false;
+  uint64_t worst = 0;
+  bool csv = false;
+  bool mismatch = false;
+
+  double lr = 0;
+  std::string later_checkpoint;
+  uint64_t before_step = 0;
+  uint64_t after_step = 1;
 };
 
 absl::Status Push(const Arguments& arguments);
@@ -46,6 +59,16 @@ absl::Status Round(const Arguments& arguments);
 absl::Status Status(const Arguments& arguments);
 absl::Status Versions(const Arguments& arguments);
 absl::Status Watch(const Arguments& arguments);
+
+absl::Status Stats(const Arguments& arguments);
+
+// Unlike 1 and 2, it means that the command itself worked.
+inline constexpr int kAlarmExitCode = 3;
+
+// Returns the exit code. Given checkpoints, it is one of the two below.
+absl::StatusOr<int> Doctor(const Arguments& arguments);
+absl::Status ForecastCheckpoint(const Arguments& arguments);
+absl::Status CompareCheckpoints(const Arguments& arguments);
 
 absl::Status AddEngine(const Arguments& arguments);
 absl::Status ListEngines(const Arguments& arguments);

@@ -17,6 +17,12 @@ ConnectOptions ConnectOptionsOf(const Arguments& arguments) {
   return options;
 }
 
+v1::Detail DetailOf(const Arguments& arguments) {
+  if (arguments.layers) return v1::DETAIL_LAYERS;
+  return arguments.tensors || arguments.worst > 0 ? v1::DETAIL_TENSORS
+                                                  : v1::DETAIL_UNSPECIFIED;
+}
+
 absl::Status Print(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() ||
       std::fflush(stdout) != 0) {

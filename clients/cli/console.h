@@ -13,6 +13,7 @@
 namespace unstick::cli {
 
 ConnectOptions ConnectOptionsOf(const Arguments& arguments);
+v1::Detail DetailOf(const Arguments& arguments);
 
 // Writes and flushes standard output.
 absl::Status Print(std::string_view text);

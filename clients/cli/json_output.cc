@@ -2,25 +2,16 @@
 
 #include <google/protobuf/util/time_util.h>
 
-#include <nlohmann/json.hpp>
-
+#include "clients/cli/json.h"
 #include "proto/convert.h"
 #include "proto/engine_words.h"
 
 namespace unstick::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using google::protobuf::util::TimeUtil;
 
-std::string Line(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
-}
-
-template <typename T>
-Json OrNull(bool present, const T& value) {
-  return present ? Json(value) : Json();
-}
+Json TextOrNull(const std::string& text) { return OrNull(!text.empty(), text); }
 
 Json WeightsOf(const v1::Version& version) {
   const v1::Counts& counts = version.counts();
@@ -58,24 +49,44 @@ Json ToJson(const v1::LaunchStatus& launch) {
           {"waiting_for", launch.waiting_for()}};
 }
 
+Json ToJson(const v1::Lag& lag) {
+  return {{"wanted", lag.wanted()},
+          {"versions", lag.versions()},
+          {"steps", lag.steps()},
+          {"seconds", lag.seconds()}};
+}
+
+Json LoadStagesOf(const v1::Stages& stages) {
+  return {{"transfer", stages.transfer()},
+          {"load", stages.load()},
+          {"verify", OrNull(stages.has_verify(), stages.verify())}};
+}
+
 Json ToJson(const v1::SubscriberStatus& status) {
-  return {{"name", status.name()},
-          {"rank", status.rank()},
-          {"world_size", status.world_size()},
-          {"connected", status.connected()},
-          {"sidecar", status.sidecar()},
-          {"transport", TransportName(status.transport())},
-          {"loading", OrNull(status.loading() > 0, status.loading())},
-          {"held", OrNull(status.held() > 0, status.held())},
-          {"held_step", OrNull(status.held() > 0, status.held_step())},
-          {"verification", VerificationName(status.verification())},
-          {"tensors", status.tensors()},
-          {"bytes", status.bytes()},
-          {"bytes_delivered", status.bytes_delivered()},
-          {"bytes_fetched", status.bytes_fetched()},
-          {"load_seconds", OrNull(status.held() > 0, status.load_seconds())},
-          {"error", OrNull(!status.error().empty(), status.error())},
-          {"last_seen", TimeUtil::ToString(status.last_seen())}};
+  return {
+      {"name", status.name()},
+      {"rank", status.rank()},
+      {"world_size", status.world_size()},
+      {"connected", status.connected()},
+      {"sidecar", status.sidecar()},
+      {"transport", TransportName(status.transport())},
+      {"loading", OrNull(status.loading() > 0, status.loading())},
+      {"held", OrNull(status.held() > 0, status.held())},
+      {"held_step", OrNull(status.held() > 0, status.held_step())},
+      {"verification", VerificationName(status.verification())},
+      {"tensors", status.tensors()},
+      {"bytes", status.bytes()},
+      {"bytes_delivered", status.bytes_delivered()},
+      {"bytes_fetched", status.bytes_fetched()},
+      {"load_seconds", OrNull(status.held() > 0, status.load_seconds())},
+      {"error", OrNull(!status.error().empty(), status.error())},
+      {"last_seen", TimeUtil::ToString(status.last_seen())},
+      {"heartbeats", status.heartbeats()},
+      {"left", status.left()},
+      {"waiting", status.waiting()},
+      {"lag", OrNull(status.has_lag(), ToJson(status.lag()))},
+      {"stages", OrNull(status.has_stages(), LoadStagesOf(status.stages()))},
+      {"wrong_weights", TextOrNull(status.wrong_weights())}};
 }
 
 Json ToJson(const v1::Sidecar& sidecar) {
@@ -104,30 +115,31 @@ Json ToJson(const v1::MemberStatus& member) {
           {"bytes_received", member.bytes_received()}};
 }
 
-Json TextOrNull(const std::string& text) { return OrNull(!text.empty(), text); }
-
 Json ToJson(const v1::EngineStatus& engine) {
   const v1::EngineSpec& spec = engine.spec();
-  return {
-      {"name", spec.name()},
-      {"url", spec.url()},
-      {"run", spec.run()},
-      {"kind", TextOrNull(engine.kind())},
-      {"release", TextOrNull(engine.release())},
-      {"route", RouteName(engine.route())},
-      {"ranks", OrNull(engine.ranks() > 0, engine.ranks())},
-      {"in_flight", InFlightName(spec.in_flight())},
-      {"in_turn", TextOrNull(spec.in_turn())},
-      {"state", StateName(engine.state())},
-      {"serving", OrNull(engine.serving() > 0, engine.serving())},
-      {"verification", VerificationName(engine.verification())},
-      {"tensors_read_back", engine.tensors_read_back()},
-      {"tensors_received", engine.tensors_received()},
-      {"received", engine.received()},
-      {"error", TextOrNull(engine.error())},
-      {"last_fault", TextOrNull(engine.last_fault())},
-      {"loads", engine.loads()},
-      {"pause_seconds", OrNull(engine.loads() > 0, engine.pause_seconds())}};
+  return {{"name", spec.name()},
+          {"url", spec.url()},
+          {"run", spec.run()},
+          {"kind", TextOrNull(engine.kind())},
+          {"release", TextOrNull(engine.release())},
+          {"route", RouteName(engine.route())},
+          {"ranks", OrNull(engine.ranks() > 0, engine.ranks())},
+          {"in_flight", InFlightName(spec.in_flight())},
+          {"in_turn", TextOrNull(spec.in_turn())},
+          {"state", StateName(engine.state())},
+          {"serving", OrNull(engine.serving() > 0, engine.serving())},
+          {"verification", VerificationName(engine.verification())},
+          {"tensors_read_back", engine.tensors_read_back()},
+          {"tensors_received", engine.tensors_received()},
+          {"received", engine.received()},
+          {"error", TextOrNull(engine.error())},
+          {"last_fault", TextOrNull(engine.last_fault())},
+          {"loads", engine.loads()},
+          {"pause_seconds", OrNull(engine.loads() > 0, engine.pause_seconds())},
+          {"last_seen", OrNull(engine.has_last_seen(),
+                               TimeUtil::ToString(engine.last_seen()))},
+          {"lag", OrNull(engine.has_lag(), ToJson(engine.lag()))},
+          {"wrong_weights", TextOrNull(engine.wrong_weights())}};
 }
 
 template <typename Messages>
@@ -173,6 +185,7 @@ std::string StatusJson(const v1::GetStatusResponse& status) {
          {"launches", ListOf(run.launches())},
          {"subscribers", ListOf(run.subscribers())},
          {"engines", ListOf(run.engines())},
+         {"disagreement", TextOrNull(run.disagreement())},
          {"last_refusal",
           OrNull(!run.last_refusal().empty(), run.last_refusal())}});
   }

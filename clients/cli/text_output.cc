@@ -2,43 +2,19 @@
 
 #include <google/protobuf/util/time_util.h>
 
-#include <algorithm>
 #include <vector>
 
 #include "base/text.h"
+#include "clients/cli/table.h"
 #include "proto/convert.h"
 #include "proto/engine_words.h"
+#include "proto/sync_words.h"
 
 namespace unstick::cli {
 namespace {
 
-using Row = std::vector<std::string>;
-
 constexpr char kVersionColumns[] =
     "{:>7}  {:>8}  {:>5}  {:<20}  {:>8}  {:>8}  {:<7}  {}\n";
-
-size_t Width(const std::string& text) {
-  return std::count_if(text.begin(), text.end(),
-                       [](char c) { return (c & 0xC0) != 0x80; });
-}
-
-std::string Table(const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      widths[i] = std::max(widths[i], Width(row[i]));
-    }
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      text += "  " + row[i];
-      if (i + 1 < row.size()) text.append(widths[i] - Width(row[i]), ' ');
-    }
-    text += '\n';
-  }
-  return text;
-}
 
 std::string Share(bool known, uint64_t part, uint64_t whole) {
   if (!known || whole == 0) return "-";
@@ -61,17 +37,47 @@ std::string LaunchLine(const v1::LaunchStatus& launch) {
   return line + "\n";
 }
 
-std::string StateOf(const v1::SubscriberStatus& subscriber, uint64_t current) {
-  if (subscriber.loading() > 0) {
-    return fmt::format("loading {}", subscriber.loading());
+// "3 versions behind (6 steps, 45 s)"
+std::string Behind(const v1::Lag& lag) {
+  return fmt::format("{} behind ({}, {})", Counted(lag.versions(), "version"),
+                     Counted(lag.steps(), "step"),
+                     FormatSeconds(lag.seconds()));
+}
+
+// Empty while heartbeats come as they should.
+template <typename Status>
+std::string Silence(const Status& status) {
+  constexpr double kWorthSaying = 10;
+  const double seconds = SecondsBetween(status.last_seen(), TimestampNow());
+  if (!status.has_last_seen() || seconds < kWorthSaying) return "";
+  return ", last heard from " + FormatSeconds(seconds) + " ago";
+}
+
+std::string ProgressOf(const v1::SubscriberStatus& one, uint64_t current) {
+  if (one.loading() > 0) return fmt::format("loading {}", one.loading());
+  if (!one.error().empty()) return "failed: " + Printable(one.error());
+  if (one.held() == 0) return "nothing loaded";
+  if (one.held() >= current) return "up to date";
+  return one.has_lag() ? Behind(one.lag())
+                       : Counted(current - one.held(), "version") + " behind";
+}
+
+std::string StateOf(const v1::SubscriberStatus& one, uint64_t current) {
+  std::string state = ProgressOf(one, current);
+  if (one.left()) return "closed, " + state;
+  if (!one.connected()) state = "disconnected, " + state;
+  if (one.waiting()) state += ", waiting for a version";
+  return one.heartbeats() ? state + Silence(one) : state;
+}
+
+std::string StateOf(const v1::EngineStatus& engine) {
+  std::string state = StateName(engine.state());
+  if (engine.lag().versions() > 0 &&
+      engine.state() != v1::ENGINE_STATE_ASLEEP) {
+    state += ", " + Behind(engine.lag());
   }
-  std::string state = subscriber.connected() ? "" : "disconnected, ";
-  if (!subscriber.error().empty()) {
-    return state + "failed: " + Printable(subscriber.error());
-  }
-  if (subscriber.held() == 0) return state + "nothing loaded";
-  if (subscriber.held() >= current) return state + "up to date";
-  return state + Counted(current - subscriber.held(), "version") + " behind";
+  return engine.state() == v1::ENGINE_STATE_UPDATING ? state
+                                                     : state + Silence(engine);
 }
 
 std::string MemberTable(const v1::GetStatusResponse& status) {
@@ -174,7 +180,7 @@ std::string EngineTable(const std::vector<v1::EngineStatus>& engines) {
         {name, Printable(engine.spec().run()), DescribeServer(engine),
          RouteName(engine.route()),
          engine.serving() > 0 ? std::to_string(engine.serving()) : "-",
-         VerificationName(engine.verification()), StateName(engine.state())});
+         VerificationName(engine.verification()), StateOf(engine)});
     if (!engine.received().empty()) {
       notes +=
           fmt::format("  {}: {} read back, and {} not, such as {}\n", name,

@@ -10,6 +10,7 @@
 #include "clients/cpp/grpc_session.h"
 #include "model/names.h"
 #include "unstick/v1/control.grpc.pb.h"
+#include "unstick/v1/stats.grpc.pb.h"
 #include "unstick/v1/weights.grpc.pb.h"
 
 namespace unstick {
@@ -28,11 +29,14 @@ void PrintWarning(const std::string& message) {
 }
 
 struct Connection::State {
-  template <typename Method, typename Request, typename Response>
-  absl::Status Call(Method method, const Request& request, Response& response) {
+  template <typename Stub, typename Request, typename Response>
+  absl::Status Call(grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                 const Request&, Response*),
+                    const Request& request, Response& response) {
     grpc::ClientContext context;
     context.set_deadline(GrpcDeadline(options.timeout + kGraceSeconds));
-    return FromGrpc((*control.*method)(&context, request, &response), peer());
+    return FromGrpc((Stub(channel).*method)(&context, request, &response),
+                    peer());
   }
 
   absl::StatusOr<Descriptor> Redeem(const std::string& ticket) const {
@@ -59,11 +63,13 @@ struct Connection::State {
   std::string name;
   std::string buffer_socket;
   v1::Sidecar sidecar;
+  std::shared_ptr<grpc::Channel> channel;
   std::unique_ptr<v1::ControlService::Stub> control;
   std::unique_ptr<v1::WeightService::Stub> weights;
 };
 
 using Control = v1::ControlService::Stub;
+using Stats = v1::StatsService::Stub;
 
 Connection::Connection() : state_(std::make_unique<State>()) {}
 Connection::~Connection() = default;
@@ -77,9 +83,9 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(
   State& state = *connection->state_;
   state.options = options;
   state.name = address.ToString();
-  const std::shared_ptr<grpc::Channel> channel = MakeChannel(address);
-  state.control = v1::ControlService::NewStub(channel);
-  state.weights = v1::WeightService::NewStub(channel);
+  state.channel = MakeChannel(address);
+  state.control = v1::ControlService::NewStub(state.channel);
+  state.weights = v1::WeightService::NewStub(state.channel);
 
   grpc::ClientContext context;
   context.set_wait_for_ready(true);  // A sidecar may be starting just now.
@@ -178,6 +184,32 @@ absl::StatusOr<std::vector<v1::EngineStatus>> Connection::AwaitEngines(
   v1::AwaitEnginesResponse response;
   RETURN_IF_ERROR(state_->Call(&Control::AwaitEngines, request, response));
   return std::vector(response.engines().begin(), response.engines().end());
+}
+
+absl::StatusOr<v1::GetStatsResponse> Connection::GetStats(
+    const v1::GetStatsRequest& request) {
+  RETURN_IF_ERROR(RunName(request.run()).status());
+  v1::GetStatsResponse response;
+  RETURN_IF_ERROR(state_->Call(&Stats::GetStats, request, response));
+  return response;
+}
+
+absl::StatusOr<v1::GetAlarmsResponse> Connection::GetAlarms(
+    const std::string& run) {
+  RETURN_IF_ERROR(RunName(run).status());
+  v1::GetAlarmsRequest request;
+  request.set_run(run);
+  v1::GetAlarmsResponse response;
+  RETURN_IF_ERROR(state_->Call(&Stats::GetAlarms, request, response));
+  return response;
+}
+
+absl::StatusOr<v1::ReportMismatchResponse> Connection::ReportMismatch(
+    const v1::ReportMismatchRequest& request) {
+  RETURN_IF_ERROR(RunName(request.run()).status());
+  v1::ReportMismatchResponse response;
+  RETURN_IF_ERROR(state_->Call(&Stats::ReportMismatch, request, response));
+  return response;
 }
 
 const v1::Sidecar& Connection::sidecar() const { return state_->sidecar; }

@@ -13,6 +13,7 @@
 #include "base/status.h"
 #include "clients/cpp/mapped_buffer.h"
 #include "unstick/v1/control.pb.h"
+#include "unstick/v1/stats.pb.h"
 #include "unstick/v1/weights.pb.h"
 
 namespace unstick {
@@ -37,6 +38,9 @@ class Session {
   virtual ~Session() = default;
   virtual absl::Status Send(const Request& request, double timeout) = 0;
   virtual absl::StatusOr<Response> Receive(double timeout) = 0;
+  // For any thread, after the first Send. It never waits, and drops the request
+  // if another is on its way or the stream has ended.
+  virtual void Post(const Request& request) = 0;
 };
 using PublishStream = Session<v1::PublishRequest, v1::PublishResponse>;
 using SubscribeStream = Session<v1::SubscribeRequest, v1::SubscribeResponse>;
@@ -81,6 +85,13 @@ class Connection {
   absl::StatusOr<v1::EngineStatus> RemoveEngine(const std::string& name);
   absl::StatusOr<std::vector<v1::EngineStatus>> AwaitEngines(
       const std::string& run, uint64_t version = 0);
+
+  // As the calls of StatsService. For GetAlarms an empty run means all runs.
+  absl::StatusOr<v1::GetStatsResponse> GetStats(
+      const v1::GetStatsRequest& request);
+  absl::StatusOr<v1::GetAlarmsResponse> GetAlarms(const std::string& run = "");
+  absl::StatusOr<v1::ReportMismatchResponse> ReportMismatch(
+      const v1::ReportMismatchRequest& request);
 
   // For Publisher and Subscriber. Streams must not outlive the connection.
   absl::StatusOr<v1::Transport> ChooseTransport();

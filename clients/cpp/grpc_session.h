@@ -8,6 +8,7 @@
 #include <grpcpp/support/async_stream.h>
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 
@@ -27,11 +28,12 @@ class GrpcSession final : public Session<Request, Response> {
   ~GrpcSession() override {
     // Waits for the sidecar to end the stream, so that whatever this process
     // does next finds the rank gone.
-    if (started_ && !ended_) {
+    if (std::unique_lock lock(mutex_); started_ && MayWrite(lock, 1).ok()) {
       call_->WritesDone(this);
-      Complete(1).IgnoreError();
-      if (!ended_) End(1).IgnoreError();
+      Complete(lock, 1).IgnoreError();
+      if (!ended_) End(lock, 1).IgnoreError();
     }
+    if (posting_) context_.TryCancel();
     queue_.Shutdown();
     void* tag = nullptr;
     for (bool ok = false; queue_.Next(&tag, &ok);) {
@@ -39,49 +41,93 @@ class GrpcSession final : public Session<Request, Response> {
   }
 
   absl::Status Send(const Request& request, double timeout) override {
+    std::unique_lock lock(mutex_);
     if (!std::exchange(started_, true)) {
       call_->StartCall(this);
-      RETURN_IF_ERROR(Complete(timeout));
+      RETURN_IF_ERROR(Complete(lock, timeout));
     }
+    RETURN_IF_ERROR(MayWrite(lock, timeout));
     call_->Write(request, this);
-    return Complete(timeout);
+    return Complete(lock, timeout);
   }
 
   absl::StatusOr<Response> Receive(double timeout) override {
+    std::unique_lock lock(mutex_);
     Response response;
     call_->Read(&response, this);
-    RETURN_IF_ERROR(Complete(timeout));
+    reading_ = true;
+    const absl::Status status = Complete(lock, timeout);
+    reading_ = false;
+    RETURN_IF_ERROR(status);
     return response;
   }
 
- private:
-  // Waits for the one operation in flight. False if it had to be cancelled.
-  bool Await(double timeout, bool& ok) {
-    void* tag = nullptr;
-    if (queue_.AsyncNext(&tag, &ok, GrpcDeadline(timeout)) ==
-        grpc::CompletionQueue::GOT_EVENT) {
-      return true;
+  void Post(const Request& request) override {
+    const std::lock_guard lock(mutex_);
+    if (!started_ || ended_ || broken_ || (awaiting_ && !reading_)) return;
+    // While the owner waits, it is the one that takes events from the queue.
+    if (posting_ && !awaiting_) {
+      void* tag = nullptr;
+      bool ok = false;
+      if (queue_.AsyncNext(&tag, &ok, GrpcDeadline(0)) == kEvent) Posted(ok);
     }
-    ended_ = true;
-    context_.TryCancel();
-    queue_.Next(&tag, &ok);
-    return false;
+    if (posting_ || broken_) return;
+    posting_ = true;
+    call_->Write(request, &posting_);
   }
 
-  absl::Status Complete(double timeout) {
-    bool ok = false;
-    if (!Await(timeout, ok)) {
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  static constexpr auto kEvent = grpc::CompletionQueue::GOT_EVENT;
+
+  void Posted(bool ok) {
+    posting_ = false;
+    broken_ = !ok;
+  }
+
+  // Waits for the operation with that tag. False if it had to be cancelled.
+  bool Await(Lock& lock, const void* wanted, double timeout, bool& ok) {
+    const auto deadline = GrpcDeadline(timeout);
+    bool in_time = true;
+    awaiting_ = true;
+    for (void* tag = nullptr; tag != wanted;) {
+      lock.unlock();
+      in_time = in_time && queue_.AsyncNext(&tag, &ok, deadline) == kEvent;
+      if (!in_time) {
+        context_.TryCancel();
+        queue_.Next(&tag, &ok);
+      }
+      lock.lock();
+      ended_ |= !in_time;
+      if (tag == &posting_) Posted(ok);
+    }
+    awaiting_ = false;
+    return in_time;
+  }
+
+  // gRPC takes one write at a time, and none after one has failed.
+  absl::Status MayWrite(Lock& lock, double timeout) {
+    if (ended_) return FromGrpc(grpc::Status::CANCELLED, peer_);
+    if (bool ok = false; posting_ && !Await(lock, &posting_, timeout, ok)) {
       return TimedOut("waited {} s for {}", timeout, peer_);
     }
-    return ok ? absl::OkStatus() : End(timeout);
+    return broken_ ? End(lock, timeout) : absl::OkStatus();
   }
 
-  absl::Status End(double timeout) {
+  absl::Status Complete(Lock& lock, double timeout) {
+    bool ok = false;
+    if (!Await(lock, this, timeout, ok)) {
+      return TimedOut("waited {} s for {}", timeout, peer_);
+    }
+    return ok ? absl::OkStatus() : End(lock, timeout);
+  }
+
+  absl::Status End(Lock& lock, double timeout) {
     ended_ = true;
     grpc::Status status;
     call_->Finish(&status, this);
     bool ok = false;
-    Await(timeout, ok);
+    Await(lock, this, timeout, ok);
     return FromGrpc(status.ok() ? grpc::Status::CANCELLED : status, peer_);
   }
 
@@ -89,8 +135,14 @@ class GrpcSession final : public Session<Request, Response> {
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<Request, Response>> call_;
+
+  std::mutex mutex_;
   bool started_ = false;
   bool ended_ = false;
+  bool awaiting_ = false;  // The owner waits on the queue.
+  bool reading_ = false;   // What it waits for is no write.
+  bool posting_ = false;   // A posted write is in flight. Also that one's tag.
+  bool broken_ = false;    // A posted write has failed.
 };
 
 }  // namespace unstick

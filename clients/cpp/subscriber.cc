@@ -1,5 +1,6 @@
 #include "clients/cpp/subscriber.h"
 
+#include <tuple>
 #include <utility>
 
 #include "base/wait.h"
@@ -33,6 +34,11 @@ absl::StatusOr<std::unique_ptr<Subscriber>> Subscriber::Connect(
   return subscriber;
 }
 
+Subscriber::~Subscriber() {
+  // After a fork the session is the parent's, and its thread is not here.
+  if (getpid() != owner_) std::ignore = link_.release();
+}
+
 absl::Status Subscriber::Open() {
   link_ = std::make_unique<Link>();
   ASSIGN_OR_RETURN(link_->connection,
@@ -48,8 +54,9 @@ absl::Status Subscriber::Open() {
   open.set_transport(link_->transport);
   RETURN_IF_ERROR(link_->stream->Send(request, patience()));
   ASSIGN_OR_RETURN(const auto response, link_->stream->Receive(patience()));
-  return response.has_opened() ? absl::OkStatus()
-                               : FromProto(response.failure());
+  if (!response.has_opened()) return FromProto(response.failure());
+  link_->heartbeat = std::make_unique<Heartbeat>(*link_->stream);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Version> Subscriber::LoadInto(
@@ -185,12 +192,14 @@ absl::Status Subscriber::TakeBatch(v1::Batch& batch, Target target) {
 }
 
 absl::Status Subscriber::Acknowledge(Target target) {
+  const Clock::time_point start = Clock::now();
   ASSIGN_OR_RETURN(const std::vector<Digest> digests,
                    target.sink != nullptr ? target.sink->Digests()
                                           : DigestsOf(*target.tensors));
   v1::SubscribeRequest request;
   request.mutable_acknowledge()->set_verification(v1::VERIFICATION_READ_BACK);
   request.mutable_acknowledge()->set_digests(ToBytes(digests));
+  request.mutable_acknowledge()->set_verify_seconds(SecondsSince(start));
   return link_->stream->Send(request, patience());
 }
 

@@ -2,6 +2,8 @@
 #ifndef UNSTICK_CLIENTS_CPP_SUBSCRIBER_H_
 #define UNSTICK_CLIENTS_CPP_SUBSCRIBER_H_
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -12,6 +14,7 @@
 #include <vector>
 
 #include "clients/cpp/connection.h"
+#include "clients/cpp/heartbeat.h"
 #include "clients/cpp/tensor.h"
 #include "model/definition.h"
 
@@ -61,6 +64,8 @@ class Subscriber {
  public:
   static absl::StatusOr<std::unique_ptr<Subscriber>> Connect(
       SubscriberOptions options);
+  // Says goodbye. One that ends in any other way is missed by `unstick doctor`.
+  ~Subscriber();
 
   // Checks names, types and shapes, fills the tensors in place, and has their
   // digests verified. If it fails and held() is then 0, the tensors may hold a
@@ -80,6 +85,7 @@ class Subscriber {
   struct Link {
     std::unique_ptr<Connection> connection;
     std::unique_ptr<SubscribeStream> stream;
+    std::unique_ptr<Heartbeat> heartbeat;
     std::optional<Layout> registered;
     v1::Transport transport = v1::TRANSPORT_UNSPECIFIED;
     std::map<uint64_t, MappedBuffer> buffers;
@@ -109,6 +115,7 @@ class Subscriber {
   std::unique_ptr<Link> link_;
   std::string gpu_;  // Whose sidecar it looks for.
   uint64_t held_ = 0;
+  const pid_t owner_ = getpid();
 };
 
 }  // namespace unstick

@@ -57,6 +57,25 @@ INSTANTIATE_TEST_SUITE_P(
     , Client, ::testing::Values(v1::TRANSPORT_SHARED, v1::TRANSPORT_STREAM),
     [](const auto& test) { return v1::Transport_Name(test.param); });
 
+TEST_P(Client, AnFp16RunFillsOnlyFp16Tensors) {
+  const std::vector<float> masters = {1 + 0x1p-10F, -65519.996F, 0x1p-24F};
+  const MasterTensor master = {"w", Dtype::kFloat32, {3}, masters.data()};
+  const auto publisher = Publisher::Connect(
+      {.connect = Options(), .settings = {.mode = Mode::kFp16}});
+  ASSERT_OK(publisher);
+  ASSERT_OK((*publisher)->Publish({&master, 1}, 1));
+
+  const auto subscriber = Subscriber::Connect({.connect = Options()});
+  ASSERT_OK(subscriber);
+  std::vector<uint16_t> served(3);
+  TargetTensor target = {"w", Dtype::kBfloat16, {3}, served.data()};
+  EXPECT_THAT(MessageOf((*subscriber)->LoadInto({&target, 1}).status()),
+              ::testing::HasSubstr("served as float16 [3], not bfloat16 [3]"));
+  target.dtype = Dtype::kFloat16;
+  ASSERT_OK((*subscriber)->LoadInto({&target, 1}));
+  EXPECT_EQ(served, (std::vector<uint16_t>{0x3C01, 0xFBFF, 0x0001}));
+}
+
 TEST_P(Client, AnyShardsInAndAnySlicesOutGiveTheReferenceBits) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);

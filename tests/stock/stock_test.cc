@@ -254,6 +254,13 @@ TEST_F(Judging, AChangeInFloat32MayBeRoundedAway) {
   EXPECT_THAT(Load(2, {"2", "2", "x"}).value(), ElementsAre(0, 1));
 }
 
+TEST_F(Judging, ABf16EngineReadsBackNothingOfAnFp16Run) {
+  manifest_ = ManifestOf(Dtype::kFloat16);
+  EXPECT_TRUE(Load(1, {"x", "x", "x"}).value().empty());
+  EXPECT_THAT(MessageOf(Load(2, {"y", "y", "x"}).status()),
+              HasSubstr("The run serves float16"));
+}
+
 TEST_F(Judging, AFirstLoadThatChangesNothingMustLeaveAMatrixRight) {
   ASSERT_TRUE(Load(1, {"x", "x", "1"}).ok());
   first_ = readings_;

@@ -23,6 +23,13 @@ std::string Culprits(const std::string& name, const Worker& worker,
   return fmt::format("{} (in {})", absl::StrJoin(tensors, " or "), place);
 }
 
+// Engines default to bf16, which also hides small changes of fp16 weights.
+const char* DtypeHint(const Manifest& manifest) {
+  const bool fp16 = std::ranges::count(manifest.tensors(), Dtype::kFloat16,
+                                       &Tensor::served_dtype) > 0;
+  return fp16 ? ". The run serves float16: check the engine's --dtype" : "";
+}
+
 // Whether the tensor has changed, and none of the places that it may be in.
 bool IsStale(size_t position, const Evidence& evidence,
              const History& history) {
@@ -77,8 +84,8 @@ absl::StatusOr<std::set<size_t>> Judge(const Evidence& evidence,
     }
   }
   if (!wrong.empty()) {
-    return WrongBits("its checksums show wrong bits for {}",
-                     JoinSome(wrong, "; "));
+    return WrongBits("its checksums show wrong bits for {}{}",
+                     JoinSome(wrong, "; "), DtypeHint(manifest));
   }
 
   std::set<size_t> read_back;
@@ -93,8 +100,8 @@ absl::StatusOr<std::set<size_t>> Judge(const Evidence& evidence,
     }
   }
   if (!wrong.empty()) {
-    return WrongBits("its checksums stayed as they were, although {} changed",
-                     JoinSome(wrong));
+    return WrongBits("its checksums stayed as they were, although {} changed{}",
+                     JoinSome(wrong), DtypeHint(manifest));
   }
 
   // With no earlier load to go by, one that changes nothing is credible only if

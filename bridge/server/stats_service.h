@@ -1,0 +1,19 @@
+// unstick.v1.StatsService, which every process offers.
+#ifndef UNSTICK_BRIDGE_SERVER_STATS_SERVICE_H_
+#define UNSTICK_BRIDGE_SERVER_STATS_SERVICE_H_
+
+#include <memory>
+
+namespace grpc {
+class Service;
+}
+
+namespace unstick {
+
+class StatsApi;
+
+std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api);
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_SERVER_STATS_SERVICE_H_

@@ -1,0 +1,34 @@
+#include "bridge/stats/backlog.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace unstick {
+
+uint64_t Backlog::Post(std::function<void()> task) {
+  const std::lock_guard lock(mutex_);
+  tasks_.push_back(std::move(task));
+  changed_.notify_all();
+  return ++posted_;
+}
+
+void Backlog::Await(uint64_t task) {
+  std::unique_lock lock(mutex_);
+  task = std::min(task, posted_);
+  changed_.wait(lock, [&] { return done_ >= task; });
+}
+
+void Backlog::Work(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (changed_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
+    std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    std::exchange(task, nullptr)();
+    lock.lock();
+    ++done_;
+    changed_.notify_all();
+  }
+}
+
+}  // namespace unstick

@@ -1,0 +1,84 @@
+#include "bridge/stats/history.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace unstick {
+namespace {
+
+// The members, in their stored order.
+template <typename Sums, typename Visit>
+void ForEachMove(Sums& sums, const Visit& visit) {
+  const auto four = [&](auto& moves) {
+    for (auto* count :
+         {&moves.seen, &moves.moved, &moves.stuck, &moves.stuck_nearest}) {
+      visit(*count);
+    }
+  };
+  four(sums.last);
+  for (auto& moves : sums.since_base) four(moves);
+}
+
+template <typename Sums>
+auto RealsOf(Sums& sums) {
+  return std::array{
+      &sums.update,   &sums.delivered,        &sums.delivered_nearest,
+      &sums.variance, &sums.variance_nearest, &sums.error[0],
+      &sums.error[1], &sums.error[2]};
+}
+
+}  // namespace
+
+v1::TensorsRecord ToRecord(std::span<const NamedSums> tensors) {
+  v1::TensorsRecord record;
+  for (const auto& [name, sums] : tensors) {
+    v1::TensorsRecord::Sums& stored = *record.add_tensors();
+    stored.set_name(name);
+    stored.set_weights(sums.weights);
+    stored.set_every(sums.every);
+    stored.set_on_grid(sums.on_grid);
+    stored.set_saturated(sums.saturated);
+    if (sums.changed) stored.set_changed(*sums.changed);
+    stored.mutable_moves()->Reserve(4 * (kBinades + 1));
+    ForEachMove(sums, [&](uint32_t count) { stored.add_moves(count); });
+    stored.mutable_update_size()->Assign(sums.update_size.begin(),
+                                         sums.update_size.end());
+    for (const double* sum : RealsOf(sums)) stored.add_sums(*sum);
+  }
+  return record;
+}
+
+absl::StatusOr<std::vector<NamedSums>> FromRecord(
+    const v1::TensorsRecord& record) {
+  std::vector<NamedSums> tensors;
+  tensors.reserve(record.tensors_size());
+  for (const v1::TensorsRecord::Sums& stored : record.tensors()) {
+    TensorSums& sums = tensors.emplace_back(NamedSums{stored.name(), {}}).sums;
+    const auto reals = RealsOf(sums);
+    if (stored.moves_size() != 4 * (kBinades + 1) ||
+        stored.update_size_size() != kUpdateSizes ||
+        stored.sums_size() != std::ssize(reals)) {
+      return WrongBits("the statistics of a tensor are damaged");
+    }
+    sums.weights = stored.weights();
+    sums.every = stored.every();
+    sums.on_grid = stored.on_grid();
+    sums.saturated = stored.saturated();
+    if (stored.has_changed()) sums.changed = stored.changed();
+    int next = 0;
+    ForEachMove(sums, [&](uint32_t& count) { count = stored.moves(next++); });
+    std::ranges::copy(stored.update_size(), sums.update_size.begin());
+    next = 0;
+    for (double* sum : reals) *sum = stored.sums(next++);
+  }
+  return tensors;
+}
+
+bool KeepsDetail(uint64_t version, uint64_t current, size_t tensors) {
+  const uint64_t recent =
+      std::clamp<uint64_t>((1 << 16) / std::max<size_t>(tensors, 1), 2, 32);
+  const uint64_t space = std::bit_ceil((current - version) / recent + 1);
+  return version % space == 0;
+}
+
+}  // namespace unstick

@@ -1,0 +1,136 @@
+#include "bridge/stats/local_api.h"
+
+#include <google/protobuf/util/time_util.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/text.h"
+#include "bridge/stats/sync_alarms.h"
+
+namespace unstick {
+namespace {
+
+constexpr uint64_t kPageVersions = 1000;
+constexpr size_t kPageBytes = 2 << 20;  // Within what gRPC takes by default.
+
+struct Range {
+  uint64_t first;
+  uint64_t last;
+  uint64_t space = 1;
+};
+
+absl::StatusOr<Range> RangeOf(const v1::GetStatsRequest& request,
+                              const v1::Version& current) {
+  if (request.first() > 0 && request.newest() > 0) {
+    return Invalid("give either a first version or a count, not both");
+  }
+  if (request.last() > 0 && request.first() > request.last()) {
+    return Invalid("the range from version {} to {} is empty", request.first(),
+                   request.last());
+  }
+  if (request.first() > current.number()) {
+    return NotFound("run {} has no version {}: it is at version {}",
+                    Quoted(current.run()), request.first(), current.number());
+  }
+  Range range = {std::max<uint64_t>(request.first(), 1), current.number()};
+  if (request.last() > 0) range.last = std::min(request.last(), range.last);
+  if (request.newest() > 0) {
+    range.first = range.last - std::min(request.newest(), range.last) + 1;
+  } else if (request.first() == 0 && request.last() == 0) {
+    range.first = range.last;
+  }
+  if (request.points() > 0) {
+    range.space = CeilDiv(range.last - range.first + 1,
+                          std::min<uint64_t>(request.points(), kPageVersions));
+    range.first += (range.last - range.first) % range.space;
+  }
+  return range;
+}
+
+class LocalStatsApi final : public StatsApi {
+ public:
+  LocalStatsApi(CoordinatorChannel& coordinator, Statistics& statistics)
+      : coordinator_(coordinator), statistics_(statistics) {}
+
+  absl::Status GetStats(const v1::GetStatsRequest& request,
+                        v1::GetStatsResponse& response) override {
+    if (!v1::Detail_IsValid(request.detail())) {
+      return Invalid("detail {} is not known", int{request.detail()});
+    }
+    ASSIGN_OR_RETURN(const v1::Version current, Find(request.run(), 0));
+    ASSIGN_OR_RETURN(const Range range, RangeOf(request, current));
+    response.set_last(range.last);
+    size_t bytes = 0;
+    for (uint64_t number = range.first; number <= range.last;
+         number += range.space) {
+      if (bytes >= kPageBytes || response.versions_size() == kPageVersions) {
+        response.set_next(number);
+        break;
+      }
+      ASSIGN_OR_RETURN(const v1::Version version, Find(request.run(), number));
+      v1::VersionStats& stats = *response.add_versions();
+      ASSIGN_OR_RETURN(stats, statistics_.Read(version, request));
+      bytes += stats.ByteSizeLong();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status GetAlarms(const v1::GetAlarmsRequest& request,
+                         v1::GetAlarmsResponse& response) override {
+    v1::GetStatusRequest question;
+    question.set_run(request.run());
+    v1::GetStatusResponse status;
+    RETURN_IF_ERROR(coordinator_.GetStatus(question, status));
+    const auto now = google::protobuf::util::TimeUtil::GetCurrentTime();
+    for (const v1::RunStatus& run : status.runs()) {
+      response.add_runs(run.name());
+      AddSyncAlarms(run, now, statistics_.settings().limits, response);
+      if (run.has_current()) {
+        RETURN_IF_ERROR(statistics_.AddAlarms(run.current(), response));
+      }
+    }
+    for (auto* list : {response.mutable_alarms(), response.mutable_notes()}) {
+      std::stable_sort(list->pointer_begin(), list->pointer_end(),
+                       [](const v1::Alarm* a, const v1::Alarm* b) {
+                         return std::tuple(a->run(), a->kind(), a->subject()) <
+                                std::tuple(b->run(), b->kind(), b->subject());
+                       });
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReportMismatch(const v1::ReportMismatchRequest& request,
+                              v1::ReportMismatchResponse& response) override {
+    ASSIGN_OR_RETURN(const v1::Version current, Find(request.run(), 0));
+    ASSIGN_OR_RETURN(response, statistics_.AddMismatch(current, request));
+    return absl::OkStatus();
+  }
+
+ private:
+  // 0 is the current one.
+  absl::StatusOr<v1::Version> Find(const std::string& run, uint64_t number) {
+    v1::ListVersionsRequest request;
+    request.set_run(run);
+    request.set_limit(1);
+    if (number > 0) request.set_after(number - 1);
+    v1::ListVersionsResponse response;
+    RETURN_IF_ERROR(coordinator_.ListVersions(request, response));
+    if (response.versions().empty()) {
+      return WrongBits("the ledger lacks version {}", number);
+    }
+    return response.versions(0);
+  }
+
+  CoordinatorChannel& coordinator_;
+  Statistics& statistics_;
+};
+
+}  // namespace
+
+std::unique_ptr<StatsApi> MakeLocalStatsApi(CoordinatorChannel& coordinator,
+                                            Statistics& statistics) {
+  return std::make_unique<LocalStatsApi>(coordinator, statistics);
+}
+
+}  // namespace unstick

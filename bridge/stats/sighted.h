@@ -1,0 +1,30 @@
+// What the passes saw of one committed version.
+#ifndef UNSTICK_BRIDGE_STATS_SIGHTED_H_
+#define UNSTICK_BRIDGE_STATS_SIGHTED_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/core/pass.h"
+#include "model/plan.h"
+#include "unstick/v1/model.pb.h"
+
+namespace unstick {
+
+struct Sighted {
+  struct Rank {
+    std::shared_ptr<const Layout> layout;
+    std::string sample;  // fp32 masters, shard by shard, without replicas.
+  };
+
+  v1::Version version;
+  bool afresh = false;
+  std::shared_ptr<const Plan> plan;
+  std::vector<Tally> tallies;  // For each tensor.
+  std::vector<Rank> ranks;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_STATS_SIGHTED_H_

@@ -1,0 +1,186 @@
+#include "bridge/stats/statistics.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "bridge/stats/backlog.h"
+#include "bridge/stats/mismatch_book.h"
+#include "bridge/stats/sticking_alarms.h"
+#include "bridge/stats/sticking_book.h"
+
+namespace unstick {
+namespace {
+
+void KeepLongest(const v1::Stages& more, v1::Stages& stages) {
+  const auto& reflection = *v1::Stages::GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(more, &fields);
+  for (const auto* field : fields) {
+    reflection.SetDouble(&stages, field,
+                         std::max(reflection.GetDouble(stages, field),
+                                  reflection.GetDouble(more, field)));
+  }
+}
+
+void DropHistograms(v1::VersionStats& stats) {
+  const auto drop = [](v1::Sticking& figures) {
+    figures.clear_update_size();
+    figures.clear_binades();
+  };
+  drop(*stats.mutable_model());
+  for (auto* parts : {stats.mutable_layers(), stats.mutable_tensors()}) {
+    for (v1::Part& part : *parts) drop(*part.mutable_sticking());
+  }
+  for (v1::Mismatch& mismatch : *stats.mutable_mismatch()) {
+    mismatch.clear_sequence_log_ratio();
+  }
+}
+
+class Books final : public Statistics {
+ public:
+  Books(std::unique_ptr<Records> records, const StatsSettings& settings)
+      : settings_(settings),
+        records_(std::move(records)),
+        sticking_(*records_, settings.sample_every),
+        mismatch_(*records_) {}
+
+  const StatsSettings& settings() const override { return settings_; }
+
+  void NoteCommit(Sighted sighted) override {
+    const std::string name = sighted.version.run();
+    uint64_t awaited = 0;
+    {
+      const std::lock_guard lock(mutex_);
+      Run& run = runs_[name];
+      const bool may_be_base =
+          std::exchange(run.definition, sighted.plan->definition) !=
+              sighted.plan->definition ||
+          sighted.afresh;
+      const uint64_t task =
+          backlog_.Post([this, name, sighted = std::move(sighted)]() mutable {
+            NoteOutcome(name, sticking_.Take(std::move(sighted)));
+          });
+      const uint64_t earlier = std::exchange(run.last_task, task);
+      awaited = may_be_base ? task : earlier;
+    }
+    backlog_.Await(awaited);
+  }
+
+  void NoteStages(const std::string& run, uint64_t version,
+                  const v1::Stages& stages) override {
+    const std::lock_guard lock(mutex_);
+    if (stages_.empty()) backlog_.Post([this] { StoreStages(); });
+    KeepLongest(stages, stages_[{run, version}]);
+  }
+
+  absl::StatusOr<v1::ReportMismatchResponse> AddMismatch(
+      const v1::Version& current,
+      const v1::ReportMismatchRequest& report) override {
+    return mismatch_.Add(current.run(), current.number(), report);
+  }
+
+  absl::StatusOr<v1::VersionStats> Read(
+      const v1::Version& version, const v1::GetStatsRequest& request) override {
+    backlog_.Await();
+    v1::VersionStats stats;
+    *stats.mutable_version() = version;
+    RETURN_IF_ERROR(sticking_.Read(request.detail(), request.worst(), stats));
+    v1::Stages& stages = *stats.mutable_stages();
+    RETURN_IF_ERROR(
+        records_
+            ->Read(version.run(), RecordKind::kStages, version.number(), stages)
+            .status());
+    stages.set_ingest(version.ingest_seconds());
+    stages.set_round(version.round_seconds());
+    ASSIGN_OR_RETURN(const std::vector<v1::Mismatch> mismatch,
+                     mismatch_.Read(version.run(), version.number()));
+    stats.mutable_mismatch()->Assign(mismatch.begin(), mismatch.end());
+    if (request.brief()) DropHistograms(stats);
+    return stats;
+  }
+
+  absl::Status AddAlarms(const v1::Version& current,
+                         v1::GetAlarmsResponse& response) override {
+    backlog_.Await();
+    const AlarmLimits& limits = settings_.limits;
+    ASSIGN_OR_RETURN(const std::vector<v1::TotalsRecord> latest,
+                     sticking_.Latest(current.run(), limits.versions + 1));
+    AddStickingAlarms(current, latest, limits, response);
+    AddFailure(current.run(), response);
+    return mismatch_.AddAlarms(current, limits, response);
+  }
+
+ private:
+  struct Run {
+    std::shared_ptr<const Definition> definition;
+    uint64_t last_task = 0;
+    absl::Status outcome;  // Of its last version.
+  };
+
+  void NoteOutcome(const std::string& run, const absl::Status& outcome) {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(runs_[run].outcome, outcome) != outcome &&
+        !outcome.ok()) {
+      spdlog::warn("run {}: no statistics: {}", Quoted(run),
+                   MessageOf(outcome));
+    }
+  }
+
+  void AddFailure(const std::string& run, v1::GetAlarmsResponse& response) {
+    const std::lock_guard lock(mutex_);
+    const absl::Status& outcome = runs_[run].outcome;
+    if (outcome.ok()) return;
+    v1::Alarm& alarm = *response.add_alarms();
+    alarm.set_kind(v1::ALARM_KIND_STATISTICS_FAILING);
+    alarm.set_run(run);
+    alarm.set_seen(fmt::format("The last version has no figures: {}.",
+                               Printable(MessageOf(outcome))));
+    alarm.set_cause(
+        "The file of statistics cannot be written, or is damaged. The weights "
+        "are not affected, but alarms on them may be missing or out of date.");
+    alarm.set_fix(
+        "Make room on the state directory's disk. If statistics.sqlite is "
+        "damaged, stop the coordinator and remove it.");
+  }
+
+  void StoreStages() {
+    std::unique_lock lock(mutex_);
+    const auto noted = std::exchange(stages_, {});
+    lock.unlock();
+    for (const auto& [key, more] : noted) {
+      const auto& [run, version] = key;
+      v1::Stages stages;
+      absl::Status status =
+          records_->Read(run, RecordKind::kStages, version, stages).status();
+      KeepLongest(more, stages);
+      status.Update(records_->Put(run, RecordKind::kStages, version,
+                                  stages.SerializeAsString()));
+      if (!status.ok()) NoteOutcome(run, status);
+    }
+  }
+
+  const StatsSettings settings_;
+  const std::unique_ptr<Records> records_;
+  StickingBook sticking_;
+  MismatchBook mismatch_;
+
+  std::mutex mutex_;
+  std::map<std::string, Run> runs_;
+  std::map<std::pair<std::string, uint64_t>, v1::Stages> stages_;  // Unstored.
+  Backlog backlog_;  // Last, since its tasks use the rest.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Statistics>> Statistics::Open(
+    const std::filesystem::path& directory, const std::string& ledger_id,
+    const StatsSettings& settings) {
+  ASSIGN_OR_RETURN(auto records, Records::Open(directory, ledger_id));
+  return std::make_unique<Books>(std::move(records), settings);
+}
+
+}  // namespace unstick

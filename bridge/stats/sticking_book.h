@@ -1,0 +1,51 @@
+// Keeps each run's base sample, and the sticking figures of its versions.
+#ifndef UNSTICK_BRIDGE_STATS_STICKING_BOOK_H_
+#define UNSTICK_BRIDGE_STATS_STICKING_BOOK_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bridge/stats/records.h"
+#include "bridge/stats/tracker.h"
+
+namespace unstick {
+
+class StickingBook {
+ public:
+  StickingBook(Records& records, std::optional<uint64_t> sample_every)
+      : records_(records), sample_every_(sample_every) {}
+
+  // For one thread. The others are thread-safe.
+  absl::Status Take(Sighted sighted);
+
+  // Fills in the figures of `stats.version()`.
+  absl::Status Read(v1::Detail detail, size_t worst, v1::VersionStats& stats);
+  // Newest first.
+  absl::StatusOr<std::vector<v1::TotalsRecord>> Latest(const std::string& run,
+                                                       uint64_t count);
+
+ private:
+  struct Followed {
+    std::shared_ptr<const Definition> definition;  // As last seen.
+    std::unique_ptr<Tracker> tracker;
+    bool has_base = false;
+  };
+
+  Followed& Follow(const Sighted& sighted);
+  absl::StatusOr<bool> LoadBase(const std::string& run, Tracker& tracker);
+  absl::Status StoreBase(const v1::Version& version, const Tracker& tracker,
+                         std::span<const float> masters);
+  absl::Status Store(const v1::Version& version, const Summed& summed);
+
+  Records& records_;
+  const std::optional<uint64_t> sample_every_;
+  std::map<std::string, Followed> runs_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_STATS_STICKING_BOOK_H_

@@ -1,0 +1,300 @@
+#include "bridge/stats/sync_alarms.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/text.h"
+#include "proto/sync_words.h"
+
+namespace unstick {
+namespace {
+
+using Ranks = std::vector<const v1::SubscriberStatus*>;
+
+// A fast trainer is many versions ahead of anyone for a moment.
+constexpr double kCatchUpSeconds = 3;
+// The subscriber of `attach`. When it does not load, the trainer rounds the
+// same bits itself, so it is never stale.
+constexpr char kTrainer[] = "trainer";
+
+constexpr char kLagFlags[] =
+    "If that much lag is meant, raise --alarm-lag-versions or "
+    "--alarm-lag-seconds.";
+
+struct Words {
+  std::string seen;
+  std::string cause;
+  std::string fix;
+};
+
+// "Subscriber 'a'", or "Subscriber 'a' (ranks 0, 2 of 4)".
+std::string Who(const Ranks& ranks) {
+  const v1::SubscriberStatus& first = *ranks.front();
+  std::string who = first.name().empty() ? "An unnamed subscriber"
+                                         : "Subscriber " + Quoted(first.name());
+  if (first.world_size() <= 1) return who;
+  std::vector<std::string> numbers;
+  for (const auto* one : ranks) numbers.push_back(std::to_string(one->rank()));
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  return fmt::format("{} ({} {} of {})", who,
+                     numbers.size() == 1 ? "rank" : "ranks", JoinSome(numbers),
+                     first.world_size());
+}
+
+std::string Behind(const std::string& who, const v1::Lag& lag) {
+  return fmt::format(
+      "{} is {} ({}) behind version {}, and has not caught up for {}.", who,
+      Counted(lag.versions(), "version"), Counted(lag.steps(), "step"),
+      lag.wanted(), FormatSeconds(lag.seconds()));
+}
+
+template <typename Test>
+Ranks Those(const Ranks& ranks, const Test& test) {
+  Ranks some;
+  for (const auto* one : ranks) {
+    if (test(*one)) some.push_back(one);
+  }
+  return some;
+}
+
+class Judge {
+ public:
+  Judge(const v1::RunStatus& run, const google::protobuf::Timestamp& now,
+        const AlarmLimits& limits, v1::GetAlarmsResponse& response)
+      : run_(run), now_(now), limits_(limits), response_(response) {}
+
+  void Publishers() {
+    if (run_.disagreement().empty()) return;
+    Add(kAlarm, v1::ALARM_KIND_REPLICAS_DISAGREE, "",
+        {fmt::format("No version has been committed since {}.",
+                     run_.disagreement()),
+         "Ranks that should hold the same masters have drifted apart: their "
+         "gradients are not all reduced, they began from different weights, or "
+         "a rank gives a shard of a tensor as the whole.",
+         "Give every rank the same start, reduce that tensor's gradient over "
+         "all its replicas, and check the shards' offsets. Then resume all "
+         "ranks from one checkpoint."});
+  }
+
+  void Engine(const v1::EngineStatus& engine) {
+    const std::string& name = engine.spec().name();
+    const std::string who = "Engine " + Quoted(name);
+    const bool wrong = WrongEngine(engine, who);
+    const bool updating = engine.state() == v1::ENGINE_STATE_UPDATING;
+    // It is not looked at during an update, whose calls have deadlines.
+    if (engine.has_last_seen() && !updating &&
+        Age(engine) > limits_.silent_seconds &&
+        Age(engine) <= limits_.forget_seconds) {
+      Add(kAlarm, v1::ALARM_KIND_SUBSCRIBER_SILENT, name,
+          {fmt::format("{} has not answered for {}.", who,
+                       FormatSeconds(Age(engine))),
+           "Its server has stopped, hangs, or cannot be reached from the "
+           "coordinator.",
+           "Read its log and start it again: it is then reloaded. If it is "
+           "gone for good, run `unstick engines remove`."});
+      return;
+    }
+    if (wrong || engine.state() == v1::ENGINE_STATE_ASLEEP) return;
+    const bool on_its_way =
+        !engine.has_last_seen() || (updating && engine.error().empty());
+    if (!IsLate(engine.lag()) &&
+        (on_its_way || !IsFarBehind(engine.lag(), kCatchUpSeconds))) {
+      return;
+    }
+    Add(kAlarm, v1::ALARM_KIND_SUBSCRIBER_LAGGING, name,
+        {Behind(who, engine.lag()),
+         engine.error().empty()
+             ? "Its update waits for running requests or for its turn, or it "
+               "loads more slowly than the trainer publishes."
+             : fmt::format("It cannot be updated: {}.", engine.error()),
+         engine.error().empty()
+             ? fmt::format("Try `--in-flight abort`, or hold the trainer back "
+                           "with `max_ahead`. {}",
+                           kLagFlags)
+             : "Read its log and mend that fault: the update is retried until "
+               "it succeeds."});
+  }
+
+  void Subscriber(const Ranks& all) {
+    const Ranks ranks = Those(all, [&](const auto& one) {
+      return one.connected() || Age(one) <= limits_.forget_seconds;
+    });
+    const bool wrong = WrongSubscriber(ranks);
+    // Either of those explains a lag, and the other ranks wait for that one.
+    if (!SilentSubscriber(ranks) && !wrong) LaggingSubscriber(ranks);
+  }
+
+ private:
+  enum Level : uint8_t { kNote, kAlarm };
+
+  void Add(Level level, v1::AlarmKind kind, const std::string& subject,
+           const Words& words) {
+    v1::Alarm& alarm =
+        level == kAlarm ? *response_.add_alarms() : *response_.add_notes();
+    alarm.set_kind(kind);
+    alarm.set_run(run_.name());
+    alarm.set_subject(subject);
+    alarm.set_seen(Printable(words.seen));
+    alarm.set_cause(Printable(words.cause));
+    alarm.set_fix(words.fix);
+  }
+
+  template <typename Status>
+  double Age(const Status& status) const {
+    return SecondsBetween(status.last_seen(), now_);
+  }
+
+  // Nobody is to blame for not loading weights that are gone.
+  bool IsLate(const v1::Lag& lag) const {
+    return run_.current().weights_held() && lag.versions() > 0 &&
+           lag.seconds() > limits_.lag_seconds;
+  }
+  bool IsFarBehind(const v1::Lag& lag, double patience) const {
+    return run_.current().weights_held() &&
+           lag.versions() > limits_.lag_versions && lag.seconds() > patience;
+  }
+
+  bool WrongEngine(const v1::EngineStatus& engine, const std::string& who) {
+    const bool now = !engine.wrong_weights().empty();
+    if (!now && engine.last_fault().find(kWrongWeights) == std::string::npos) {
+      return false;
+    }
+    Add(now ? kAlarm : kNote, v1::ALARM_KIND_WRONG_WEIGHTS,
+        engine.spec().name(),
+        {now ? fmt::format("{} cannot serve: {}.", who, engine.wrong_weights())
+             : fmt::format("{} has been reloaded. Earlier, {}.", who,
+                           engine.last_fault()),
+         "Its loader changes or passes over that tensor, something else writes "
+         "to its weights, or its memory is faulty.",
+         "Distrust the rollouts from just before. Stop any other weight sync "
+         "into it, check its --rename rules, and if the tensor differs each "
+         "time, test its GPU."});
+    return now;
+  }
+
+  bool WrongSubscriber(const Ranks& ranks) {
+    const Ranks wrong = Those(
+        ranks, [](const auto& one) { return !one.wrong_weights().empty(); });
+    if (wrong.empty()) return false;
+    const Ranks present = Those(wrong, [](auto& one) { return !one.left(); });
+    const Ranks& named = present.empty() ? wrong : present;
+    Add(present.empty() ? kNote : kAlarm, v1::ALARM_KIND_WRONG_WEIGHTS,
+        named[0]->name(),
+        {fmt::format("{} {} {}{}.", Who(named),
+                     present.empty() ? "left with" : "has", kWrongWeights,
+                     named[0]->wrong_weights()),
+         "Something wrote to that tensor during the load, it shares memory "
+         "with another, or the memory is faulty.",
+         "Do not compute with these weights. Keep other threads and GPU "
+         "streams off the tensors during a load, and load again."});
+    return true;
+  }
+
+  bool SilentSubscriber(const Ranks& ranks) {
+    const auto is_missed = [](const auto& one) {
+      return one.heartbeats() && !one.left();
+    };
+    Ranks silent = Those(ranks, [&](const auto& one) {
+      return is_missed(one) && Age(one) > limits_.silent_seconds;
+    });
+    const Level level = silent.empty() ? kNote : kAlarm;
+    if (silent.empty()) {  // One that has just vanished may be restarting.
+      silent = Those(ranks, [&](const auto& one) {
+        return is_missed(one) && !one.connected();
+      });
+    }
+    if (silent.empty()) return false;
+    const v1::SubscriberStatus& first = *silent[0];
+    const std::string age = FormatSeconds(Age(first));
+    Add(level, v1::ALARM_KIND_SUBSCRIBER_SILENT, first.name(),
+        first.connected()
+            ? Words{fmt::format("{} is connected, but has sent no heartbeat "
+                                "for {}.",
+                                Who(silent), age),
+                    "Its process is stopped, or stuck in a call that blocks "
+                    "all its threads, or its host is cut off.",
+                    "Look at the process, with `py-spy dump` for one, and let "
+                    "it go on or restart it."}
+            : Words{
+                  fmt::format("{} vanished without closing, and was last "
+                              "heard from {} ago.",
+                              Who(silent), age),
+                  "Its process was killed or crashed, perhaps for lack of "
+                  "memory, or it has lost its sidecar.",
+                  fmt::format("Read its log, and start it again under the same "
+                              "name. Otherwise it is forgotten after {}.",
+                              FormatSeconds(limits_.forget_seconds))});
+    return level == kAlarm;
+  }
+
+  void LaggingSubscriber(const Ranks& ranks) {
+    const auto is_far_behind = [&](const v1::SubscriberStatus& one) {
+      if (!one.error().empty()) return IsFarBehind(one.lag(), kCatchUpSeconds);
+      // One that holds nothing is starting up, or is between two parts.
+      return one.loading() == 0 &&
+             IsFarBehind(one.lag(), one.held() > 0 ? kCatchUpSeconds
+                                                   : limits_.silent_seconds);
+    };
+    const Ranks behind = Those(ranks, [&](const v1::SubscriberStatus& one) {
+      // `unstick pull` has no name, and may write one version for hours.
+      const bool pulling = one.name().empty() && one.loading() > 0;
+      return one.connected() && !one.left() && !one.waiting() && !pulling &&
+             one.name() != kTrainer &&
+             (IsLate(one.lag()) || is_far_behind(one));
+    });
+    if (behind.empty()) return;
+    const v1::SubscriberStatus& worst = **std::max_element(
+        behind.begin(), behind.end(), [](const auto* a, const auto* b) {
+          return a->lag().versions() < b->lag().versions();
+        });
+    Words words = {
+        Behind(Who(behind), worst.lag()),
+        "It is alive but does not ask for new versions, or asks less often "
+        "than the trainer publishes, so its rollouts are stale.",
+        fmt::format("Have it call `load_into` before each batch, or close it "
+                    "if it is done. `max_ahead` holds the trainer back. {}",
+                    kLagFlags)};
+    if (!worst.error().empty()) {
+      words.cause = fmt::format("Its last load failed: {}.", worst.error());
+      words.fix = "Mend that fault, and have it load again.";
+    } else if (worst.loading() > 0) {
+      words.cause =
+          fmt::format("Its load of version {} does not end.", worst.loading());
+      words.fix =
+          "Look at the process and its GPU, and restart it if it hangs.";
+    }
+    // Often nobody needs the last version of a job that has ended.
+    const bool ended = run_.launches().empty() && worst.error().empty() &&
+                       worst.lag().versions() <= limits_.lag_versions;
+    Add(ended ? kNote : kAlarm, v1::ALARM_KIND_SUBSCRIBER_LAGGING, worst.name(),
+        words);
+  }
+
+  const v1::RunStatus& run_;
+  const google::protobuf::Timestamp& now_;
+  const AlarmLimits& limits_;
+  v1::GetAlarmsResponse& response_;
+};
+
+}  // namespace
+
+void AddSyncAlarms(const v1::RunStatus& run,
+                   const google::protobuf::Timestamp& now,
+                   const AlarmLimits& limits, v1::GetAlarmsResponse& response) {
+  Judge judge(run, now, limits, response);
+  judge.Publishers();
+  std::map<std::string, Ranks> subscribers;
+  for (const v1::SubscriberStatus& one : run.subscribers()) {
+    subscribers[one.name()].push_back(&one);
+  }
+  for (const v1::EngineStatus& engine : run.engines()) {
+    judge.Engine(engine);
+    subscribers.erase(engine.spec().name());  // Its workers.
+  }
+  for (const auto& [name, ranks] : subscribers) judge.Subscriber(ranks);
+}
+
+}  // namespace unstick

@@ -1,0 +1,152 @@
+#include "bridge/web/web_server.h"
+
+#include <absl/strings/ascii.h>
+#include <httplib.h>
+
+#include <ctime>
+
+#include "base/text.h"
+#include "bridge/web/routes.h"
+
+namespace unstick::web {
+namespace {
+
+// Trusted Types make the browser refuse any string as markup.
+constexpr char kContentPolicy[] =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+// One request and its answer, in memory.
+class Exchange final : public httplib::Stream {
+ public:
+  explicit Exchange(std::string_view request) : unread_(request) {}
+
+  std::string TakeAnswer() { return std::move(answer_); }
+
+  bool is_readable() const override { return true; }
+  bool is_writable() const override { return true; }
+  ssize_t read(char* to, size_t size) override {
+    const size_t taken = unread_.copy(to, size);
+    unread_.remove_prefix(taken);
+    return static_cast<ssize_t>(taken);
+  }
+  ssize_t write(const char* from, size_t size) override {
+    answer_.append(from, size);
+    return static_cast<ssize_t>(size);
+  }
+  void get_remote_ip_and_port(std::string& /*ip*/,
+                              int& /*port*/) const override {}
+  void get_local_ip_and_port(std::string& /*ip*/,
+                             int& /*port*/) const override {}
+  socket_t socket() const override { return 0; }
+
+ private:
+  std::string_view unread_;
+  std::string answer_;
+};
+
+// Any port will do, since a tunnel may have another.
+bool NamesLoopback(const std::string& header) {
+  Address address;
+  address.host = absl::AsciiStrToLower(header);
+  if (!header.ends_with(']'))
+    address.host = address.host.substr(0, address.host.rfind(':'));
+  return address.IsLoopback();
+}
+
+// Drops the wishes that the library would grant at a cost: any number of
+// ranges, and Brotli at its slowest.
+void Simplify(httplib::Request& request) {
+  request.ranges.clear();
+  request.headers.erase("Expect");
+  const std::string encodings = request.get_header_value("Accept-Encoding");
+  request.headers.erase("Accept-Encoding");
+  if (encodings.find("gzip") != std::string::npos)
+    request.set_header("Accept-Encoding", "gzip");
+}
+
+// The page takes ages from it, as the browser's clock may be off.
+std::string Date() {
+  const time_t now = time(nullptr);
+  tm parts = {};
+  char text[64];
+  return {text, strftime(text, sizeof(text), "%a, %d %b %Y %T GMT",
+                         gmtime_r(&now, &parts))};
+}
+
+int CodeOf(const absl::Status& status) {
+  if (absl::IsInvalidArgument(status)) return 400;
+  return absl::IsNotFound(status) ? 404 : 500;
+}
+
+void Refuse(httplib::Response& response, int code, const std::string& why) {
+  response.status = code;
+  response.set_content(Printable(why) + "\n", "text/plain; charset=utf-8");
+}
+
+class Site final : public httplib::Server {
+ public:
+  Site(CoordinatorChannel& channel, bool on_loopback)
+      : channel_(channel), on_loopback_(on_loopback) {
+    set_default_headers({{"Cache-Control", "no-store"},
+                         {"Content-Security-Policy", kContentPolicy},
+                         {"Cross-Origin-Resource-Policy", "same-origin"},
+                         {"Referrer-Policy", "no-referrer"},
+                         {"X-Content-Type-Options", "nosniff"}});
+    // This comes before a body would be read.
+    set_pre_routing_handler(
+        [this](const httplib::Request& request, httplib::Response& response) {
+          Handle(request, response);
+          return HandlerResponse::Handled;
+        });
+  }
+
+  std::string Answer(std::string_view head) {
+    Exchange exchange(head);
+    bool closed = false;
+    process_request(exchange, /*close_connection=*/true, closed, Simplify);
+    return exchange.TakeAnswer();
+  }
+
+ private:
+  void Handle(const httplib::Request& request, httplib::Response& response) {
+    response.set_header("Date", Date());
+    // Otherwise any site could point its own name here, and read the answers.
+    const std::string host = request.get_header_value("Host");
+    if (on_loopback_ && !host.empty() && !NamesLoopback(host)) {
+      Refuse(response, 403,
+             "this server is on loopback: call it localhost or 127.0.0.1, "
+             "not " +
+                 Quoted(host));
+      return;
+    }
+    if (request.method != "GET" && request.method != "HEAD") {
+      response.set_header("Allow", "GET, HEAD");
+      Refuse(response, 405, "this server is read-only: use GET or HEAD");
+      return;
+    }
+    const absl::StatusOr<Content> content =
+        web::Get(channel_, {request.path, request.params});
+    if (!content.ok()) {
+      Refuse(response, CodeOf(content.status()), MessageOf(content.status()));
+      return;
+    }
+    response.status = 200;
+    response.set_content(content->body, std::string(content->type));
+  }
+
+  CoordinatorChannel& channel_;
+  const bool on_loopback_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
+    const Address& address, CoordinatorChannel& channel) {
+  const auto site = std::make_shared<Site>(channel, address.IsLoopback());
+  return Listener::Start(
+      address, [site](std::string_view head) { return site->Answer(head); });
+}
+
+}  // namespace unstick::web

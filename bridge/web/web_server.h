@@ -1,0 +1,18 @@
+// The coordinator's HTTP side: the status page and the metrics. It only reads.
+#ifndef UNSTICK_BRIDGE_WEB_WEB_SERVER_H_
+#define UNSTICK_BRIDGE_WEB_WEB_SERVER_H_
+
+#include <memory>
+
+#include "bridge/coordinator/channel.h"
+#include "bridge/web/listener.h"
+
+namespace unstick::web {
+
+// It serves for as long as the result lives, which `channel` must outlive.
+absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
+    const Address& address, CoordinatorChannel& channel);
+
+}  // namespace unstick::web
+
+#endif  // UNSTICK_BRIDGE_WEB_WEB_SERVER_H_

@@ -1,0 +1,164 @@
+#include "clients/cli/sticking_text.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "figures/named.h"
+#include "figures/sticking.h"
+
+namespace unstick::cli {
+namespace {
+
+struct Known {
+  const char* name;
+  bool share;
+  const char* heading;  // Null if it has no column.
+  const char* meaning;
+};
+
+constexpr Known kFigures[] = {
+    {"changed", true, "CHANGED", "differ from the previous version"},
+    {"on_grid", true, "ON GRID", "of masters are bf16 values"},
+    {"master_moved", true, "MOVED", "of masters have moved"},
+    {"stuck", true, "STUCK", "of those are served unchanged"},
+    {"stuck_nearest", true, "STUCK NEAREST", "the same with nearest rounding"},
+    {"update_delivered", false, "DELIVERED", "of the update is served"},
+    {"update_delivered_nearest", false, "DELIVERED NEAREST",
+     "the same with nearest rounding"},
+    {"master_moved_last", true, nullptr, "moved since the previous version"},
+    {"stuck_last", true, nullptr, "of those are served unchanged"},
+    {"stuck_nearest_last", true, nullptr, "the same with nearest rounding"},
+    {"rounding_error_mean", false, nullptr, "in bf16 steps"},
+    {"rounding_error_rms", false, nullptr, "in bf16 steps"},
+};
+
+class Cells {
+ public:
+  explicit Cells(const v1::Sticking& figures) {
+    for (Figure& figure : FiguresOf(figures)) {
+      if (figure.value) values_[std::move(figure.name)] = *figure.value;
+    }
+  }
+
+  bool Has(const Known& figure) const { return values_.contains(figure.name); }
+
+  // "12.34% ± 0.12", or without the standard error if there is none.
+  std::string Of(const Known& figure) const {
+    if (!Has(figure)) return "-";
+    const double value = values_.at(figure.name);
+    std::string text =
+        figure.share ? Percent(value) : fmt::format("{:.3f}", value);
+    const auto error = values_.find(std::string(figure.name) + "_stderr");
+    if (error == values_.end() || error->second == 0) return text;
+    return text + (figure.share ? fmt::format(" ± {:.2f}", 100 * error->second)
+                                : fmt::format(" ± {:.3f}", error->second));
+  }
+
+ private:
+  std::map<std::string, double> values_;
+};
+
+// The first and the last bucket also hold all that lies beyond them.
+std::string Bucket(int exponent, int lowest, int buckets) {
+  const double from = std::ldexp(1, exponent);
+  if (exponent == lowest) return fmt::format("below {:.3g}", 2 * from);
+  if (exponent == lowest + buckets - 1) {
+    return fmt::format("{:.3g} and above", from);
+  }
+  return fmt::format("{:.3g} to {:.3g}", from, 2 * from);
+}
+
+std::string PercentIf(bool present, double share) {
+  return Percent(present ? std::optional(share) : std::nullopt);
+}
+
+}  // namespace
+
+std::string Grouped(uint64_t count) {
+  std::string text = std::to_string(count);
+  for (size_t end = text.size(); end > 3; end -= 3) text.insert(end - 3, ",");
+  return text;
+}
+
+std::string Percent(std::optional<double> share) {
+  if (!share) return "-";
+  if (*share > 0 && *share < 0.0001) return "<0.01%";
+  if (*share > 0.9999 && *share < 1) return ">99.99%";
+  return fmt::format("{:.2f}%", 100 * *share);
+}
+
+std::string PartHeading(v1::Detail detail) {
+  return detail == v1::DETAIL_LAYERS ? "LAYER" : "TENSOR";
+}
+
+Row WithStickingHeadings(Row row) {
+  for (const Known& figure : kFigures) {
+    if (figure.heading != nullptr) row.emplace_back(figure.heading);
+  }
+  return row;
+}
+
+Row WithStickingCells(Row row, const v1::Sticking& figures) {
+  const Cells cells(figures);
+  for (const Known& figure : kFigures) {
+    if (figure.heading != nullptr) row.push_back(cells.Of(figure));
+  }
+  return row;
+}
+
+std::string StickingTable(const v1::Sticking& figures) {
+  const Cells cells(figures);
+  std::vector<Row> rows;
+  for (const Known& figure : kFigures) {
+    if (!cells.Has(figure)) continue;
+    rows.push_back({figure.name, cells.Of(figure), figure.meaning});
+  }
+  if (figures.saturated() > 0) {
+    rows.push_back({"saturated", Grouped(figures.saturated()),
+                    "masters were too large for bf16"});
+  }
+  return rows.empty() ? "" : Table(rows);
+}
+
+std::string UpdateSizeText(const v1::Sticking& figures,
+                           const std::string& update) {
+  if (figures.update_size().empty()) return "";
+  constexpr double kLongestBar = 40;
+  std::vector<Row> rows = {{"HALF STEPS", "SHARE", "OF MOVED MASTERS"}};
+  for (const v1::UpdateSize& size : figures.update_size()) {
+    Row& row = rows.emplace_back(
+        Row{Bucket(size.exponent(), kSmallestUpdate, kUpdateSizes),
+            Percent(size.share())});
+    const auto bar = std::lround(kLongestBar * size.share());
+    if (bar > 0) row.emplace_back(bar, '#');
+  }
+  return "\n" +
+         Wrapped(fmt::format("Sizes of {}, in half bf16 steps. From 1 up, "
+                             "bf16 masters would register it:",
+                             update)) +
+         Table(rows);
+}
+
+std::string BinadeText(const v1::Sticking& figures, bool with_stuck) {
+  if (figures.binades().empty()) return "";
+  std::vector<Row> rows = {
+      {"MAGNITUDE", "SHARE", "MOVED", "STUCK", "STUCK NEAREST"}};
+  for (const v1::Binade& one : figures.binades()) {
+    rows.push_back({Bucket(one.exponent(), kLowestBinade, kBinades),
+                    Percent(one.share()),
+                    PercentIf(one.has_master_moved(), one.master_moved()),
+                    PercentIf(one.has_stuck(), one.stuck()),
+                    PercentIf(one.has_stuck_nearest(), one.stuck_nearest())});
+  }
+  if (!with_stuck) {
+    rows[0][2] = "CHANGED";
+    for (Row& row : rows) row.resize(3);
+  }
+  return "\nBy the size of the weight:\n" + Table(rows);
+}
+
+}  // namespace unstick::cli
