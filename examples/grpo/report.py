@@ -66,6 +66,8 @@ class Report:
             print(
                 "The trainer and the rollout process were verified on the same bits at each step."
             )
+            if (k3 := self._bridge.stats().get("mismatch/k3")) is not None:
+                print(f"Their probabilities for the last rollouts differ by a k3 of {k3:.1e}.")
 
     def _holders(self) -> list[unstick.SubscriberStatus]:
         with unstick.Client(self._bridge.address) as client:

@@ -19,6 +19,7 @@ class Engine:
     def __init__(self, name: str, device: torch.device) -> None:
         self._lock = threading.Lock()  # Never sample from a mix of two versions.
         self._stopping = False
+        self._held: int | None = None
         self._worker = ThreadPoolExecutor(1)
         self._loading = self._worker.submit(self._load, name, device)
 
@@ -38,7 +39,9 @@ class Engine:
             while not self._stopping:
                 with self._lock, contextlib.suppress(unstick.DeadlineError, unstick.NotFoundError):
                     weights = self._model.state_dict()
-                    subscriber.load_into(weights, newer_than=subscriber.held, timeout=0)
+                    self._held = subscriber.load_into(
+                        weights, newer_than=subscriber.held, timeout=0
+                    )
                 threading.Event().wait(0.1)
 
     def stop(self) -> None:
@@ -49,10 +52,20 @@ class Engine:
         prompt = prompt_for(step, self._tokenizer).to(self._model.device)
         torch.manual_seed(step)
         with self._lock:
-            tokens = self._model.generate(
-                **prompt, do_sample=True, top_k=0, max_new_tokens=TOKENS, num_return_sequences=size
-            ).cpu()
-        return score(tokens, prompt.input_ids.shape[1], self._tokenizer)
+            version = self._held
+            output = self._model.generate(
+                **prompt,
+                do_sample=True,
+                top_k=0,
+                max_new_tokens=TOKENS,
+                num_return_sequences=size,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        log_probs = self._model.compute_transition_scores(
+            output.sequences, output.logits, normalize_logits=True
+        )
+        return score(output.sequences.cpu(), log_probs.cpu(), version, self._tokenizer)
 
     def weights(self, names: list[str]) -> list[torch.Tensor]:
         with self._lock:

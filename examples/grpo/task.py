@@ -13,6 +13,10 @@ class Group(NamedTuple):
     mask: torch.Tensor
     """Which of the completion's tokens count."""
     rewards: torch.Tensor
+    log_probs: torch.Tensor
+    """Of the completion's tokens, as the engine had them."""
+    version: int | None
+    """That it sampled with."""
 
 
 def prompt_for(step: int, tokenizer: Any) -> Any:  # noqa: ANN401
@@ -27,8 +31,14 @@ def reward(answer: str) -> float:
     return answer.lower().count("s") / max(len(answer), 1)
 
 
-def score(tokens: torch.Tensor, prompt_length: int, tokenizer: Any) -> Group:  # noqa: ANN401
-    answers = tokens[:, prompt_length:]
+def score(
+    tokens: torch.Tensor,
+    log_probs: torch.Tensor,
+    version: int | None,
+    tokenizer: Any,  # noqa: ANN401
+) -> Group:
+    answers = tokens[:, -log_probs.shape[1] :]
     ends = answers == tokenizer.eos_token_id
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
-    return Group(tokens, ends.cumsum(1) - ends.int() == 0, torch.tensor([*map(reward, texts)]))
+    rewards = torch.tensor([*map(reward, texts)])
+    return Group(tokens, ends.cumsum(1) - ends.int() == 0, rewards, log_probs, version)

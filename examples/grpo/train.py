@@ -19,12 +19,15 @@ from task import Group
 from vllm_rollout import VllmServer
 
 
-def grpo_loss(model: torch.nn.Module, group: Group, device: torch.device) -> torch.Tensor:
+def grpo_loss(
+    model: torch.nn.Module, group: Group, device: torch.device, bridge: unstick.Bridge
+) -> torch.Tensor:
     """Of this rank's share of a group. One update for each rollout needs no clipping."""
     advantages = (group.rewards - group.rewards.mean()) / (group.rewards.std() + 1e-4)
     mine = slice(dist.get_rank(), None, dist.get_world_size())
     tokens, mask = group.tokens[mine].to(device), group.mask[mine].to(device)
     scores = log_probabilities(model, tokens, completion=mask.shape[1])
+    bridge.report_mismatch(scores, group.log_probs[mine], mask=mask, rollout_version=group.version)
     return -(advantages[mine].to(device) * (scores * mask).sum(1) / mask.sum(1)).mean()
 
 
@@ -66,7 +69,7 @@ def main() -> None:
             assert group[0] is not None
             report.add_row(float(group[0].rewards.mean()))
 
-            grpo_loss(model, group[0], device).backward()  # type: ignore[no-untyped-call]
+            grpo_loss(model, group[0], device, bridge).backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             optimizer.zero_grad()
 

@@ -30,7 +30,7 @@ class VllmServer:
     def sample(self, step: int, size: int) -> Group:
         prompt = prompt_for(step, self._tokenizer).input_ids[0].tolist()
         body = {"prompt": prompt, "n": size, "max_tokens": TOKENS, "temperature": 1, "seed": step}
-        body |= {"return_token_ids": True, "return_weight_versions": True}
+        body |= {"return_token_ids": True, "return_weight_versions": True, "logprobs": 1}
         request = urllib.request.Request(
             f"{self._url}/v1/completions",
             json.dumps(body).encode(),
@@ -45,7 +45,8 @@ class VllmServer:
             sys.exit(f"The rollouts came from {sorted(versions)}, and not from version {current}.")
         padding = [self._tokenizer.eos_token_id] * TOKENS
         rows = [prompt + (choice["token_ids"] + padding)[:TOKENS] for choice in choices]
-        return score(torch.tensor(rows), len(prompt), self._tokenizer)
+        log_probs = [(c["logprobs"]["token_logprobs"] + [0.0] * TOKENS)[:TOKENS] for c in choices]
+        return score(torch.tensor(rows), torch.tensor(log_probs), current, self._tokenizer)
 
     def weights(self, names: list[str]) -> list[torch.Tensor]:
         """The sidecar's copy of the bits that were read back from the server."""

@@ -56,6 +56,14 @@ def test_many_thread_blocks_against_the_cpu(device):
         assert unstick.digest(out) == unstick.digest(expected)
 
 
+def test_fp16_against_pytorchs_cast(device):
+    masters = torch.arange(0x3200_0000, 0x4800_0000, 0x100, dtype=torch.int32).view(torch.float32)
+    masters = torch.cat([masters, -masters])
+    out = torch.empty_like(masters, dtype=torch.float16, device=device)
+    unstick.round_into(out, masters.to(device), name="w", step=0, mode="fp16")
+    assert same(out, masters.half())
+
+
 def test_a_sidecars_counts_and_refusals_against_the_cpu(device, serve):
     masters = torch.nan_to_num(any_masters(3_000_001), 0.0, 1.0, -1.0)
     bad = masters.clone()

@@ -17,7 +17,14 @@ CHECKS = Path(__file__).resolve().parent
 BUNDLE = CHECKS.parent
 
 # The deadlines add up to less than eight minutes.
-DEADLINES = {"bits": 50, "bandwidth": 30, "processes": 100, "links": 90, "sanitizer": 130}
+DEADLINES = {
+    "bits": 50,
+    "statistics": 25,
+    "bandwidth": 30,
+    "processes": 100,
+    "links": 90,
+    "sanitizer": 130,
+}
 IMPORT_SECONDS = 45
 INTERRUPT_SECONDS = 5
 

@@ -146,7 +146,7 @@ def test_an_unseen_change_fails_unless_the_engine_repacks_there(publish, start, 
     if declared:
         assert report["received"] == [OUT]
     else:
-        assert report["error"] == f"the engine holds wrong bits in tensor '{OUT}'"
+        assert report["error"] == f"wrong weights: the engine holds wrong bits in tensor '{OUT}'"
 
 
 def forget_to_copy(target, source):

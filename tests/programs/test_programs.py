@@ -43,6 +43,7 @@ def test_the_benchmarks_reach_their_verdicts():
     for words in [
         ["kernel_speed.py", "--weights", 100_000, "--rounds", 3],
         ["sidecar_memory.py", "--layers", 1, "--steps", 3],
+        ["statistics_cost.py", "--layers", 0, "--rounds", 2],
         ["trainer_overhead.py", "--layers", 1, "--words", 512, "--tokens", 32, "--rounds", 2],
     ]:
         result = python(ROOT / "bench" / words[0], *words[1:])

@@ -44,7 +44,10 @@ def eventually(condition):
 
 
 class Sidecar:
-    """Listens on a Unix socket, `address`, and on a free loopback port, `tcp`."""
+    """Listens on a Unix socket, `address`, and on a free loopback port, `tcp`.
+
+    `url` is that of its status page, if it serves one.
+    """
 
     def __init__(self, directory, *flags, command="serve", prefix=(), env=None):
         """`prefix` runs it on another network, and `env` adds to its environment."""
@@ -66,9 +69,11 @@ class Sidecar:
             text=True,
             env=os.environ | self.env,
         )
-        with self.process.stdout as lines:
-            assert lines.readline() == f"listening on {self.address}\n"
-            self.tcp = lines.readline().split()[-1]
+        with self.process.stdout as output:
+            lines = output.buffer.read1().decode().splitlines()  # They come in one write.
+        assert lines[:1] == [f"listening on {self.address}"]
+        self.tcp = lines[1].split()[-1]
+        self.url = lines[-1].split()[-1] if lines[-1].startswith("status page at ") else None
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

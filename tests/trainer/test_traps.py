@@ -60,7 +60,7 @@ def there_and_back(address):
     model, _, bridge = attached("fsdp2", address)
     assert_at(0, model)
     # As after a trip to the host and back, if the GPU's allocator hands out the same addresses.
-    with mock.patch("unstick.trainer.fsdp2.forward_buffer", lambda _, old: torch.zeros_like(old)):
+    with mock.patch("unstick.trainer.fsdp2.forward_buffer", lambda *a: torch.zeros_like(a[-1])):
         model.reshard()
         for weight in bridge._setup._weights:
             weight.reset_sharded_param()

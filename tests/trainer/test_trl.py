@@ -84,6 +84,14 @@ def train(folder, out, address, resume=None, **settings):
     return list(expectations), callback.bridge.version.step
 
 
+def assert_rollouts_agree(address, sequences):
+    """Each version has so many sequences at lag 0, and only rounding parts the two sides."""
+    with unstick.Client(address) as client:
+        history = client.stats_range()
+    assert [one.get("mismatch/sequences", 0) for one in history] == sequences
+    assert all(one.get("mismatch/log_probability_gap_max", 0) < 0.05 for one in history)
+
+
 def test_generation_and_training_use_the_served_bits_also_after_a_resume(folder, sidecar, tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 1}
     assert run_job(2, train, folder, tmp_path, sidecar.address, **saving) == [([0, 1, 2], 3)] * 2
@@ -93,6 +101,7 @@ def test_generation_and_training_use_the_served_bits_also_after_a_resume(folder,
     with unstick.Client(sidecar.address) as client:
         digests = [version.digest for version in client.versions()]
     assert digests[1] == digests[4]
+    assert_rollouts_agree(sidecar.address, [8, 8, 8, 0, 4, 4, 0])
 
 
 def train_with_fsdp2(folder, out, address):
@@ -116,9 +125,32 @@ def train_with_fsdp2(folder, out, address):
 
 def test_accelerates_fsdp2(folder, sidecar, tmp_path):
     assert run_job(2, train_with_fsdp2, folder, tmp_path, sidecar.address) == [([0, 1, 2], 3)] * 2
+    assert_rollouts_agree(sidecar.address, [8, 8, 8, 0])
+
+
+def train_with_settings(folder, out, address):
+    import unstick.integrations.trl
+
+    for run, settings in {
+        # Each batch of rollouts lasts for two steps.
+        "default": {"temperature": 0.5, "num_iterations": 2, "top_k": 9},
+        "overridden": {"generation_kwargs": {"temperature": 0.3}, "max_completion_length": 64},
+    }.items():
+        trainer = make_trainer(folder, out, **settings)
+        callback = unstick.integrations.trl.attach(trainer, address=address, run=run)
+        trainer.train()
+    return [alarm.name for alarm in callback.bridge.alarms()]
+
+
+def test_mismatch_is_reported_at_the_temperature_that_each_side_uses(folder, sidecar, tmp_path):
+    assert run_job(None, train_with_settings, folder, tmp_path, sidecar.address) == [
+        ["policy_mismatch"]
+    ]
+    assert_rollouts_agree(sidecar.address, [4, 0, 4, 0])
 
 
 def train_with_vllm(folder, out, address, mode):
+    import transformers
     from trl.generation.vllm_generation import VLLMGeneration
 
     import unstick.integrations.trl
@@ -139,10 +171,18 @@ def train_with_vllm(folder, out, address, mode):
     def generate(self, prompts, **_):
         at_generation.append(dict(engine))
         ids = [torch.randint(1, 200, (3,)).tolist() for _ in prompts]
-        return prompts, ids, [[[-5.0]] * 3 for _ in prompts], None, None
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        model.load_state_dict(training.served(address))
+        log_probs = []
+        for prompt, answer in zip(prompts, ids, strict=True):
+            with torch.no_grad():
+                logits = model(torch.tensor([prompt + answer])).logits[0, -4:-1].float() / 0.7
+            log_probs.append(logits.log_softmax(-1)[range(3), answer][:, None].tolist())
+        log_probs[0][1] = [None]  # As TRL passes on a NaN.
+        return prompts, ids, log_probs, None, None
 
     VLLMGeneration._init_vllm, VLLMGeneration.generate = start, generate
-    trainer = make_trainer(folder, out, use_vllm=True, vllm_mode=mode)
+    trainer = make_trainer(folder, out, use_vllm=True, vllm_mode=mode, temperature=0.7)
     unstick.integrations.trl.attach(trainer, address=address, seed=2)
     expectations = checked(trainer, address)
     trainer.train()
@@ -157,6 +197,11 @@ def train_with_vllm(folder, out, address, mode):
 def test_trls_sync_carries_the_served_bits(mode, folder, sidecar, tmp_path):
     run_job(2, train_with_vllm, folder, tmp_path, sidecar.address, mode)
     assert training.published_steps(sidecar.address) == [0, 1, 2]
+    assert_rollouts_agree(sidecar.address, [8, 8, 8])
+    with unstick.Client(sidecar.address) as client:
+        figures = client.stats()
+    names = ("tokens", "non_finite", "temperature")
+    assert [figures[f"mismatch/{name}"] for name in names] == [22, 2, 0.7]
 
 
 def refusals(folder, out):

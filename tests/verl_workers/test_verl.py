@@ -72,25 +72,54 @@ def actor_worker(config):
     return worker
 
 
-def batch():
-    from tensordict import TensorDict
+def sample(folder, weights, labels):
+    """Rollouts of several lengths, with the log-probabilities that an engine would give."""
+    import transformers
+
+    engine = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype="bfloat16")
+    engine.load_state_dict(weights)
+    rows = []
+    for length, (first, last) in zip((3, 1, 2, 3), labels, strict=True):
+        tokens = torch.randint(1, 200, (5 + length,))
+        with torch.no_grad():
+            logits = engine(tokens[None]).logits[0, 4:-1].float() / 0.7
+        rows.append(
+            {
+                "input_ids": tokens,
+                "prompts": tokens[:5],
+                "responses": tokens[5:],
+                "attention_mask": torch.ones_like(tokens),
+                "position_ids": torch.arange(len(tokens)),
+                "response_mask": torch.ones(length, dtype=torch.long),
+                "loss_mask": torch.ones(length, dtype=torch.long),
+                "rollout_log_probs": logits.log_softmax(-1)[range(length), tokens[5:]],
+                "old_log_probs": torch.full((length,), -5.5),
+                "advantages": torch.randn(length),
+                "extra_fields": {"min_global_steps": first, "max_global_steps": last},
+            }
+        )
+    return rows
+
+
+def as_batch(rows, *, padded):
+    """As verl's older trainer gives them to a worker, or else as its newer one does."""
+    import numpy as np
+    from verl import DataProto
     from verl.utils import tensordict_utils
     from verl.workers.utils.padding import left_right_2_no_padding
 
-    tokens = torch.randint(1, 200, (4, 8))
-    fields = {
-        "input_ids": tokens,
-        "prompts": tokens[:, :5],
-        "responses": tokens[:, 5:],
-        "attention_mask": torch.ones_like(tokens),
-        "position_ids": torch.arange(8).repeat(4, 1),
-        "response_mask": torch.ones(4, 3, dtype=torch.long),
-        "old_log_probs": torch.full((4, 3), -5.5),
-        "advantages": torch.randn(4, 3),
-    }
-    data = left_right_2_no_padding(TensorDict(fields, batch_size=4))
+    if padded:
+        extras = [row["extra_fields"] for row in rows]
+        tensors = {
+            key: torch.nn.utils.rnn.pad_sequence([row[key] for row in rows], batch_first=True)
+            for key in rows[0].keys() - {"extra_fields"}
+        }
+        labels = {key: np.array([one[key] for one in extras], dtype=object) for key in extras[0]}
+        data = left_right_2_no_padding(DataProto.from_dict(tensors, labels).to_tensordict())
+    else:
+        data = tensordict_utils.list_of_dict_to_tensordict(rows)
     tensordict_utils.assign_non_tensor(
-        data, temperature=1.0, num_mini_batch=2, global_batch_size=4, compute_loss=False
+        data, temperature=0.7, num_mini_batch=2, global_batch_size=4, compute_loss=False
     )
     return data
 
@@ -103,12 +132,12 @@ def masters_of(module):
         return {training.plain_name(name): p.detach().clone() for name, p in named}
 
 
-def sync_colocated(worker, config):
-    asyncio.run(worker.update_weights(global_steps=0))
+def sync_colocated(worker, config, label):
+    asyncio.run(worker.update_weights(global_steps=label))
     return worker.rollout.weights
 
 
-def sync_apart(worker, config):
+def sync_apart(worker, config, label):
     """Each rank also plays a rollout worker, which gets only what Ray would send it."""
     from verl.checkpoint_engine.base import CheckpointEngineRegistry, CheckpointEngineWorker
     from verl.utils.config import omega_conf_to_dataclass
@@ -123,7 +152,7 @@ def sync_apart(worker, config):
         mine = {name: values[rank] for name, values in arguments.items()}
         one.execute_checkpoint_engine("init_process_group", **mine)
     for one in (worker, rollout):
-        asyncio.run(one.update_weights(global_steps=0))
+        asyncio.run(one.update_weights(global_steps=label))
         one.execute_checkpoint_engine("finalize")
     return rollout.server_adapter.weights
 
@@ -142,17 +171,22 @@ def three_rounds(folder, strategy, backend):
     # Each round has two minibatches, so two optimizer steps.
     for step in (0, 2, 4):
         served.append(language_model.rounded(masters_of(module), step, "--seed", 2))
-        training.assert_same(sync(worker, config), served[-1])
-        witness.seen.clear()
-        worker.compute_log_prob(batch())
-        witness.assert_saw(served[-1])
+        training.assert_same(sync(worker, config, label := step // 2), served[-1])
+        # In the second round one sample is stale, and one spans both syncs.
+        labels = [(label, label)] * 2 + ([(0, 0), (0, 1)] if step == 2 else [(label, label)] * 2)
+        rows = sample(folder, served[-1], labels)
+        padded = strategy == "fsdp"
+        if step < 4:  # The last round is in bypass mode.
+            witness.seen.clear()
+            worker.compute_log_prob(as_batch(rows, padded=padded))
+            witness.assert_saw(served[-1])
         if step == 2:
             worker.save_checkpoint(str(folder / "saved"))
-        worker.update_actor(batch())
+        worker.update_actor(as_batch(rows, padded=padded))
     assert not training.same(served[1]["model.norm.weight"], served[2]["model.norm.weight"])
 
     worker.load_checkpoint(str(folder / "saved"))
-    training.assert_same(sync(worker, config), served[1])
+    training.assert_same(sync(worker, config, 1), served[1])
 
 
 @pytest.mark.parametrize(
@@ -161,6 +195,15 @@ def three_rounds(folder, strategy, backend):
 def test_the_forward_pass_and_the_rollouts_get_the_served_bits(folder, sidecar, strategy, backend):
     run_job(2, three_rounds, folder, strategy, backend)
     assert training.published_steps(sidecar.address) == [0, 2, 4, 2]
+    with unstick.Client(sidecar.address) as client:
+        history = client.stats_range(1, 3)
+    sequences = [
+        [one.get(f"mismatch/{lag}sequences", 0) for lag in ("", "lag_1/", "lag_unknown/")]
+        for one in history
+    ]
+    assert sequences == [[8, 0, 0], [4, 2, 2], [4, 0, 0]]
+    assert (history[0]["mismatch/tokens"], history[0]["mismatch/temperature"]) == (18, 0.7)
+    assert all(one["mismatch/log_probability_gap_max"] < 0.05 for one in history)
 
 
 def refusals(folder):

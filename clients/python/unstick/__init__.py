@@ -20,6 +20,8 @@ from unstick.publisher import Publisher
 from unstick.records import (
     Counts,
     EngineStatus,
+    Lag,
+    LoadStages,
     Mode,
     RunStatus,
     SubscriberStatus,
@@ -28,6 +30,7 @@ from unstick.records import (
     Version,
 )
 from unstick.shard import Shard
+from unstick.stats import Alarm
 from unstick.subscriber import Subscriber
 
 # These need PyTorch, so they are imported on first use, and left out of `import *`.
@@ -45,11 +48,14 @@ else:
 
 
 __all__ = [
+    "Alarm",
     "Client",
     "Counts",
     "DeadlineError",
     "EngineStatus",
     "ExhaustedError",
+    "Lag",
+    "LoadStages",
     "Mode",
     "NotFoundError",
     "Publisher",

@@ -1,12 +1,15 @@
 """A gRPC channel to a sidecar, and its streams, with a deadline on every wait."""
 
+import contextlib
+import multiprocessing.util
 import queue
 import socket
 import threading
+import time
 import urllib.parse
 import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -18,6 +21,8 @@ Response = TypeVar("Response", bound=Message)
 
 # How much longer than a deadline a client waits for the sidecar to report it.
 GRACE_SECONDS = 3.0
+
+_HEARTBEAT_SECONDS = 1.0
 
 # These start a sidecar's own message under a code that gRPC also uses.
 _OWN_MARKS = ("the sidecar is up, but ", "waited ")
@@ -81,8 +86,9 @@ class Connection:
         timeout: float,
         *,
         wait_for_ready: bool = False,
+        service: str = "ControlService",
     ) -> Response:
-        path = f"/unstick.v1.ControlService/{method}"
+        path = f"/unstick.v1.{service}/{method}"
         try:
             stub = self.channel.unary_unary(path, _serialize, response.FromString)
             return stub(request, timeout=timeout, wait_for_ready=wait_for_ready)
@@ -148,23 +154,42 @@ def connect_near(address: str, gpu: str, connect_timeout: float) -> Connection:
     return Connection(better, connect_timeout)
 
 
+class Pulse(NamedTuple):
+    """What a session sends of its own accord."""
+
+    heartbeat: Message
+    goodbye: Message
+
+
 class Session(Generic[Response]):
     """One stream of WeightService, on a connection of its own. An error ends it."""
 
-    def __init__(self, connection: Connection, method: str, response: type[Response]) -> None:
+    def __init__(
+        self, connection: Connection, method: str, response: type[Response], pulse: Pulse | None
+    ) -> None:
         self.connection = connection
+        self._pulse = pulse
         self._requests: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._responses: queue.SimpleQueue[Response | grpc.RpcError | None] = queue.SimpleQueue()
         path = f"/unstick.v1.WeightService/{method}"
         stub = connection.channel.stream_stream(path, _serialize, response.FromString)
-        call = stub(cast(Iterator[Message], iter(self._requests.get, None)))
+        if pulse is None:
+            call = stub(cast(Iterator[Message], iter(self._requests.get, None)))
+        else:
+            call = stub(_with_pulse(self._requests, pulse))
         # gRPC cannot put a deadline on one read, but a queue can.
         self._room = threading.Semaphore(4)
         self._reader = threading.Thread(
             target=_read, args=(call, self._responses, self._room), name="unstick", daemon=True
         )
         self._reader.start()
-        self._hang_up = weakref.finalize(self, _hang_up, self._requests, self._room)
+        weakref.finalize(self, _hang_up, self._requests, self._room).atexit = pulse is None
+        self._exiting = threading.Event()
+        # Unlike atexit, this also runs when a child of multiprocessing ends, and never in a fork.
+        self._at_exit = None
+        if pulse is not None:
+            parts = (self._requests, self._room, self._reader, self._exiting)
+            self._at_exit = multiprocessing.util.Finalize(None, _leave, parts, exitpriority=0)
 
     def send(self, request: Message) -> None:
         self._requests.put(request)
@@ -177,16 +202,37 @@ class Session(Generic[Response]):
                 f"waited {timeout:g} s for the sidecar at {self.connection.address}"
             ) from None
         if item is None or isinstance(item, grpc.RpcError):
+            if self._exiting.is_set() and threading.current_thread().daemon:
+                time.sleep(GRACE_SECONDS)  # Or it would connect anew, just before the end.
             raise self.connection.translate(item)
         self._room.release()
         return item
 
     def close(self, *, wait: bool) -> None:
         """With `wait`, whatever this process does next finds the rank gone."""
-        self._hang_up()
-        if wait:
+        _hang_up(self._requests, self._room)
+        if self._at_exit is not None:
+            self._at_exit.cancel()
+        if wait or self._pulse is not None:  # A goodbye must arrive before the channel closes.
             self._reader.join(1)
         self.connection.close()
+
+
+def _with_pulse(requests: "queue.SimpleQueue[Message | None]", pulse: Pulse) -> Iterator[Message]:
+    """gRPC draws on this from a thread of its own, for as long as the stream lasts."""
+    request = requests.get()
+    if request is None:
+        return
+    yield request
+    while True:
+        yield pulse.heartbeat
+        due = time.monotonic() + _HEARTBEAT_SECONDS
+        with contextlib.suppress(queue.Empty):
+            while (left := due - time.monotonic()) > 0:
+                if (request := requests.get(timeout=left)) is None:
+                    yield pulse.goodbye
+                    return
+                yield request
 
 
 def _read(
@@ -205,3 +251,15 @@ def _read(
 def _hang_up(requests: "queue.SimpleQueue[Message | None]", room: threading.Semaphore) -> None:
     requests.put(None)
     room.release(64)
+
+
+def _leave(
+    requests: "queue.SimpleQueue[Message | None]",
+    room: threading.Semaphore,
+    reader: threading.Thread,
+    exiting: threading.Event,
+) -> None:
+    """A process that ends by itself says goodbye, also if it has not closed."""
+    exiting.set()
+    _hang_up(requests, room)
+    reader.join(1)

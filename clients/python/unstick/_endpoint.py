@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from unstick import _address, _checks
 from unstick._buffers import choose_transport
-from unstick._connection import GRACE_SECONDS, Response, Session, connect_near
+from unstick._connection import GRACE_SECONDS, Pulse, Response, Session, connect_near
 from unstick._native import uuid_of
 from unstick._shards import Shards
 from unstick.errors import UnavailableError, UnstickError, UnstickWarning
@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 class Endpoint(abc.ABC, Generic[Response]):
     _METHOD: ClassVar[str]
     _RESPONSE: type[Response]
+    _PULSE: ClassVar[Pulse | None] = None
 
     def __init__(
         self, address: str | None, transport: Transport, timeout: float, connect_timeout: float
@@ -80,7 +81,7 @@ class Endpoint(abc.ABC, Generic[Response]):
     def _connect(self) -> Session[Response]:
         self._check_open()
         connection = connect_near(self._address, self._gpu, self._connect_timeout)
-        session = self._session = Session(connection, self._METHOD, self._RESPONSE)
+        session = self._session = Session(connection, self._METHOD, self._RESPONSE, self._PULSE)
         try:
             self._check_open()  # Again, since connecting takes time.
             self._transport = choose_transport(connection, self._asked_transport)

@@ -1,4 +1,4 @@
-"""The control plane: versions, manifests, status, engines and GPU memory."""
+"""The control plane: versions, manifests, status, statistics, engines and GPU memory."""
 
 import contextlib
 import json
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from unstick import _address, _checks
 from unstick._connection import GRACE_SECONDS, Connection
 from unstick._memory import current_gpu
+from unstick._mismatch import PerToken, Report, RolloutVersion
 from unstick._native import uuid_of
-from unstick.errors import NotFoundError
+from unstick.errors import NotFoundError, RefusedError, UnavailableError
 from unstick.records import (
     EngineStatus,
     InFlight,
@@ -27,13 +28,15 @@ from unstick.records import (
     tensor_info_of,
     version_of,
 )
-from unstick.v1 import control_pb2, engines_pb2
+from unstick.stats import Alarm, Figures, alarm_of, figures_of, parts_of
+from unstick.v1 import control_pb2, engines_pb2, stats_pb2
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 # Detecting an engine, or letting its update end, takes longer than a look at the status.
 _CHANGE_SECONDS = 120.0
+_STATS = "StatsService"
 
 
 class Client:
@@ -199,7 +202,8 @@ class Client:
         response = self._connection.call(
             "GetRun", request, control_pb2.GetRunResponse, self._timeout
         )
-        return [tensor_info_of(tensor) for tensor in response.definition.tensors]
+        definition = response.definition
+        return [tensor_info_of(tensor, definition.mode) for tensor in definition.tensors]
 
     def versions(self, *, after: int = 0) -> list[Version]:
         """The versions above `after`, oldest first."""
@@ -225,3 +229,125 @@ class Client:
         if timeout is not None:
             timeout = _checks.seconds("timeout", timeout)
         return (version_of(event.version) for event in self._connection.watch(request, timeout))
+
+    def stats(
+        self, version: int | None = None, *, prefix: str = "", histograms: bool = False
+    ) -> Figures:
+        """A version's figures, as a flat dict of finite numbers for TensorBoard or W&B.
+
+        The keys are `version`, `step`, `model/FIGURE`, `stages/STAGE`, `mismatch/FIGURE` for lag 0,
+        `mismatch/lag_N/FIGURE` and `mismatch/lag_unknown/FIGURE`, each after `prefix`. A figure
+        that has no value is left out. `histograms` adds a key for each bucket.
+
+        The default is the current version. Just after a step that has no mismatch reports yet, so
+        those of the version before stand in; `mismatch/version` says whose they are.
+        """
+        request = self._stats_request(version, histograms)
+        request.newest = 2 if version is None else 0
+        return figures_of(self._get_stats(request), _checks.text("prefix", prefix))
+
+    def stats_range(
+        self, first: int = 1, last: int | None = None, *, prefix: str = "", histograms: bool = False
+    ) -> list[Figures]:
+        """`stats` of each version from `first` up to and including `last`, or the current one."""
+        prefix = _checks.text("prefix", prefix)
+        request = self._stats_request(None, histograms)
+        request.first = _checks.whole("first", first, least=1)
+        request.last = 0 if last is None else _checks.whole("last", last, least=1)
+        return [figures_of([one], prefix) for one in self._get_stats(request)]
+
+    def layer_stats(
+        self, version: int | None = None, *, histograms: bool = False
+    ) -> dict[str, Figures]:
+        """Each layer's sticking figures, in the model's order. Not all old versions keep them."""
+        request = self._stats_request(version, histograms)
+        request.detail = stats_pb2.DETAIL_LAYERS
+        (stats,) = self._get_stats(request)
+        return parts_of(stats, stats.layers)
+
+    def tensor_stats(
+        self, version: int | None = None, *, worst: int | None = None, histograms: bool = False
+    ) -> dict[str, Figures]:
+        """The same for each tensor, or for the `worst` few. The worst comes first."""
+        request = self._stats_request(version, histograms)
+        request.detail = stats_pb2.DETAIL_TENSORS
+        request.worst = 0 if worst is None else _checks.whole("worst", worst, least=1, bits=32)
+        (stats,) = self._get_stats(request)
+        return parts_of(stats, stats.tensors)
+
+    def _stats_request(self, version: int | None, histograms: bool) -> stats_pb2.GetStatsRequest:
+        number = 0 if version is None else _checks.whole("version", version, least=1)
+        return stats_pb2.GetStatsRequest(
+            run=self._run, first=number, last=number, brief=not histograms
+        )
+
+    def _get_stats(self, request: stats_pb2.GetStatsRequest) -> list[stats_pb2.VersionStats]:
+        versions: list[stats_pb2.VersionStats] = []
+        while True:
+            page = self._connection.call(
+                "GetStats", request, stats_pb2.GetStatsResponse, self._timeout, service=_STATS
+            )
+            versions += page.versions
+            if not page.next:
+                return versions
+            request.first, request.last, request.newest = page.next, page.last, 0
+
+    def alarms(self) -> list[Alarm]:
+        """Those that stand now, as `unstick doctor` prints them."""
+        return [alarm_of(alarm) for alarm in self._get_alarms().alarms]
+
+    def notes(self) -> list[Alarm]:
+        """What may be wrong, but is not clear yet."""
+        return [alarm_of(note) for note in self._get_alarms().notes]
+
+    def _get_alarms(self) -> stats_pb2.GetAlarmsResponse:
+        request = stats_pb2.GetAlarmsRequest(run=self._run)
+        return self._connection.call(
+            "GetAlarms", request, stats_pb2.GetAlarmsResponse, self._timeout, service=_STATS
+        )
+
+    def report_mismatch(
+        self,
+        trainer_log_probs: PerToken,
+        rollout_log_probs: PerToken,
+        *,
+        trainer_version: int,
+        rollout_version: RolloutVersion,
+        mask: PerToken | None = None,
+        temperature: float = 1.0,
+        report_id: str | None = None,
+    ) -> None:
+        """Adds sampled tokens to the mismatch figures of `trainer_version`.
+
+        Any rank may call it, any number of times. If the connection is lost, it retries once.
+
+        Args:
+            trainer_log_probs, rollout_log_probs: A row for each sequence, or one sequence: PyTorch
+                tensors on any device, NumPy arrays, or lists of rows of any lengths. A token with
+                a NaN, an infinity or None is counted and left out.
+            trainer_version: The version that the trainer computed with.
+            rollout_version: The one that the engine sampled with, or one for each sequence. With
+                None the lag is unknown, and the tokens raise no alarm.
+            mask: 1 or True for each token that counts. With it, one side may lack the padding
+                that the other has on the right.
+            temperature: At which both sides took their log-probabilities.
+            report_id: Calls with the same id and trainer's version count once, whoever makes them.
+        """
+        version = _checks.whole("trainer_version", trainer_version, least=1)
+        if report_id is not None and not _checks.text("report_id", report_id):
+            raise RefusedError("report_id must not be empty")
+        report = Report(trainer_log_probs, rollout_log_probs, mask, temperature, rollout_version)
+        self._send_report(report, version, report_id)
+
+    def _send_report(self, report: Report, version: int, report_id: str | None = None) -> None:
+        def send(connection: Connection, request: stats_pb2.ReportMismatchRequest) -> None:
+            response = stats_pb2.ReportMismatchResponse
+            connection.call("ReportMismatch", request, response, self._timeout, service=_STATS)
+
+        for request in report.requests(self._run, version, report_id):
+            try:
+                send(self._connection, request)
+            except UnavailableError:
+                again = Connection(self._connection.address, self._connect_timeout)
+                with contextlib.closing(again):
+                    send(again, request)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from unstick import _checks, _native
-from unstick._memory import mark_written
+from unstick._memory import DTYPE_NAMES, mark_written
 from unstick._shards import Shards
 from unstick.errors import RefusedError
 from unstick.records import Mode, mode_number
 from unstick.shard import Array, Shard
-from unstick.v1 import model_pb2
 
 # The longest wait for the work on the caller's stream.
 _STREAM_SECONDS = 600
@@ -35,7 +34,8 @@ def round_into(
 ) -> None:
     """Rounds contiguous float32 `masters` into contiguous bfloat16 `out`, of the same shape.
 
-    Of tied names, `name` must be the last by bytes. A NaN or an infinity passes through.
+    In mode "fp16", `out` is float16, and an overflow gives an infinity. A NaN or an infinity
+    passes through. Of tied names, `name` must be the last by bytes.
     On a GPU it runs after the work on PyTorch's current stream, and has finished on return.
     """
     source = Shards({name: masters}, writable=False)
@@ -45,8 +45,11 @@ def round_into(
     memory, target = source.entries[0][1], served.entries[0][1]
     if memory.gpu != target.gpu:
         raise RefusedError(f"tensor {name!r}: masters and out must be on one device")
-    if (memory.dtype, target.dtype) != (model_pb2.DTYPE_FLOAT32, model_pb2.DTYPE_BFLOAT16):
-        raise RefusedError(f"tensor {name!r}: masters must be float32, and out bfloat16")
+    dtype = "float16" if mode == "fp16" else "bfloat16"
+    if (DTYPE_NAMES[memory.dtype], DTYPE_NAMES[target.dtype]) != ("float32", dtype):
+        raise RefusedError(
+            f"tensor {name!r}: masters must be float32, and out {dtype} in mode {mode}"
+        )
     if memory.extents != target.extents or memory.strides or target.strides:
         raise RefusedError(f"tensor {name!r}: masters and out must be contiguous, of one shape")
     if -2 * memory.elements < target.address - memory.address < 4 * memory.elements:

@@ -38,7 +38,7 @@ class Publisher(Endpoint[PublishResponse]):
         run: The stream of versions to publish to.
         seed, mode, redraw_every, keep: How to round. `keep` has glob patterns of float32
             tensors that travel unrounded. Those left out are inherited from the run, or are 0,
-            "stochastic", 1 and none.
+            "stochastic", 1 and none. Mode "fp16" serves float16, and the others bfloat16.
         rank, world_size: This process among those that publish together.
         ties: Groups of names that are one tensor. Names that share memory need no entry.
         files: A folder, or names and contents, with the config and tokenizer for `unstick pull`.

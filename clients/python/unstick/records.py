@@ -1,6 +1,6 @@
 """What the sidecar reports: versions, manifests and status."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Literal, TypeAlias, cast, get_args
 
@@ -8,7 +8,7 @@ from unstick._memory import DTYPE_NAMES
 from unstick.errors import RefusedError
 from unstick.v1 import control_pb2, engines_pb2, model_pb2
 
-Mode: TypeAlias = Literal["stochastic", "held", "nearest"]
+Mode: TypeAlias = Literal["stochastic", "held", "nearest", "fp16"]
 Transport: TypeAlias = Literal["auto", "shared", "stream"]
 Verification: TypeAlias = Literal["read-back", "received", "unverified"]
 Route: TypeAlias = Literal["auto", "plugin", "nccl", "folder"]
@@ -110,10 +110,49 @@ class TensorInfo:
     aliases: tuple[str, ...]
 
 
-def tensor_info_of(tensor: model_pb2.Tensor) -> TensorInfo:
+def tensor_info_of(tensor: model_pb2.Tensor, mode: int = model_pb2.MODE_STOCHASTIC) -> TensorInfo:
     dtype = DTYPE_NAMES[tensor.dtype]
-    served = "bfloat16" if tensor.rounded else dtype
+    rounded = "float16" if mode == model_pb2.MODE_FP16 else "bfloat16"
+    served = rounded if tensor.rounded else dtype
     return TensorInfo(tensor.name, tuple(tensor.shape), dtype, served, tuple(tensor.aliases))
+
+
+@dataclass(frozen=True)
+class Lag:
+    """How far a subscriber or an engine is behind `wanted`, its run's current version."""
+
+    wanted: int
+    versions: int
+    steps: int
+    """0 if the run has gone back."""
+    seconds: float = field(compare=False)
+    """For how long it could have taken a newer version, and has not."""
+
+
+@dataclass(frozen=True)
+class LoadStages:
+    """A load's seconds: waiting for other sidecars, copying, and checking the digests."""
+
+    transfer: float
+    load: float
+    verify: float | None
+
+
+def _lag_of(status: control_pb2.SubscriberStatus | engines_pb2.EngineStatus) -> Lag | None:
+    lag = status.lag
+    return Lag(lag.wanted, lag.versions, lag.steps, lag.seconds) if status.HasField("lag") else None
+
+
+def _last_seen(status: control_pb2.SubscriberStatus | engines_pb2.EngineStatus) -> datetime | None:
+    return status.last_seen.ToDatetime(timezone.utc) if status.HasField("last_seen") else None
+
+
+def _stages_of(status: control_pb2.SubscriberStatus) -> LoadStages | None:
+    if not status.HasField("stages"):
+        return None
+    stages = status.stages
+    verify = stages.verify if stages.HasField("verify") else None
+    return LoadStages(stages.transfer, stages.load, verify)
 
 
 @dataclass(frozen=True)
@@ -135,6 +174,18 @@ class SubscriberStatus:
     """By its last load. Tensors that it still held unchanged do not count."""
     bytes_fetched: int = 0
     """The part of those that came from other sidecars."""
+    lag: Lag | None = None
+    """None if it has left, or the run has no version."""
+    stages: LoadStages | None = None
+    wrong_weights: str | None = None
+    """Which digests differed, until a later load has been verified."""
+    waiting: bool = False
+    """For a version to be committed."""
+    left: bool = False
+    """It said goodbye."""
+    heartbeats: bool = False
+    """It sends them, so `last_seen` stays recent while it runs."""
+    last_seen: datetime | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -187,6 +238,11 @@ class EngineStatus:
     loads: int
     pause_seconds: float = 0.0
     """For how long its last load kept it paused, with the drain."""
+    lag: Lag | None = None
+    wrong_weights: str | None = None
+    """How its weights were found to be wrong, until a later load succeeds."""
+    last_seen: datetime | None = field(default=None, compare=False)
+    """When it last answered."""
 
 
 def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
@@ -210,6 +266,9 @@ def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
         last_fault=engine.last_fault or None,
         loads=engine.loads,
         pause_seconds=engine.pause_seconds,
+        lag=_lag_of(engine),
+        wrong_weights=engine.wrong_weights or None,
+        last_seen=_last_seen(engine),
     )
 
 
@@ -221,6 +280,8 @@ class RunStatus:
     subscribers: tuple[SubscriberStatus, ...]
     last_refusal: str | None
     engines: tuple[EngineStatus, ...] = ()
+    disagreement: str | None = None
+    """The last refusal for replicas that disagreed, until a step is committed."""
 
 
 def run_status_of(run: control_pb2.RunStatus) -> RunStatus:
@@ -239,9 +300,17 @@ def run_status_of(run: control_pb2.RunStatus) -> RunStatus:
             sidecar=one.sidecar,
             bytes_delivered=one.bytes_delivered,
             bytes_fetched=one.bytes_fetched,
+            lag=_lag_of(one),
+            stages=_stages_of(one),
+            wrong_weights=one.wrong_weights or None,
+            waiting=one.waiting,
+            left=one.left,
+            heartbeats=one.heartbeats,
+            last_seen=_last_seen(one),
         )
         for one in run.subscribers
     )
     current = version_of(run.current) if run.HasField("current") else None
     engines = tuple(map(engine_status_of, run.engines))
-    return RunStatus(run.name, current, run.epoch, subscribers, run.last_refusal or None, engines)
+    refusal, disagreement = run.last_refusal or None, run.disagreement or None
+    return RunStatus(run.name, current, run.epoch, subscribers, refusal, engines, disagreement)

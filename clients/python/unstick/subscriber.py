@@ -1,13 +1,14 @@
 """One rank of whoever computes with a run's weights."""
 
 import copy
+import time
 from collections.abc import Iterable
 
 import numpy as np
 
 from unstick import _checks, _native, errors
 from unstick._buffers import let_go, map_buffer
-from unstick._connection import GRACE_SECONDS, Session
+from unstick._connection import GRACE_SECONDS, Pulse, Session
 from unstick._endpoint import Endpoint
 from unstick._memory import mark_written
 from unstick._shards import Shards
@@ -23,6 +24,8 @@ _MOST_BUFFERS = 4
 class Subscriber(Endpoint[SubscribeResponse]):
     """Loads versions into the caller's tensors, and proves to the sidecar that they arrived.
 
+    It sends a heartbeat every second, until it is closed or its process ends.
+
     Args:
         address: HOST:PORT or unix:PATH. Default: UNSTICK_ADDRESS, or a default `unstick serve`.
         run: The stream of versions to load from. It need not exist yet.
@@ -35,6 +38,10 @@ class Subscriber(Endpoint[SubscribeResponse]):
 
     _METHOD = "Subscribe"
     _RESPONSE = SubscribeResponse
+    _PULSE = Pulse(
+        heartbeat=SubscribeRequest(heartbeat=weights_pb2.Heartbeat()),
+        goodbye=SubscribeRequest(heartbeat=weights_pb2.Heartbeat(leaving=True)),
+    )
 
     def __init__(
         self,
@@ -212,8 +219,12 @@ class Subscriber(Endpoint[SubscribeResponse]):
             if batch.lent:
                 session.send(SubscribeRequest(batch_taken=weights_pb2.BatchTaken()))
             if batch.last:
+                start = time.perf_counter()
+                digests = _native.digests(shards)
                 acknowledge = weights_pb2.Acknowledge(
-                    verification=model_pb2.VERIFICATION_READ_BACK, digests=_native.digests(shards)
+                    verification=model_pb2.VERIFICATION_READ_BACK,
+                    digests=digests,
+                    verify_seconds=time.perf_counter() - start,
                 )
                 session.send(SubscribeRequest(acknowledge=acknowledge))
         return response

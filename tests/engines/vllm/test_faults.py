@@ -1,11 +1,14 @@
 """The ways in which deliveries go wrong, on a real vLLM."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from support.sidecar import eventually
 from support.vllm_run import versions_of
+from support.vllm_server import PROMPT
 
 KEY = "model.layers.1.self_attn.k_proj.weight"
 
@@ -93,17 +96,56 @@ def test_it_loads_between_waking_its_weights_and_its_cache(run, shared_server, f
     assert server.logprobs() == fresh(run, 1)
 
 
+@contextlib.contextmanager
+def damaged_buffer(server):
+    server.rpc("negate_buffer", "model.rotary_emb.inv_freq")
+    try:
+        yield
+    finally:
+        server.rpc("negate_buffer", "model.rotary_emb.inv_freq")
+
+
+def report_rollouts(run, server, version):
+    """Of 192 sampled tokens, with transformers in the trainer's place."""
+    import transformers
+
+    request = {"prompt": PROMPT, "n": 8, "max_tokens": 24, "temperature": 1, "ignore_eos": True}
+    request |= {"logprobs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    choices = server.post("/v1/completions", request)["choices"]
+    tokens = torch.tensor([PROMPT + choice["token_ids"] for choice in choices])
+    trainer = transformers.LlamaForCausalLM.from_pretrained(run.pull(version)).float()
+    with torch.no_grad():
+        logits = trainer(tokens).logits[:, len(PROMPT) - 1 : -1]
+    run.client.report_mismatch(
+        logits.log_softmax(-1).gather(-1, tokens[:, len(PROMPT) :, None])[..., 0],
+        [choice["logprobs"]["token_logprobs"] for choice in choices],
+        trainer_version=version,
+        rollout_version=version,
+    )
+    return run.client.stats(version)
+
+
+def test_a_damaged_buffer_raises_the_policy_mismatch_alarm_alone(run, shared_server):
+    server = shared_server(1)
+    run.add(server)
+    run.deliver(1)
+    assert report_rollouts(run, server, 1)["mismatch/k3"] < 1e-3
+    for version in (2, 3, 4):
+        assert run.client.alarms() == []
+        assert run.deliver(version).verification == "read-back"
+        with damaged_buffer(server):
+            assert report_rollouts(run, server, version)["mismatch/k3"] > 1e-2
+    assert [alarm.name for alarm in run.client.alarms()] == ["policy_mismatch"]
+
+
 def test_a_damaged_buffer_changes_the_answers_and_not_the_digests(run, shared_server, fresh):
     server = shared_server(1)
     run.add(server, verify_every=0.001)
     run.deliver(1)
-    server.rpc("negate_buffer", "model.rotary_emb.inv_freq")
-    try:
+    with damaged_buffer(server):
         engine = run.settle()
         assert (engine.verification, engine.loads, engine.last_fault) == ("read-back", 1, None)
         assert server.logprobs() != fresh(run, 1)
-    finally:
-        server.rpc("negate_buffer", "model.rotary_emb.inv_freq")
 
 
 def test_an_engine_that_starts_paused_serves_only_what_was_loaded(

@@ -114,4 +114,5 @@ def _refuse_if(culprits: Iterable[object], complaint: str) -> None:
     if names := sorted(set(map(str, culprits))):
         more = f" and {len(names) - 5} more" if len(names) > 5 else ""
         noun = "tensor" if len(names) == 1 else "tensors"
-        raise WrongWeightsError(f"the engine {complaint} {noun} {', '.join(names[:5])}{more}")
+        some = ", ".join(names[:5])
+        raise WrongWeightsError(f"wrong weights: the engine {complaint} {noun} {some}{more}")

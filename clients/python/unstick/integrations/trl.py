@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 
 from unstick import trainer as unstick_trainer
 from unstick.errors import RefusedError, UnstickError
+from unstick.integrations._trl_mismatch import MismatchReporter
 from unstick.trainer import Bridge, Keywords
 from unstick.trainer.options import options_of
 from unstick.trainer.refusals import check_no_adapters
@@ -19,12 +20,19 @@ if TYPE_CHECKING:
 _FEEDER = "trl-vllm"
 
 
-def _problem_with(trainer: "GRPOTrainer") -> str | None:
+def _check(trainer: "GRPOTrainer", mode: str | None) -> None:
+    if problem := _problem_with(trainer, mode):
+        raise RefusedError(f"this trainer cannot be served: {problem}")
+
+
+def _problem_with(trainer: "GRPOTrainer", mode: str | None) -> str | None:
     fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed keeps masters of its own: use FSDP or DDP"
-    if trainer.args.fp16:
-        return "fp16=True would cast the served bf16 weights again: use bf16=True"
+    if trainer.args.fp16 and mode != "fp16":
+        return 'fp16=True would cast the served bf16 weights again: use bf16=True, or mode="fp16"'
+    if trainer.args.bf16 and mode == "fp16":
+        return "bf16=True would cast the served fp16 weights again: use fp16=True"
     if getattr(trainer, "use_transformers_continuous_batching", False):
         return "continuous batching casts the masters to bf16 in place"
     if not trainer.use_vllm and fsdp is not None and fsdp.fsdp_version == 1:
@@ -40,6 +48,7 @@ class UnstickCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: "GRPOTrainer", keywords: Keywords) -> None:
         self._trainer, self._keywords = trainer, keywords
         self._bridge: Bridge | None = None
+        self._mismatch = MismatchReporter(trainer)
 
     @property
     def bridge(self) -> Bridge:
@@ -55,12 +64,21 @@ class UnstickCallback(TrainerCallback):  # type: ignore[misc]
         self._bridge = unstick_trainer.attach(
             trainer.model_wrapped, trainer.optimizer, **self._keywords
         )
+        try:
+            _check(trainer, self._bridge.mode)  # The run's, if none was given.
+        except RefusedError:
+            self._bridge.close()
+            raise
+        self._mismatch.bridge = self._bridge
         if trainer.use_vllm:
             self._feed(trainer.vllm_generation)
             # An evaluation before training has sent it the masters.
             trainer._last_loaded_step = -1
         elif self._keywords.get("publish_every", 1) is not None:
             self._bridge.publish()
+
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+        self._mismatch.send()
 
     def _feed(self, generation: Any) -> None:  # noqa: ANN401
         """TRL still carries the weights to vLLM, but takes them from the sidecar."""
@@ -83,13 +101,13 @@ def attach(trainer: "GRPOTrainer", **keywords: "Unpack[Keywords]") -> UnstickCal
     """Makes `trainer` generate and train with the served weights.
 
     It takes the options of `unstick.attach`. With vLLM, the steps that TRL syncs become versions.
+    The mismatch between rollouts and training is reported as it goes.
     """
     options_of(keywords)
     if not hasattr(trainer, "use_vllm"):
         raise RefusedError(f"expected a GRPOTrainer, not a {type(trainer).__name__}")
     check_no_adapters(trainer.model)
-    if problem := _problem_with(trainer):
-        raise RefusedError(f"this trainer cannot be served: {problem}")
+    _check(trainer, keywords.get("mode"))
     if trainer.use_vllm:
         keywords.setdefault("publish_every", None)
     callback = UnstickCallback(trainer, keywords)

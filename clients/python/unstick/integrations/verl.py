@@ -7,12 +7,13 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
+from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id, get_device_name, get_torch_device, get_vendor
 from verl.utils.model import convert_weight_keys
 from verl.workers.engine import BaseEngine, EngineRegistry
@@ -20,6 +21,8 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from unstick.errors import RefusedError
+from unstick.integrations._verl_mismatch import Batch, MismatchReporter
+from unstick.records import Version
 from unstick.subscriber import Subscriber
 from unstick.trainer import Keywords, attach, whole_tensors
 
@@ -85,17 +88,40 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         self._naming = _Naming(
             {name: new for new, name in converted.items()}, self.model_config.hf_config.model_type
         )
+        self._mismatch = MismatchReporter(self.bridge)
+        self._offered: Version | None = None
         _actors.add(self)
+
+    def forward_backward_batch(
+        self, data: Batch, loss_function: Callable[..., object] | None, forward_only: bool = False
+    ) -> dict[str, Any]:
+        reports = (
+            self in _actors
+            and self.is_mp_src_rank_with_outputs()
+            and self._mismatch.wants(data, training=not forward_only)
+        )
+        if reports:
+            tensordict_utils.assign_non_tensor(data, return_model_output=True)
+        output: dict[str, Any] = super().forward_backward_batch(data, loss_function, forward_only)
+        if reports and (log_probs := output["model_output"].get("log_probs")) is not None:
+            self._mismatch.report(data, log_probs)
+        return output
 
     def get_per_tensor_param(self, *args: object, **kwargs: object) -> tuple[Weights, None]:
         """For the colocated sync and verl's own back ends. Nothing happens until it is read."""
         if self not in _actors:
             return cast(tuple[Weights, None], super().get_per_tensor_param(*args, **kwargs))
-        return self._served(), None
+        # The worker's `update_weights` gives the sync's label to the rollout, but not to us.
+        label = sys._getframe(1).f_locals.get("global_steps")
+        self._mismatch.note_sync(label, self._offered)
+        self._offered = None
+        return self._served(label), None
 
-    def _served(self) -> Weights:
+    def _served(self, label: int | None) -> Weights:
         get_torch_device().synchronize()  # verl offloads the masters without waiting.
-        yield from self._naming.apply(self.bridge.whole_tensors(_FEEDER, _device()))
+        stream = self.bridge.whole_tensors(_FEEDER, _device())
+        self._mismatch.note_sync(label, self.bridge.forward_version)
+        yield from self._naming.apply(stream)
 
     def get_per_tensor_param_shard(self, **_: object) -> None:
         raise RefusedError(
@@ -108,6 +134,7 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         get_torch_device().synchronize()
         bridge = self.bridge
         version = bridge.publish() or bridge.wait_for_engines(0, ahead=sys.maxsize)
+        self._offered = version
         return _Offer(bridge.address, bridge.run, int(version), bridge.entries, self._naming)
 
 

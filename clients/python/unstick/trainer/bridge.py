@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from unstick import errors
-from unstick.records import Version
+from unstick import _checks, errors
+from unstick._mismatch import PerToken, Report, RolloutVersion
+from unstick.client import Client
+from unstick.records import Mode, Version
+from unstick.stats import Alarm, Figures
 from unstick.trainer import engines, whole_tensors
 from unstick.trainer.background import in_background
 from unstick.trainer.channel import Outage
 from unstick.trainer.joining import Terms, open_channel
+from unstick.trainer.monitor import Monitor
 from unstick.trainer.options import Options, check_count, check_seconds
 from unstick.trainer.pieces import Setup, forward_of, masters_of, some
 from unstick.trainer.ranks import Ranks
@@ -39,6 +43,13 @@ class _Delivery(NamedTuple):
     state: State
     version: Version | None
     outage: Outage | None
+
+
+class _Weights(NamedTuple):
+    """The forward weights at some moment, and the version that they were known to be by then."""
+
+    state: State | None
+    version: Version | None
 
 
 class _Look(NamedTuple):
@@ -65,12 +76,16 @@ class Bridge:
         self._rounding = terms.rounding
         self._channel = open_channel(setup.pieces(), options, terms, ranks, stack)
         self._entries = whole_tensors.entries_of(setup.pieces(), ranks)
+        self._monitor = Monitor(self._channel.address, options.run)
+        stack.callback(self._monitor.close)
         self._stack = stack.pop_all()
         self._closed = False
         self._filled: State | None = None
         self._pending: Future[_Delivery] | None = None
         self._written_aside = False  # By a background load, since the last refresh.
         self._version: Version | None = None
+        self._published: State | None = None  # What that version was made from.
+        self._last_pass: _Weights | None = None
         self._missed = False  # The last step that was due did not become a version.
         self._owed = True  # Since the last version, masters were loaded or a step refused.
         self._excused: dict[str, int] = {}
@@ -85,6 +100,15 @@ class Bridge:
         return self._options.run
 
     @property
+    def mode(self) -> Mode:
+        """How the masters are rounded, which may have been inherited from the run."""
+        return self._rounding.mode
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
     def step(self) -> int:
         """The step whose bits the forward pass computes with."""
         return self._step()
@@ -94,6 +118,12 @@ class Bridge:
         """The last version that this trainer published, once any that is under way has ended."""
         self._settle()
         return self._version
+
+    @property
+    def forward_version(self) -> Version | None:
+        """The version that the forward weights are. None at a step that was not published."""
+        self._settle()
+        return self._forward_weights().version
 
     @property
     def entries(self) -> list[whole_tensors.Entry]:
@@ -157,6 +187,52 @@ class Bridge:
 
         return stream()
 
+    def report_mismatch(
+        self,
+        trainer_log_probs: PerToken,
+        rollout_log_probs: PerToken,
+        *,
+        rollout_version: RolloutVersion,
+        mask: PerToken | None = None,
+        temperature: float = 1.0,
+        trainer_version: int | None = None,
+    ) -> bool:
+        """As `Client.report_mismatch`, from any ranks. False if it was dropped, as in an outage.
+
+        By default the trainer's version is that of the last forward pass, or with `attach_masters`
+        of the last `update`. If those weights were not published, the tokens go to the last
+        version with an unknown lag.
+        """
+        self._check_open()
+        report = Report(trainer_log_probs, rollout_log_probs, mask, temperature, rollout_version)
+        if trainer_version is not None:
+            version = _checks.whole("trainer_version", trainer_version, least=1)
+        elif (own := self._version_of_last_pass()) is not None:
+            version = own
+        elif self._version is not None:
+            report.forget_versions()
+            version = self._version
+        else:
+            if not self._missed:
+                _warn("a mismatch report was dropped, since this trainer has published no version")
+            return False
+
+        def send(client: Client) -> bool:
+            client._send_report(report, version)
+            return True
+
+        return not self._missed and bool(self._monitor.ask(send))
+
+    def stats(self, *, prefix: str = "", histograms: bool = False) -> Figures:
+        """As `Client.stats`, from any ranks. Empty before the first version, and in an outage."""
+        if not self._can_ask():
+            return {}
+        return self._monitor.ask(lambda c: c.stats(prefix=prefix, histograms=histograms)) or {}
+
+    def alarms(self) -> list[Alarm]:
+        """As `Client.alarms`, from any ranks. Empty before the first version, and in an outage."""
+        return (self._can_ask() and self._monitor.ask(Client.alarms)) or []
+
     def close(self) -> None:
         """Detaches from the trainer, and ends the sidecars that `attach` started."""
         self._closed = True
@@ -174,6 +250,18 @@ class Bridge:
     def _check_open(self) -> None:
         if self._closed:
             raise errors.UnstickError("this bridge is closed")
+
+    def _can_ask(self) -> bool:
+        self._check_open()
+        return self.version is not None and not self._missed
+
+    def _forward_weights(self) -> _Weights:
+        return _Weights(self._filled, self._version if self._filled == self._published else None)
+
+    def _version_of_last_pass(self) -> Version | None:
+        state, version = self._last_pass or self._forward_weights()
+        # Its weights may have been published since.
+        return version or (self._version if state == self._published else None)
 
     def _observe(self) -> State:
         return State(self._step(), self._setup.mark())
@@ -248,7 +336,8 @@ class Bridge:
         state, version, outage = pending.result()
         was_away, self._missed = self._missed, version is None
         if version is not None:
-            self._version, self._owed = version, False
+            self._version, self._published, self._owed = version, state, False
+            self._monitor.wake()
         if outage is None:
             self._filled = state
             if was_away and self._ranks.rank == 0:

@@ -1,4 +1,4 @@
-"""A bf16 model with separate fp32 masters, as Megatron and DeepSpeed keep them."""
+"""A 16-bit model with separate fp32 masters, as Megatron and DeepSpeed keep them."""
 
 import contextlib
 import math
@@ -27,8 +27,8 @@ class MasterRange:
     Args:
         name, shape: The whole tensor's, as in a checkpoint.
         master: The fp32 values, contiguous.
-        forward: The contiguous bf16 memory of the model that they are copied to. With None,
-            `master` is published as it is, as buffers and fp32 parameters must be.
+        forward: The contiguous memory of the model that they are copied to: bf16, or fp16 in that
+            mode. With None, `master` is published as it is, as buffers and fp32 parameters must be.
         start: The index of the first element.
         within: Under tensor parallelism, the offset and extent of this rank's box of the tensor.
             `start` then counts within that box.
@@ -45,7 +45,7 @@ class MasterRange:
     aliases: Sequence[str] = ()
 
 
-def _problem_with(one: MasterRange, keep: Sequence[str]) -> str | None:
+def _problem_with(one: MasterRange, terms: Terms) -> str | None:
     shape = tuple(one.shape)
     offset, extent = one.within or ((0,) * len(shape), shape)
     if not len(offset) == len(extent) == len(shape) or not all(
@@ -60,13 +60,14 @@ def _problem_with(one: MasterRange, keep: Sequence[str]) -> str | None:
         return "master and forward must be contiguous"
     if one.forward is None:
         return None
-    if (one.master.dtype, one.forward.dtype) != (torch.float32, torch.bfloat16):
+    mode, served = terms.rounding.mode, str(terms.rounding.dtype).removeprefix("torch.")
+    if (one.master.dtype, one.forward.dtype) != (torch.float32, terms.rounding.dtype):
         found = f"{one.master.dtype} and {one.forward.dtype}"
-        return f"master must be float32 and forward bfloat16, not {found}"
+        return f"master must be float32 and forward {served}, not {found} (the mode is {mode})"
     if (one.master.numel(), one.master.device) != (one.forward.numel(), one.forward.device):
         return "master and forward must have the same length and device"
-    if matches(map(without_wrappers, (one.name, *one.aliases)), keep):
-        return "keep matches it, but the forward pass uses it in bf16"
+    if matches(map(without_wrappers, (one.name, *one.aliases)), terms.keep):
+        return f"keep matches it, but the forward pass uses it in {served}"
     return None
 
 
@@ -93,13 +94,13 @@ def _pieces_of(one: MasterRange) -> Iterator[Piece]:
 class _Ranges:
     """The caller says when masters change, and gathers the forward weights itself."""
 
-    def __init__(self, ranges: Iterable[MasterRange], keep: Sequence[str]) -> None:
+    def __init__(self, ranges: Iterable[MasterRange], terms: Terms) -> None:
         self._ranges = list(ranges)
         self.updates = 0
         for one in self._ranges:
             if not isinstance(one, MasterRange):
                 raise RefusedError(f"expected MasterRange objects, not a {type(one).__name__}")
-            if problem := _problem_with(one, keep):
+            if problem := _problem_with(one, terms):
                 raise RefusedError(f"tensor {one.name!r}: {problem}")
 
     def pieces(self) -> list[Piece]:
@@ -151,11 +152,11 @@ class MasterBridge(Bridge):
 
 
 def attach_masters(ranges: Iterable[MasterRange], **keywords: "Unpack[Keywords]") -> MasterBridge:
-    """Collective. Like `attach`, for a trainer that copies fp32 masters to a bf16 model itself."""
+    """Collective. Like `attach`, for a trainer that copies fp32 masters to its model itself."""
     options = options_of(keywords)
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(contextlib.closing(Ranks(options.process_group)))
         terms = terms_of(options, ranks)
         with ranks.together():
-            setup = _Ranges(ranges, terms.keep)
+            setup = _Ranges(ranges, terms)
         return MasterBridge(setup, options, terms, ranks, stack)

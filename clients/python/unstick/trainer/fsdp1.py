@@ -30,8 +30,8 @@ class _Unit:
         self.flat = self.handle.flat_param
         self.forward: torch.Tensor | None = None
 
-    def serve(self) -> None:
-        self.forward = forward_buffer(self.flat._local_shard)
+    def serve(self, dtype: torch.dtype) -> None:
+        self.forward = forward_buffer(self.flat._local_shard, dtype)
         cast = self.handle._use_low_precision_shard
 
         def cast_ours() -> None:
@@ -62,7 +62,7 @@ class _Unit:
     def pieces(self) -> Iterator[Piece]:
         masters = self.flat._local_shard.detach()
         if self.forward is not None:
-            self.forward = forward_buffer(masters, self.forward)
+            self.forward = forward_buffer(masters, self.forward.dtype, self.forward)
         shapes, infos = self.flat._shapes, self.flat._shard_param_infos
         for names, shape, info, part in zip(self.names, shapes, infos, self._parts(), strict=True):
             forward = None if self.forward is None else self.forward[part]
@@ -112,7 +112,7 @@ class Fsdp1(ModelSetup):
         if self._is_cast(names, flat._local_shard.dtype, handle._fwd_bwd_param_dtype):
             if handle._use_full_prec_in_eval:
                 raise RefusedError("FSDP_USE_FULL_PREC_IN_EVAL would evaluate with the masters")
-            unit.serve()
+            unit.serve(self._rounding.dtype)
             self._undo.callback(unit.restore)
         return unit
 

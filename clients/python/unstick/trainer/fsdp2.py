@@ -1,4 +1,4 @@
-"""FSDP2, alone, as HSDP or over tensor parallelism: each all-gather starts from our bf16 shard."""
+"""FSDP2, alone, as HSDP or over tensor parallelism: each all-gather starts from our own shard."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -33,8 +33,8 @@ class _Weight:
         self.forward: torch.Tensor | None = None
         self.buffers_made = 0
 
-    def serve(self) -> None:
-        self._reset = self.param.reset_sharded_param
+    def serve(self, dtype: torch.dtype) -> None:
+        self._dtype, self._reset = dtype, self.param.reset_sharded_param
         self._take_over()
         # FSDP points it back at the master on first use, and after each load or move.
         self.param.reset_sharded_param = self._reset_and_take_over
@@ -61,7 +61,8 @@ class _Weight:
 
     def _take_over(self) -> None:
         self._padded_master = self.param._sharded_param_data
-        old, self.forward = self.forward, forward_buffer(self._padded_master, self.forward)
+        old = self.forward
+        self.forward = forward_buffer(self._padded_master, self._dtype, old)
         self.buffers_made += self.forward is not old
         self.param._sharded_param_data = self.forward
 
@@ -133,7 +134,7 @@ class Fsdp2(ModelSetup):
         # Trainers replace parameters after sharding, and FSDP catches up only on first use.
         param.reset_sharded_param()
         if self._is_cast(weight.names, param.sharded_param.dtype, param.mp_policy.param_dtype):
-            weight.serve()
+            weight.serve(self._rounding.dtype)
             self._undo.callback(weight.restore)
         return weight
 

@@ -52,9 +52,9 @@ class ModelBridge(Bridge):
 
         super().__init__(setup, current, options, terms, ranks, stack)
         hooks = self._stack
-        plain = isinstance(setup, Plain)
+        inputs_as = terms.rounding.dtype if isinstance(setup, Plain) else None
         setup.passes.on_begin = self._before_forward
-        setup.passes.watch(setup.model, setup.entrances(), hooks, cast_inputs=plain)
+        setup.passes.watch(setup.model, setup.entrances(), hooks, inputs_as=inputs_as)
         for optimizer in held_by:
             hooks.enter_context(optimizer.register_step_pre_hook(uncompiled(self._before_step)))
             hooks.enter_context(optimizer.register_step_post_hook(uncompiled(self._after_step)))
@@ -90,10 +90,15 @@ class ModelBridge(Bridge):
         # which one rank may run alone.
         if torch.is_grad_enabled():
             self._trained = True
+            if self._stepped and self._rounding.dtype == torch.float16:
+                # A loss scaler has skipped the other optimizers. Left to catch up, they would
+                # from now on complete each step halfway through the next.
+                self._complete_step()
             if (step := self._step()) != self._announced:
                 self._announced = step
                 self._advance(resumed=True)
         self._refresh()
+        self._last_pass = self._forward_weights()
 
     def _before_step(self, *_: object) -> None:
         self._model.passes.reset()
@@ -104,23 +109,27 @@ class ModelBridge(Bridge):
         rehearsal = not self._trained and optimizers.is_standing_still(optimizer)
         if not rehearsal:
             self._stepped.add(optimizer)
-        complete = len(self._stepped) == len(self._optimizers)
-        if self._counts_steps and (rehearsal or complete):
-            optimizers.count_step(self._optimizers, by=int(complete))
-        if complete:
-            self._stepped.clear()
+        if len(self._stepped) == len(self._optimizers):
             self._trained = False
-            self._announced = self._step()
-            self._advance()
+            self._complete_step()
+        elif rehearsal and self._counts_steps:
+            optimizers.count_step(self._optimizers, by=0)
+
+    def _complete_step(self) -> None:
+        if self._counts_steps:
+            optimizers.count_step(self._optimizers, by=1)
+        self._stepped.clear()
+        self._announced = self._step()
+        self._advance()
 
 
-def _setup_for(model: nn.Module, keep: Sequence[str], rank: int) -> ModelSetup:
+def _setup_for(model: nn.Module, terms: Terms, rank: int) -> ModelSetup:
     first = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
     second = any(isinstance(module, FSDPModule) for module in model.modules())
     if first and second:
         raise RefusedError("the model mixes FSDP1 and FSDP2")
     kind = Fsdp1 if first else Fsdp2 if second else Plain
-    return kind(model, keep, first_rank=rank == 0)
+    return kind(model, terms.rounding, terms.keep, first_rank=rank == 0)
 
 
 def attach(
@@ -130,7 +139,7 @@ def attach(
     step: Callable[[], int] | None = None,
     **keywords: "Unpack[Keywords]",
 ) -> ModelBridge:
-    """Collective. Makes `model` compute with the bf16 weights that the engines are served.
+    """Collective. Makes `model` compute with the 16-bit weights that the engines are served.
 
     Call it once the model is wrapped and the optimizer is made. The optimizer goes on updating
     the fp32 parameters.
@@ -148,6 +157,7 @@ def attach(
         timeout: The longest wait for the sidecars or the engines, in seconds.
         listen, insecure: Where sidecars that attach starts listen, and whether that may be beyond
             loopback. Default: a private socket.
+        http: HOST:PORT at which sidecars that attach starts serve the status page and /metrics.
         process_group: The trainer's ranks, if they are not the whole world.
     """
     options = options_of(keywords)
@@ -164,11 +174,11 @@ def attach(
 
         terms = terms_of(options, ranks)
         with ranks.together():
-            setup = _setup_for(model, terms.keep, ranks.rank)
+            setup = _setup_for(model, terms, ranks.rank)
             stack.callback(setup.remove)
             setup.install()
             optimizers.check_holds(held_by, setup.parameters())
-            refusals.check_something_is_rounded(setup.masters(), setup.pieces())
+            refusals.check_masters(setup.masters(), setup.pieces(), terms.rounding.dtype)
         with ranks.together():
             setup.probe()
         refusals.warn_of_missing_masters(setup.masters(), optimizers.peak_rate(held_by))

@@ -26,10 +26,11 @@ class Terms:
 
 def given_address(options: Options) -> str | None:
     address = options.address or os.environ.get("UNSTICK_ADDRESS") or None
-    if address is not None and options.listen is not None:
-        raise RefusedError(
-            f"listen= is for sidecars that attach starts, but it was given {address}"
-        )
+    for name, value in (("listen", options.listen), ("http", options.http)):
+        if address is not None and value is not None:
+            raise RefusedError(
+                f"{name}= is for sidecars that attach starts, but it was given {address}"
+            )
     return address
 
 

@@ -12,13 +12,13 @@ from torch.distributed.tensor import DTensor
 from unstick.errors import RefusedError
 from unstick.trainer.geometry import Cut, box_of
 from unstick.trainer.passes import Passes
-from unstick.trainer.pieces import Piece, matches, some, without_wrappers
+from unstick.trainer.pieces import Piece, Rounding, matches, some, without_wrappers
 from unstick.trainer.substitution import Slot
 
 _SAMPLES = 64
 
-MARKER = -1.75 * 2.0**100
-"""A bf16 value that no master holds, for probes."""
+MARKER = -1.75 * 2.0**15
+"""A value of both bf16 and fp16 that no tensor of masters is filled with, for probes."""
 
 
 class Master(NamedTuple):
@@ -40,15 +40,15 @@ def sample_of(local: torch.Tensor) -> torch.Tensor:
     return local.as_strided((count,), (max((local.numel() - 1) // max(count - 1, 1), 1),))
 
 
-def forward_buffer(master: torch.Tensor, old: torch.Tensor | None = None) -> torch.Tensor:
-    """bf16 memory that lives where `master` does. It is `old` if that still fits."""
+def forward_buffer(
+    master: torch.Tensor, dtype: torch.dtype, old: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Memory that lives where `master` does. It is `old` if that still fits."""
     if old is not None and (old.device, old.shape) == (master.device, master.shape):
         return old
     pinned = master.is_cpu and torch.cuda.is_initialized() and master.is_pinned()  # type: ignore[no-untyped-call]
     with torch.inference_mode(False):
-        return torch.zeros(
-            master.shape, dtype=torch.bfloat16, device=master.device, pin_memory=pinned
-        )
+        return torch.zeros(master.shape, dtype=dtype, device=master.device, pin_memory=pinned)
 
 
 def piece_of(
@@ -97,9 +97,11 @@ def unsupported_release(because: str) -> RefusedError:
 class ModelSetup(abc.ABC):
     """A subclass claims the parameters that it serves. The rest travel as they are."""
 
-    def __init__(self, model: nn.Module, keep: Sequence[str], *, first_rank: bool) -> None:
+    def __init__(
+        self, model: nn.Module, rounding: Rounding, keep: Sequence[str], *, first_rank: bool
+    ) -> None:
         self.model, self.passes = model, Passes()
-        self._keep, self._first_rank = keep, first_rank
+        self._rounding, self._keep, self._first_rank = rounding, keep, first_rank
         self._undo = contextlib.ExitStack()
         self._claimed: set[Slot] = set()
         self._paths: dict[nn.Module, list[tuple[int, str]]] = {}
@@ -110,7 +112,7 @@ class ModelSetup(abc.ABC):
 
     @abc.abstractmethod
     def _claim(self) -> None:
-        """Points the forward pass at bf16 memory of ours. `_undo` gets the way back."""
+        """Points the forward pass at 16-bit memory of ours. `_undo` gets the way back."""
 
     @abc.abstractmethod
     def _claimed_masters(self) -> Iterable[Master]: ...
@@ -193,18 +195,20 @@ class ModelSetup(abc.ABC):
         return tuple({without_wrappers(name): None for _, name in found})
 
     def _is_cast(self, names: Sequence[str], stored: torch.dtype, used: torch.dtype | None) -> bool:
-        """Whether FSDP's policy asks for a bf16 copy of these, which we then supply."""
+        """Whether FSDP's policy asks for a 16-bit copy of these, which we then supply."""
         if used in (None, stored) or not stored.is_floating_point:
             return False
-        if (stored, used) != (torch.float32, torch.bfloat16):
+        mode, served = self._rounding.mode, self._rounding.dtype
+        if (stored, used) != (torch.float32, served):
+            advice = ' (mode="fp16" serves float16)' if used == torch.float16 != served else ""
             raise RefusedError(
-                f"FSDP casts {some(names)} from {stored} to {used}, but attach serves only "
-                "float32 masters as bfloat16"
+                f"FSDP casts {some(names)} from {stored} to {used}, but in mode {mode} attach "
+                f"serves only float32 masters as {str(served).removeprefix('torch.')}{advice}"
             )
         if kept := [name for name in names if matches([name], self._keep)]:
             raise RefusedError(
-                f"keep matches {some(kept)}, but FSDP's policy casts it to bf16, so trainer and "
-                "engines would differ. Shard its module by itself, with a float32 policy"
+                f"keep matches {some(kept)}, but FSDP's policy casts it to {served}, so trainer "
+                "and engines would differ. Shard its module by itself, with a float32 policy"
             )
         return True
 

@@ -30,6 +30,7 @@ class Keywords(TypedDict, total=False):
     overlap: bool
     timeout: float
     listen: str | None
+    http: str | None
     insecure: bool
     process_group: ProcessGroup | None
 
@@ -51,6 +52,7 @@ class Options:
     listen: str | None = None
     insecure: bool = False
     process_group: ProcessGroup | None = None
+    http: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in {
@@ -62,6 +64,8 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least)
         check_seconds("timeout", self.timeout)
+        if not isinstance(self.http, str | None):
+            raise RefusedError(f"http must be HOST:PORT, not {self.http!r}")
         if self.mode not in (None, *get_args(Mode)):
             raise RefusedError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
         if isinstance(self.keep, str) or not all(isinstance(p, str) for p in self.keep or ()):

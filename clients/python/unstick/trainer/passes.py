@@ -16,9 +16,9 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _as_bf16(value: object) -> object:
+def _cast(value: object, dtype: torch.dtype) -> object:
     if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
-        return value.bfloat16()
+        return value.to(dtype)
     return value
 
 
@@ -49,7 +49,7 @@ class Passes:
         entrances: Iterable[nn.Module],
         undo: contextlib.ExitStack,
         *,
-        cast_inputs: bool,
+        inputs_as: torch.dtype | None,
     ) -> None:
         # A deep copy of the model carries these hooks too, so they check whose they are.
         modules = {model, *entrances}
@@ -57,9 +57,10 @@ class Passes:
 
         def before_root(module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:  # noqa: ANN401
             before(module)
-            if not cast_inputs or module not in modules:
+            if inputs_as is None or module not in modules:
                 return None
-            return tuple(map(_as_bf16, args)), {k: _as_bf16(v) for k, v in kwargs.items()}
+            named = {name: _cast(value, inputs_as) for name, value in kwargs.items()}
+            return tuple(_cast(value, inputs_as) for value in args), named
 
         def before(module: nn.Module, *_: object) -> None:
             if not torch.compiler.is_compiling() and module in modules:

@@ -38,7 +38,7 @@ def some(names: Iterable[str]) -> str:
 class Piece:
     """A box (`offset`) or flat range (`start`) of a tensor.
 
-    `names` are all the names of a tie, in the model's order. `forward` is the bf16 memory that
+    `names` are all the names of a tie, in the model's order. `forward` is the 16-bit memory that
     the forward pass reads, or None if it reads `master`, which then travels unrounded.
     """
 
@@ -102,6 +102,11 @@ class Rounding:
     seed: int = 0
     mode: Mode = "stochastic"
     redraw_every: int = 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the forward weights."""
+        return torch.float16 if self.mode == "fp16" else torch.bfloat16
 
     def fill(self, pieces: Iterable[Piece], step: int) -> None:
         """Makes the forward weights in this process."""

@@ -1,4 +1,4 @@
-"""One process, or DDP: the model reads our bf16 tensors in place of its parameters."""
+"""One process, or DDP: the model reads our 16-bit tensors in place of its parameters."""
 
 from collections.abc import Iterable, Iterator
 
@@ -23,9 +23,9 @@ class _StraightThrough(torch.autograd.Function):
 
 
 class _Weight:
-    def __init__(self, slots: list[Slot], names: tuple[str, ...]) -> None:
+    def __init__(self, slots: list[Slot], names: tuple[str, ...], dtype: torch.dtype) -> None:
         self.slots, self.names = slots, names
-        self.forward = forward_buffer(self.master())
+        self.forward = forward_buffer(self.master(), dtype)
 
     def master(self) -> torch.Tensor:
         first, *others = map(parameter_in, self.slots)
@@ -54,7 +54,7 @@ class Plain(ModelSetup):
             if parameter.dtype == torch.float32 and not matches(names, self._keep):
                 if not parameter.is_contiguous():
                     raise RefusedError(f"{names[0]} is not contiguous")
-                self._weights.append(_Weight(slots, names))
+                self._weights.append(_Weight(slots, names, self._rounding.dtype))
                 self._claimed.update(slots)
         substitute({slot: w for w in self._weights for slot in w.slots}, self.passes, self._undo)
 
@@ -65,7 +65,7 @@ class Plain(ModelSetup):
 
     def _claimed_pieces(self) -> Iterator[Piece]:
         for weight in self._weights:
-            weight.forward = forward_buffer(weight.master(), weight.forward)
+            weight.forward = forward_buffer(weight.master(), self._rounding.dtype, weight.forward)
             yield piece_of(weight.names, weight.master(), weight.forward)
 
     def entrances(self) -> Iterable[nn.Module]:

@@ -68,14 +68,23 @@ def _problem_with(parameter: torch.Tensor) -> str | None:
     return None
 
 
-def check_something_is_rounded(masters: Sequence[Master], pieces: Sequence[Piece]) -> None:
-    """Under FSDP with no policy, every parameter would count as one that is kept in fp32."""
+def _trained_in_bf16(masters: Sequence[Master]) -> list[Master]:
+    return [m for m in masters if m.parameter.requires_grad and m.local.dtype == torch.bfloat16]
+
+
+def check_masters(masters: Sequence[Master], pieces: Sequence[Piece], served: torch.dtype) -> None:
+    if served == torch.float16 and (bare := _trained_in_bf16(masters)):
+        raise RefusedError(
+            f"{some(master.name for master in bare)}: trained in bf16, but mode fp16 serves only "
+            "float32 masters as float16. Load the model in float32"
+        )
+    # Under FSDP with no policy, every parameter would count as one that is kept in fp32.
     if all(piece.forward is None for piece in pieces) and all(
         master.local.dtype == torch.float32 for master in masters
     ):
         raise RefusedError(
             "the forward pass uses every parameter in float32, so there is nothing to round. "
-            "Give FSDP a policy with param_dtype=torch.bfloat16, and keep only a few tensors"
+            f"Give FSDP a policy with param_dtype={served}, and keep only a few tensors"
         )
 
 
@@ -93,7 +102,7 @@ def share_stuck(weights: torch.Tensor, rate: float) -> float:
 
 
 def warn_of_missing_masters(masters: Sequence[Master], rate: float) -> None:
-    bare = [m for m in masters if m.parameter.requires_grad and m.local.dtype == torch.bfloat16]
+    bare = _trained_in_bf16(masters)
     if not bare:
         return
     sample = torch.cat([sample_of(master.local.detach()).cpu() for master in bare])

@@ -19,6 +19,7 @@ from unstick.trainer.options import Options
 from unstick.trainer.ranks import Ranks
 
 _START_SECONDS = 60.0
+_PAGE_AT = "status page at http://"
 
 
 class Seat(NamedTuple):
@@ -62,6 +63,7 @@ class JobSidecars:
 
     def __init__(self, ranks: Ranks, device: torch.device, options: Options) -> None:
         self._options = options
+        self._page: str | None = None
         self._stop: weakref.finalize[..., JobSidecars] | None = None
         gpu = (
             f"GPU-{torch.cuda.get_device_properties(device).uuid}"
@@ -89,6 +91,8 @@ class JobSidecars:
                 file=sys.stderr,
                 flush=True,
             )
+        if self._page is not None:
+            print(f"unstick: the status page is at {self._page}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._stop is not None:
@@ -102,6 +106,7 @@ class JobSidecars:
         folder = Path(tempfile.mkdtemp(prefix="unstick-job-", dir="/tmp"))
         if join is None:
             command += ["--listen", listen or f"unix:{folder}/job.sock", "--state-dir", str(folder)]
+            command += [] if self._options.http is None else ["--http", self._options.http]
         else:
             command += ["--join", join]
         variables = os.environ | {"UNSTICK_RUNTIME_DIR": str(folder)}
@@ -125,6 +130,10 @@ class JobSidecars:
         if not line.startswith("listening on "):
             said = (folder / "log").read_text().strip() or f"nothing in {_START_SECONDS:g} s"
             raise UnavailableError(f"the job's sidecars did not start; `unstick host` said {said}")
+        if join is None and self._options.http not in (None, "off"):
+            # All lines come in one write, so this does not wait.
+            page = next(later for later in process.stdout if later.startswith(_PAGE_AT))
+            self._page = f"http://{reachable(page.removeprefix(_PAGE_AT).strip().rstrip('/'))}/"
         return line.removeprefix("listening on ").strip()
 
 
