@@ -9,7 +9,7 @@ BIN := .venv/bin
 BUILD := cmake --build build --parallel $(JOBS)
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo test test-engines bench gpu-bundle gpu-check lint format clean
+.PHONY: all configure demo test test-engines bench study gpu-bundle gpu-check lint format clean
 .NOTPARALLEL:
 
 all: configure .venv/.dev
@@ -42,8 +42,12 @@ test-engines: all
 	scripts/test-engines
 
 bench: all
-	@status=0; for name in kernel_speed sidecar_memory trainer_overhead; do \
+	@status=0; for name in kernel_speed sidecar_memory statistics_cost trainer_overhead; do \
 	  $(BIN)/python bench/$$name.py || status=1; echo; done; exit $$status
+
+study: all .venv/.study
+	@$(BIN)/python -m bench.study run build/study
+	@$(BIN)/python -m bench.study report build/study --plot build/study/study.png
 
 gpu-bundle: all
 	@scripts/install-packages test
@@ -59,7 +63,7 @@ lint: all .venv/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	protoc -I proto --plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:clients/python \
-	  $(patsubst %,proto/unstick/v1/%.proto,model engines weights control)
+	  $(patsubst %,proto/unstick/v1/%.proto,model engines weights control stats)
 	$(BIN)/mypy
 	$(FILES) '*.cc' | xargs -P $(JOBS) -n 1 scripts/tidy
 

@@ -2,39 +2,19 @@
 
 import argparse
 import contextlib
-import os
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 
 import unstick
+from harness import MIB, peak_bytes, sidecar, smollm2_shapes
 from unstick._connection import Connection, Session
 from unstick.v1 import model_pb2, weights_pb2
 
-EXECUTABLE = Path(__file__).parents[1] / "build/bin/unstick"
-MIB = 1 << 20
 RANKS = 2
 RING = 8 * MIB  # Four chunks of the default size.
 BOOKKEEPING = 16 * MIB  # Threads, gRPC and the ledger's cache.
-
-
-def smollm2_shapes(layers: int) -> dict[str, tuple[int, ...]]:
-    layer = {"q": (576, 576), "k": (192, 576), "v": (192, 576), "o": (576, 576)}
-    layer |= {"gate": (1536, 576), "up": (1536, 576), "down": (576, 1536)}
-    shapes: dict[str, tuple[int, ...]] = {"embed": (49152, 576), "norm": (576,)}
-    for i in range(layers):
-        shapes |= {f"{i}.{name}": shape for name, shape in layer.items()}
-        shapes |= {f"{i}.norm{n}": (576,) for n in (1, 2)}
-    return shapes
-
-
-def peak_bytes(pid: int) -> int:
-    """The kernel's high-water mark of resident memory. The sidecar maps all its buffers."""
-    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def stall(address: str) -> Session[weights_pb2.SubscribeResponse]:
@@ -86,16 +66,8 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=30, help="30 is SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=10)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
-        address = f"unix:{directory}/s"
-        command = [str(EXECUTABLE), "serve", "--listen", address, "--state-dir", directory]
-        environment = os.environ | {"SPDLOG_LEVEL": "err"}
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as sidecar:
-            try:
-                unstick.Client(address).close()
-                return 0 if measure(address, sidecar.pid, arguments.layers, arguments.steps) else 1
-            finally:
-                sidecar.terminate()
+    with sidecar() as (address, pid):
+        return 0 if measure(address, pid, arguments.layers, arguments.steps) else 1
 
 
 if __name__ == "__main__":
