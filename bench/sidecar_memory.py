@@ -19,7 +19,7 @@ BOOKKEEPING = 16 * MIB  # Threads, gRPC and the ledger's cache.
 
 def stall(address: str) -> Session[weights_pb2.SubscribeResponse]:
     """Leases the current version, and never acknowledges it."""
-    session = Session(Connection(address, 3), "Subscribe", weights_pb2.SubscribeResponse)
+    session = Session(Connection(address, 3), "Subscribe", weights_pb2.SubscribeResponse, None)
     opening = weights_pb2.Open(world_size=1, transport=model_pb2.TRANSPORT_SHARED)
     session.send(weights_pb2.SubscribeRequest(open=opening))
     load = weights_pb2.Load(whole_model=weights_pb2.WholeModel(), lease_seconds=3600)

@@ -32,6 +32,11 @@ def _matched_kl(run: Run) -> float | None:
     return None
 
 
+def _delivered(run: Run) -> float | None:
+    """bf16 masters are served as they are, so all of next to nothing would arrive."""
+    return None if run.arm == "bf16-masters" else _at(-1, "update_delivered")(run)
+
+
 def _mismatch(run: Run) -> float:
     return 1000 * statistics.fmean(one["k3"] for one in run.steps)
 
@@ -42,7 +47,7 @@ _COLUMNS: list[tuple[str, Figure, int]] = [
     ("reward, mean", _mean_reward, 3),
     ("KL, end", _at(-1, "kl"), 2),
     (f"KL at reward {MATCHED_REWARD}", _matched_kl, 2),
-    ("update delivered", _at(-1, "update_delivered"), 3),
+    ("update delivered", _delivered, 3),
     ("masters moved, %", _at(-1, "master_moved", 100), 1),
     ("k3, 1e-3", _mismatch, 2),
 ]

@@ -37,11 +37,11 @@ class Engine:
     def _follow(self, address: str) -> None:
         with unstick.Subscriber(address, name="rollout") as subscriber:
             while not self._stopping:
-                with self._lock, contextlib.suppress(unstick.DeadlineError, unstick.NotFoundError):
+                with self._lock:
                     weights = self._model.state_dict()
-                    self._held = subscriber.load_into(
-                        weights, newer_than=subscriber.held, timeout=0
-                    )
+                    with contextlib.suppress(unstick.DeadlineError, unstick.NotFoundError):
+                        subscriber.load_into(weights, newer_than=subscriber.held, timeout=0)
+                    self._held = subscriber.held
                 threading.Event().wait(0.1)
 
     def stop(self) -> None:

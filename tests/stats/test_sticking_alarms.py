@@ -1,5 +1,7 @@
 """Each alarm on the masters, tripped by real training, and the healthy runs that resemble it."""
 
+import copy
+
 import numpy as np
 import optimi
 import pytest
@@ -118,24 +120,31 @@ def test_a_frozen_bf16_base_with_one_small_trained_tensor_raises_nothing(sidecar
 def test_a_healthy_run_of_500_steps_raises_nothing(sidecar):
     training = Training(torch.float32)
     model, optimizer = training.model, training.optimizer
-    engine = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    engine = copy.deepcopy(model).bfloat16().requires_grad_(False)
     warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 20, 1))
     with (
-        unstick.attach(model, optimizer, address=sidecar.address),
+        unstick.attach(model, optimizer, address=sidecar.address) as bridge,
         unstick.Subscriber(sidecar.address, name="engine") as subscriber,
     ):
         for step in range(500):
             inputs = torch.randn(4, 128)
-            (model(inputs) - inputs).square().mean().backward()
+            outputs = model(inputs)
+            if subscriber.held:
+                # Each output stands for a token. One row at a time, as an engine decodes.
+                sampled = torch.stack([engine(row) for row in inputs.bfloat16()])
+                sides = (side.float().log_softmax(-1) for side in (outputs, sampled))
+                assert bridge.report_mismatch(*sides, rollout_version=subscriber.held)
+            (outputs - inputs).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             warm_up.step()
             if step % 2:
-                subscriber.load_into(engine)
+                subscriber.load_into(engine.state_dict())
             assert alarm_names(sidecar) == [], step
     assert not alarms(sidecar).notes
     (last,) = stats(sidecar)
     assert last.version.step == 500
+    assert [one.mismatch[0].lag for one in stats(sidecar, newest=3)[:2]] == [0, 1]
     assert last.model.update_delivered == pytest.approx(1, abs=0.05)
 
 

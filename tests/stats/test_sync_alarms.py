@@ -231,6 +231,24 @@ def test_silent_subscribers(serve, spawn, stack, follow, wait_for):
     until_just(sidecar)
 
 
+@pytest.mark.parametrize("opening", ["if subscriber:", "with subscriber:"])
+def test_a_subscriber_that_crashes_is_missed(serve, opening):
+    sidecar = serve("--alarm-silent-seconds", "0.1")
+    program = f"""
+import sys, unstick
+subscriber = unstick.Subscriber(sys.argv[1], name="crashes")
+{opening} 1 / len(sys.stdin.read())
+"""
+    command = [sys.executable, "-c", program, sidecar.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        eventually(lambda: sidecar.json("status")["runs"])
+        until(sidecar, "crashes", lambda one: one.heartbeats)
+        assert b"ZeroDivisionError" in process.communicate(timeout=30)[1]
+    until(sidecar, "crashes", lambda one: not one.connected)
+    (alarm,) = until_just(sidecar, "subscriber_silent", "crashes")
+    assert "vanished" in alarm.seen
+
+
 def test_a_wait_of_the_cpp_client_through_another_sidecar(serve, stack, tmp_path):
     coordinator = serve("--alarm-silent-seconds", "2")
     other = serve("--join", coordinator.tcp, "--name", "other")

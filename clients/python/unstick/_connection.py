@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing.util
 import queue
 import socket
+import sys
 import threading
 import time
 import urllib.parse
@@ -208,8 +209,10 @@ class Session(Generic[Response]):
         self._room.release()
         return item
 
-    def close(self, *, wait: bool) -> None:
+    def close(self, *, wait: bool, goodbye: bool = True) -> None:
         """With `wait`, whatever this process does next finds the rank gone."""
+        if self._pulse is not None and not goodbye:
+            self.connection.close()
         _hang_up(self._requests, self._room)
         if self._at_exit is not None:
             self._at_exit.cancel()
@@ -260,6 +263,8 @@ def _leave(
     exiting: threading.Event,
 ) -> None:
     """A process that ends by itself says goodbye, also if it has not closed."""
+    if hasattr(sys, "last_value"):  # It is ending on an uncaught exception.
+        return
     exiting.set()
     _hang_up(requests, room)
     reader.join(1)

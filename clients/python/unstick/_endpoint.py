@@ -50,15 +50,18 @@ class Endpoint(abc.ABC, Generic[Response]):
     def close(self) -> None:
         """Leaves the run. A call in progress in another thread fails."""
         self._closed = True
-        self._drop(wait=not self._lock.locked())
+        self._drop(wait=not self._lock.locked(), goodbye=True)
         with self._lock:
-            self._drop()
+            self._drop(goodbye=True)
             self._forget()
 
     def __enter__(self) -> "Self":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, UnstickError):
+            self._closed = True
+            self._drop(wait=not self._lock.locked())  # A crash is no goodbye.
         self.close()
 
     @abc.abstractmethod
@@ -69,10 +72,10 @@ class Endpoint(abc.ABC, Generic[Response]):
     def _forget(self) -> None:
         """Drops what was registered and mapped in the session."""
 
-    def _drop(self, *, wait: bool = False) -> None:
+    def _drop(self, *, wait: bool = False, goodbye: bool = False) -> None:
         session, self._session = self._session, None
         if session is not None:
-            session.close(wait=wait)
+            session.close(wait=wait, goodbye=goodbye)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -111,7 +114,7 @@ class Endpoint(abc.ABC, Generic[Response]):
                 try:
                     if not moved or session.connection.better_address(gpu) is None:
                         return self._guarded(attempt, session)
-                    self._drop(wait=True)
+                    self._drop(wait=True, goodbye=True)
                 except UnavailableError:
                     self._drop()
                 self._forget()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import LogitsProcessorList
 
+from unstick.integrations._guard import Guard
 from unstick.trainer import Bridge
 
 Batch = dict[str, Any]
@@ -62,6 +63,7 @@ class MismatchReporter:
     def __init__(self, trainer: Any) -> None:  # noqa: ANN401
         self.bridge: Bridge | None = None
         self._trainer = trainer
+        self._guard = Guard()
         self._waiting: list[_Tokens] = []
         self._trls_generate = trainer._generate_and_score_completions
         self._trls_loss = trainer._compute_loss
@@ -71,9 +73,11 @@ class MismatchReporter:
     def send(self) -> None:
         """All at once, so that the host does not wait for the GPU after each micro-batch."""
         waiting, self._waiting = self._waiting, []
-        if not waiting or self.bridge is None or self.bridge.closed:
-            return
-        self.bridge.report_mismatch(
+        if waiting and (bridge := self.bridge) is not None and not bridge.closed:
+            self._guard.run(lambda: self._report(bridge, waiting))
+
+    def _report(self, bridge: Bridge, waiting: list[_Tokens]) -> None:
+        bridge.report_mismatch(
             [row for one in waiting for row in one.trainer.cpu()],
             [row for one in waiting for row in one.rollout.cpu()],
             mask=[row for one in waiting for row in one.mask.cpu()],
@@ -83,7 +87,7 @@ class MismatchReporter:
 
     def _generate(self, inputs: object) -> Batch:
         batch: Batch
-        if self.bridge is None or self.bridge.closed:
+        if self.bridge is None or self.bridge.closed or self._guard.failed:
             batch = self._trls_generate(inputs)
             return batch
         with self._recording() as columns:

@@ -6,6 +6,7 @@ import torch
 from verl.utils import tensordict_utils
 from verl.workers.utils.padding import no_padding_2_padding
 
+from unstick.integrations._guard import Guard
 from unstick.records import Version
 from unstick.trainer import Bridge
 
@@ -19,6 +20,7 @@ class MismatchReporter:
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
+        self._guard = Guard()
         self._versions: dict[int, Version | None] = {}
         self._synced: Version | None = None
         self._reported_at: int | None = None
@@ -33,7 +35,7 @@ class MismatchReporter:
 
     def wants(self, data: Batch, *, training: bool) -> bool:
         """In bypass mode verl computes nothing beforehand, so the first update must serve."""
-        if "rollout_log_probs" not in data:
+        if "rollout_log_probs" not in data or self._guard.failed:
             return False
         return not training or (
             self._own_version() is not None and self._reported_at != self._bridge.step
@@ -41,6 +43,9 @@ class MismatchReporter:
 
     def report(self, data: Batch, log_probs: torch.Tensor) -> None:
         self._reported_at = self._bridge.step
+        self._guard.run(lambda: self._report(data, log_probs))
+
+    def _report(self, data: Batch, log_probs: torch.Tensor) -> None:
         padded = data.select("rollout_log_probs", "response_mask").to_padded_tensor()
         mask = padded["response_mask"].cpu()
         trainer = no_padding_2_padding(log_probs, data)[:, : mask.shape[1]]

@@ -25,14 +25,26 @@ def _check(trainer: "GRPOTrainer", mode: str | None) -> None:
         raise RefusedError(f"this trainer cannot be served: {problem}")
 
 
+def _colocated_dtype(trainer: "GRPOTrainer") -> object:
+    if not trainer.use_vllm or trainer.vllm_generation.mode != "colocate":
+        return None
+    return trainer.vllm_generation.llm.llm_engine.model_config.dtype
+
+
 def _problem_with(trainer: "GRPOTrainer", mode: str | None) -> str | None:
+    """With no mode, the run's is not known yet."""
     fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed keeps masters of its own: use FSDP or DDP"
-    if trainer.args.fp16 and mode != "fp16":
+    if trainer.args.fp16 and mode not in ("fp16", None):
         return 'fp16=True would cast the served bf16 weights again: use bf16=True, or mode="fp16"'
     if trainer.args.bf16 and mode == "fp16":
         return "bf16=True would cast the served fp16 weights again: use fp16=True"
+    if mode == "fp16" and (dtype := _colocated_dtype(trainer)) not in (torch.float16, None):
+        return (
+            f"its vLLM would cast the served fp16 weights to {dtype}: set the dtype in the "
+            "checkpoint's config.json to float16, or use a server with --dtype float16"
+        )
     if getattr(trainer, "use_transformers_continuous_batching", False):
         return "continuous batching casts the masters to bf16 in place"
     if not trainer.use_vllm and fsdp is not None and fsdp.fsdp_version == 1:
