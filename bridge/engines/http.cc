@@ -36,7 +36,7 @@ std::string Complaint(const Json& answer, const std::string& text) {
   return Printable(text.substr(0, kLongestComplaint));
 }
 
-absl::StatusOr<Json> Judge(const std::string& call, int code,
+absl::StatusOr<Json> AnswerOf(const std::string& call, int code,
                            const std::string& text) {
   Json answer = Parse(text);
   if (code == 404 || code == 405) return NotFound("it has no route {}", call);
@@ -115,7 +115,7 @@ absl::StatusOr<Json> Http::Call(const char* method, const std::string& path,
     if (cancelled_() || Clock::now() >= deadline) client.stop();
   }
   const httplib::Result result = pending.get();
-  if (result) return Judge(call, result->status, text);
+  if (result) return AnswerOf(call, result->status, text);
   if (cancelled_()) return absl::CancelledError(call + " was called off");
   if (Clock::now() >= deadline) {
     return TimedOut("waited {} s for {} to answer {}", timeout_,

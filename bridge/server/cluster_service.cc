@@ -28,9 +28,9 @@ grpc::Status Converse(Dialogue<Request, Response>& session,
   return grpc::Status::OK;
 }
 
-class Service final : public v1::ClusterService::Service {
+class ClusterCalls final : public v1::ClusterService::Service {
  public:
-  explicit Service(Coordinator& coordinator) : coordinator_(coordinator) {}
+  explicit ClusterCalls(Coordinator& coordinator) : coordinator_(coordinator) {}
 
   grpc::Status Attend(
       grpc::ServerContext* context,
@@ -70,7 +70,7 @@ class Service final : public v1::ClusterService::Service {
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator) {
-  return std::make_unique<Service>(coordinator);
+  return std::make_unique<ClusterCalls>(coordinator);
 }
 
 }  // namespace unstick

@@ -143,8 +143,8 @@ class RemoteAttendance final : public Attendance {
   Duplex<v1::AttendRequest, v1::AttendResponse> stream_;
 };
 
-using Control = v1::ControlService::Stub;
-using Stats = v1::StatsService::Stub;
+using ControlStub = v1::ControlService::Stub;
+using StatsStub = v1::StatsService::Stub;
 
 // Ends the call when its own caller has gone.
 std::jthread Watchdog(grpc::ClientContext& context,
@@ -184,40 +184,40 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
 
   absl::Status GetRun(const v1::GetRunRequest& request,
                       v1::GetRunResponse& response) override {
-    return Call(&Control::GetRun, request, response);
+    return Call(&ControlStub::GetRun, request, response);
   }
   absl::Status ListVersions(const v1::ListVersionsRequest& request,
                             v1::ListVersionsResponse& response) override {
-    return Call(&Control::ListVersions, request, response);
+    return Call(&ControlStub::ListVersions, request, response);
   }
   absl::Status GetStatus(const v1::GetStatusRequest& request,
                          v1::GetStatusResponse& response) override {
-    return Call(&Control::GetStatus, request, response);
+    return Call(&ControlStub::GetStatus, request, response);
   }
   absl::Status FindSidecar(const v1::FindSidecarRequest& request,
                            v1::FindSidecarResponse& response) override {
-    return Call(&Control::FindSidecar, request, response);
+    return Call(&ControlStub::FindSidecar, request, response);
   }
   absl::Status AddEngine(const v1::AddEngineRequest& request,
                          v1::AddEngineResponse& response,
                          const Cancelled& cancelled) override {
-    return LongCall(&Control::AddEngine, request, response, cancelled);
+    return LongCall(&ControlStub::AddEngine, request, response, cancelled);
   }
   absl::Status RemoveEngine(const v1::RemoveEngineRequest& request,
                             v1::RemoveEngineResponse& response,
                             const Cancelled& cancelled) override {
-    return LongCall(&Control::RemoveEngine, request, response, cancelled);
+    return LongCall(&ControlStub::RemoveEngine, request, response, cancelled);
   }
   absl::Status AwaitEngines(const v1::AwaitEnginesRequest& request,
                             v1::AwaitEnginesResponse& response,
                             const Cancelled& cancelled) override {
-    return LongCall(&Control::AwaitEngines, request, response, cancelled);
+    return LongCall(&ControlStub::AwaitEngines, request, response, cancelled);
   }
 
   absl::Status WatchVersions(const v1::WatchVersionsRequest& request,
                              const OnVersion& send,
                              const Cancelled& cancelled) override {
-    const std::unique_ptr<Control> stub = Stub();
+    const std::unique_ptr<ControlStub> stub = Stub();
     grpc::ClientContext context;
     const auto stream = stub->WatchVersions(&context, request);
     const std::jthread watchdog = Watchdog(context, cancelled);
@@ -230,19 +230,19 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
  private:
   absl::Status GetStats(const v1::GetStatsRequest& request,
                         v1::GetStatsResponse& response) override {
-    return Call<Stats>(&Stats::GetStats, request, response, kStatsSeconds);
+    return Call<StatsStub>(&StatsStub::GetStats, request, response, kStatsSeconds);
   }
   absl::Status GetAlarms(const v1::GetAlarmsRequest& request,
                          v1::GetAlarmsResponse& response) override {
-    return Call<Stats>(&Stats::GetAlarms, request, response, kStatsSeconds);
+    return Call<StatsStub>(&StatsStub::GetAlarms, request, response, kStatsSeconds);
   }
   absl::Status ReportMismatch(const v1::ReportMismatchRequest& request,
                               v1::ReportMismatchResponse& response) override {
-    return Call<Stats>(&Stats::ReportMismatch, request, response,
+    return Call<StatsStub>(&StatsStub::ReportMismatch, request, response,
                        kStatsSeconds);
   }
 
-  template <typename Service = Control>
+  template <typename Service = ControlStub>
   std::unique_ptr<Service> Stub() {
     const std::lock_guard lock(mutex_);
     return std::make_unique<Service>(channel_);
@@ -257,7 +257,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
     return Unavailable("{}{} does not answer", kRelayedMark, Name());
   }
 
-  template <typename Service = Control, typename Method, typename Request,
+  template <typename Service = ControlStub, typename Method, typename Request,
             typename Response>
   absl::Status Call(Method method, const Request& request, Response& response,
                     double seconds = kCallSeconds) {

@@ -77,7 +77,7 @@ struct Finding {
 };
 
 // A figure must be past its limit both with the outliers and without.
-Finding Judge(const v1::MismatchSums& sums, const AlarmLimits& limits) {
+Finding Examine(const v1::MismatchSums& sums, const AlarmLimits& limits) {
   const v1::Mismatch all = MismatchOf(sums);
   const v1::Mismatch most = MismatchWithoutOutliers(sums);
   Finding finding = {.tokens = most.tokens(), .excesses = {}};
@@ -95,7 +95,7 @@ Finding Judge(const v1::MismatchSums& sums, const AlarmLimits& limits) {
 }  // namespace
 
 bool MismatchStreak::Extend(uint64_t version, const v1::MismatchSums& sums) {
-  Finding finding = Judge(sums, limits_);
+  Finding finding = Examine(sums, limits_);
   if (finding.tokens == 0) return true;
   if (finding.excesses.empty()) {
     was_well_ = true;
@@ -120,7 +120,7 @@ std::optional<std::string> MismatchStreak::InEachReport(
   if (was_well_) return std::nullopt;
   uint64_t reports = 0;
   for (int i = recent.sums_size() - 1; i >= 0; --i, ++reports) {
-    if (Judge(recent.sums(i), limits_).excesses.empty()) break;
+    if (Examine(recent.sums(i), limits_).excesses.empty()) break;
   }
   if (reports / kReportsPerVersion < limits_.versions) return std::nullopt;
   return fmt::format("each of the last {} reports", reports);

@@ -13,10 +13,10 @@
 namespace unstick::cli {
 namespace {
 
-using Versions = std::span<const v1::VersionStats>;
+using History = std::span<const v1::VersionStats>;
 
 // "version 3" or "versions 1 to 4, 7", or nothing if none has the property.
-std::string Which(Versions versions,
+std::string Which(History versions,
                   const std::function<bool(const v1::VersionStats&)>& has) {
   std::vector<std::string> spans;
   size_t count = 0;
@@ -33,7 +33,7 @@ std::string Which(Versions versions,
   return (count == 1 ? "version " : "versions ") + JoinSome(spans);
 }
 
-std::string GapText(Versions versions) {
+std::string GapText(History versions) {
   std::string text;
   for (const std::string& gap : Gaps(versions)) {
     text += "\n" + Wrapped(gap + ".", "Note: ");
@@ -89,7 +89,7 @@ std::string PartTable(const v1::VersionStats& stats, v1::Detail detail) {
   return "\n" + Table(rows);
 }
 
-std::string StageText(Versions versions) {
+std::string StageText(History versions) {
   std::vector<Row> rows = {{"VERSION", "STEP"}};
   for (const Figure& stage : FiguresOf(v1::Stages())) {
     std::string& heading = rows[0].emplace_back(stage.name);
@@ -141,7 +141,7 @@ std::string MismatchText(const v1::VersionStats& stats) {
 }
 
 // A row for each version and lag.
-std::string MismatchRows(Versions versions) {
+std::string MismatchRows(History versions) {
   std::vector<Row> rows = {{"VERSION", "STEP", "LAG", "TOKENS", "K1", "K3",
                             "MULT. ERROR", "PROB. GAP", "ESS", "CHI-SQUARE"}};
   for (const v1::VersionStats& stats : versions) {
@@ -163,7 +163,7 @@ std::string MismatchRows(Versions versions) {
 
 }  // namespace
 
-std::vector<std::string> Gaps(Versions versions) {
+std::vector<std::string> Gaps(History versions) {
   std::vector<std::string> gaps;
   const std::string unsampled =
       Which(versions, [](auto& stats) { return stats.base_version() == 0; });
@@ -197,7 +197,7 @@ std::string VersionStatsText(const v1::VersionStats& stats, v1::Detail detail) {
          BinadeText(model, true) + StageText({&stats, 1}) + MismatchText(stats);
 }
 
-std::string RangeStatsText(Versions versions, v1::Detail detail) {
+std::string RangeStatsText(History versions, v1::Detail detail) {
   const bool totals = detail == v1::DETAIL_UNSPECIFIED;
   std::vector<Row> rows = {WithStickingHeadings(
       {"VERSION", "STEP", totals ? "BASE" : PartHeading(detail)})};

@@ -12,9 +12,9 @@ namespace unstick {
 namespace {
 
 using Command = v1::EngineLinkCommand;
-using Tensors = std::span<const std::span<const std::byte>>;
+using TensorBytes = std::span<const std::span<const std::byte>>;
 
-bool Fits(const Command::Rows& rows, Tensors tensors) {
+bool Fits(const Command::Rows& rows, TensorBytes tensors) {
   if (rows.tensor() >= tensors.size()) return false;
   if (rows.count() == 0) return true;
   return static_cast<__uint128_t>(rows.count() - 1) * rows.pitch() +
@@ -23,7 +23,7 @@ bool Fits(const Command::Rows& rows, Tensors tensors) {
 }
 
 // Empty if OpenSSL fails.
-std::string Checksum(const Command::Recipe& recipe, Tensors tensors) {
+std::string Checksum(const Command::Recipe& recipe, TensorBytes tensors) {
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(
       EVP_MD_CTX_new(), EVP_MD_CTX_free);
   bool sound = hash != nullptr &&
@@ -50,7 +50,7 @@ std::string Checksum(const Command::Recipe& recipe, Tensors tensors) {
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> Checksums(const Command::Hash& command,
-                                                   Tensors tensors) {
+                                                   TensorBytes tensors) {
   uint64_t bytes = 0;
   for (const Command::Recipe& recipe : command.recipes()) {
     for (const Command::Rows& rows : recipe.parts()) {
