@@ -26,3 +26,5 @@ if(UNSTICK_TESTS)
   add_subdirectory(tests)
   add_subdirectory(examples)
 endif()
+
+include(cmake/unity.cmake)

@@ -65,7 +65,7 @@ lint: all .venv/.lint
 	protoc -I proto --plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:clients/python \
 	  $(patsubst %,proto/unstick/v1/%.proto,model engines weights control stats)
 	$(BIN)/mypy
-	$(FILES) '*.cc' | xargs -P $(JOBS) -n 1 scripts/tidy
+	$(FILES) '*.cc' | xargs scripts/tidy
 
 format: .venv/.lint
 	@scripts/install-packages lint

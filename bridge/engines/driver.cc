@@ -14,8 +14,8 @@ namespace {
 constexpr double kPollSeconds = 1;
 constexpr double kRecheckSeconds = 30;
 
-std::unique_ptr<Route> MakeRoute(v1::EngineRoute kind,
-                                 const RouteContext& context) {
+std::unique_ptr<EngineRoute> MakeRoute(v1::EngineRoute kind,
+                                       const RouteContext& context) {
   if (kind == v1::ENGINE_ROUTE_PLUGIN) return MakePluginRoute(context);
   if (kind == v1::ENGINE_ROUTE_NCCL) return MakeNcclRoute(context);
   return MakeFolderRoute(context);

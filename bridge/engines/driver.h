@@ -71,7 +71,7 @@ class Driver {
   Turns::Member turn_;
   std::unique_ptr<EngineServer> server_;
   v1::EngineRoute route_kind_ = v1::ENGINE_ROUTE_UNSPECIFIED;
-  std::unique_ptr<Route> route_;
+  std::unique_ptr<EngineRoute> route_;
   std::any route_notes_;
   Belief belief_;
   absl::Status out_of_sight_;  // Why this step learned nothing.

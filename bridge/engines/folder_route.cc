@@ -21,7 +21,7 @@ void FillIn(Json& body, const std::string& path, const std::string& version) {
   }
 }
 
-class FolderRoute final : public Route {
+class FolderRoute final : public EngineRoute {
  public:
   explicit FolderRoute(const RouteContext& context) : context_(context) {}
 
@@ -70,7 +70,7 @@ class FolderRoute final : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> MakeFolderRoute(const RouteContext& context) {
+std::unique_ptr<EngineRoute> MakeFolderRoute(const RouteContext& context) {
   return std::make_unique<FolderRoute>(context);
 }
 

@@ -37,7 +37,7 @@ std::string Complaint(const Json& answer, const std::string& text) {
 }
 
 absl::StatusOr<Json> AnswerOf(const std::string& call, int code,
-                           const std::string& text) {
+                              const std::string& text) {
   Json answer = Parse(text);
   if (code == 404 || code == 405) return NotFound("it has no route {}", call);
   if (code == 401 || code == 403) {

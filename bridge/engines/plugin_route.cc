@@ -12,7 +12,7 @@ namespace {
 // An answer may speak for only some ranks, as with data parallelism.
 constexpr double kLateReportSeconds = 2;
 
-class PluginRoute final : public Route {
+class PluginRoute final : public EngineRoute {
  public:
   explicit PluginRoute(const RouteContext& context) : context_(context) {}
 
@@ -111,7 +111,7 @@ class PluginRoute final : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> MakePluginRoute(const RouteContext& context) {
+std::unique_ptr<EngineRoute> MakePluginRoute(const RouteContext& context) {
   return std::make_unique<PluginRoute>(context);
 }
 

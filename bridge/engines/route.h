@@ -49,9 +49,9 @@ struct Proof {
 
 enum class Depth : uint8_t { kSpot, kFull };
 
-class Route {
+class EngineRoute {
  public:
-  virtual ~Route() = default;
+  virtual ~EngineRoute() = default;
 
   // Whatever can be done, or refused, while the engine still serves.
   virtual absl::Status Prepare(const Update& update) = 0;
@@ -65,9 +65,9 @@ class Route {
 };
 
 // None of these does any I/O.
-std::unique_ptr<Route> MakePluginRoute(const RouteContext& context);
-std::unique_ptr<Route> MakeNcclRoute(const RouteContext& context);
-std::unique_ptr<Route> MakeFolderRoute(const RouteContext& context);
+std::unique_ptr<EngineRoute> MakePluginRoute(const RouteContext& context);
+std::unique_ptr<EngineRoute> MakeNcclRoute(const RouteContext& context);
+std::unique_ptr<EngineRoute> MakeFolderRoute(const RouteContext& context);
 
 }  // namespace unstick
 

@@ -58,7 +58,7 @@ Notes& NotesIn(std::any& notes) {
   return std::any_cast<Notes&>(notes);
 }
 
-class NcclRoute final : public Route {
+class NcclRoute final : public EngineRoute {
  public:
   explicit NcclRoute(const RouteContext& context) : context_(context) {}
 
@@ -169,7 +169,7 @@ class NcclRoute final : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> MakeNcclRoute(const RouteContext& context) {
+std::unique_ptr<EngineRoute> MakeNcclRoute(const RouteContext& context) {
   return std::make_unique<NcclRoute>(context);
 }
 
