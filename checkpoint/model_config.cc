@@ -57,9 +57,16 @@ std::string ConfigAsServed(std::string config, const Manifest& manifest) {
   const Dtype served = rounded->served_dtype();
   ReplaceDtype(Dtype::kFloat32, served, config);
   // Masters often come with the config of the 16-bit model that they began as.
-  // It stays if some of the weights still have its type.
+  // It stays if more of the weights still have its type.
+  const auto weights_in = [&](Dtype dtype) {
+    uint64_t count = 0;
+    for (const Tensor& tensor : tensors) {
+      if (tensor.served_dtype() == dtype) count += ElementCount(tensor.shape);
+    }
+    return count;
+  };
   for (const Dtype other : {Dtype::kBfloat16, Dtype::kFloat16}) {
-    if (std::ranges::count(tensors, other, &Tensor::served_dtype) == 0) {
+    if (weights_in(other) < weights_in(served)) {
       ReplaceDtype(other, served, config);
     }
   }

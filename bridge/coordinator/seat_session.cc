@@ -135,9 +135,13 @@ class SeatSession final : public SeatDialogue {
         FromBytes<Tally>(message.tallies(), layout_->shards.size(), "tallies");
     report.error.Update(tallies.status());
     if (tallies.ok()) report.tallies = *std::move(tallies);
+    const Clock::time_point deadline = After(message.timeout_seconds());
     ASSIGN_OR_RETURN(
         *response.mutable_committed(),
         rank_->Finish(std::move(report), message.timeout_seconds(), cancelled));
+    if (number_ == 0) {
+      coordinator_.statistics().CatchUp(response.committed().run(), deadline);
+    }
     return absl::OkStatus();
   }
 

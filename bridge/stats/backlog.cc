@@ -1,6 +1,5 @@
 #include "bridge/stats/backlog.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace unstick {
@@ -12,10 +11,14 @@ uint64_t Backlog::Post(std::function<void()> task) {
   return ++posted_;
 }
 
-void Backlog::Await(uint64_t task) {
+void Backlog::Await(uint64_t task, Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  task = std::min(task, posted_);
-  changed_.wait(lock, [&] { return done_ >= task; });
+  changed_.wait_until(lock, deadline, [&] { return done_ >= task; });
+}
+
+void Backlog::Await() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this, task = posted_] { return done_ >= task; });
 }
 
 void Backlog::Work(const std::stop_token& stop) {

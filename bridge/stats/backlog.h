@@ -9,6 +9,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/wait.h"
+
 namespace unstick {
 
 class Backlog {
@@ -17,8 +19,10 @@ class Backlog {
 
   // Returns the task's number.
   uint64_t Post(std::function<void()> task);
-  // Waits for the tasks up to that number, or for all that were posted.
-  void Await(uint64_t task = UINT64_MAX);
+  // Waits for the tasks up to that number, or until the deadline.
+  void Await(uint64_t task, Clock::time_point deadline);
+  // Waits for all that were posted.
+  void Await();
 
  private:
   void Work(const std::stop_token& stop);

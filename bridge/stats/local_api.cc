@@ -86,9 +86,7 @@ class LocalStatsApi final : public StatsApi {
     for (const v1::RunStatus& run : status.runs()) {
       response.add_runs(run.name());
       AddSyncAlarms(run, now, statistics_.settings().limits, response);
-      if (run.has_current()) {
-        RETURN_IF_ERROR(statistics_.AddAlarms(run.current(), response));
-      }
+      if (run.has_current()) statistics_.AddAlarms(run.current(), response);
     }
     for (auto* list : {response.mutable_alarms(), response.mutable_notes()}) {
       std::stable_sort(list->pointer_begin(), list->pointer_end(),

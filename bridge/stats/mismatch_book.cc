@@ -112,7 +112,11 @@ absl::StatusOr<std::vector<v1::Mismatch>> MismatchBook::Read(
   return figures;
 }
 
-absl::Status MismatchBook::AddAlarms(const v1::Version& current,
+absl::Status MismatchBook::ForgetRecent(const std::string& run) {
+  return records_.Erase(run, RecordKind::kMismatch, kRecent, kRecent);
+}
+
+absl::Status MismatchBook::AddAlarms(const v1::Version& current, uint64_t base,
                                      const AlarmLimits& limits,
                                      v1::GetAlarmsResponse& response) {
   const std::string& run = current.run();
@@ -122,7 +126,7 @@ absl::Status MismatchBook::AddAlarms(const v1::Version& current,
                    records_.Newest(run, RecordKind::kMismatch, count));
   MismatchStreak streak(limits);
   for (const uint64_t version : versions) {
-    if (version == kRecent) break;
+    if (version == kRecent || version < base) break;
     ASSIGN_OR_RETURN(const v1::MismatchRecord record,
                      Load(records_, run, version));
     const v1::MismatchSums* sums = AtLagZero(record);

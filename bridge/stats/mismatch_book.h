@@ -24,8 +24,11 @@ class MismatchBook {
   absl::StatusOr<std::vector<v1::Mismatch>> Read(const std::string& run,
                                                  uint64_t version);
 
-  absl::Status AddAlarms(const v1::Version& current, const AlarmLimits& limits,
+  // Versions before `base` are of another training, and raise none.
+  absl::Status AddAlarms(const v1::Version& current, uint64_t base,
+                         const AlarmLimits& limits,
                          v1::GetAlarmsResponse& response);
+  absl::Status ForgetRecent(const std::string& run);
 
  private:
   Records& records_;

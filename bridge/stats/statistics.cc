@@ -15,6 +15,8 @@
 namespace unstick {
 namespace {
 
+constexpr int kMostWaiting = 3;
+
 void KeepLongest(const v1::Stages& more, v1::Stages& stages) {
   const auto& reflection = *v1::Stages::GetReflection();
   std::vector<const google::protobuf::FieldDescriptor*> fields;
@@ -40,6 +42,21 @@ void DropHistograms(v1::VersionStats& stats) {
   }
 }
 
+v1::Alarm Failing(const std::string& run, const absl::Status& outcome) {
+  v1::Alarm alarm;
+  alarm.set_kind(v1::ALARM_KIND_STATISTICS_FAILING);
+  alarm.set_run(run);
+  alarm.set_seen(fmt::format("The last version has no figures: {}.",
+                             Printable(MessageOf(outcome))));
+  alarm.set_cause(
+      "The file of statistics cannot be written, or is damaged. The weights "
+      "are not affected, but alarms on them may be missing or out of date.");
+  alarm.set_fix(
+      "Make room on the state directory's disk. If statistics.sqlite is "
+      "damaged, stop the coordinator and remove it.");
+  return alarm;
+}
+
 class Books final : public Statistics {
  public:
   Books(std::unique_ptr<Records> records, const StatsSettings& settings)
@@ -51,23 +68,33 @@ class Books final : public Statistics {
   const StatsSettings& settings() const override { return settings_; }
 
   void NoteCommit(Sighted sighted) override {
-    const std::string name = sighted.version.run();
-    uint64_t awaited = 0;
-    {
-      const std::lock_guard lock(mutex_);
-      Run& run = runs_[name];
-      const bool may_be_base =
-          std::exchange(run.definition, sighted.plan->definition) !=
-              sighted.plan->definition ||
-          sighted.afresh;
-      const uint64_t task =
-          backlog_.Post([this, name, sighted = std::move(sighted)]() mutable {
-            NoteOutcome(name, sticking_.Take(std::move(sighted)));
-          });
-      const uint64_t earlier = std::exchange(run.last_task, task);
-      awaited = may_be_base ? task : earlier;
+    const std::lock_guard lock(mutex_);
+    Run& run = runs_[sighted.version.run()];
+    const bool may_be_base =
+        std::exchange(run.definition, sighted.plan->definition) !=
+            sighted.plan->definition ||
+        sighted.afresh;
+    if (run.waiting >= kMostWaiting && !may_be_base) {
+      spdlog::warn(
+          "run {}: version {} gets only the exact figures, since the sums are "
+          "behind: raise --sample-every",
+          Quoted(sighted.version.run()), sighted.version.number());
+      return;
     }
-    backlog_.Await(awaited);
+    ++run.waiting;
+    const uint64_t task =
+        backlog_.Post([this, sighted = std::move(sighted)]() mutable {
+          Take(std::move(sighted));
+        });
+    const uint64_t earlier = std::exchange(run.last_task, task);
+    run.awaited = may_be_base ? task : earlier;
+  }
+
+  void CatchUp(const std::string& run, Clock::time_point deadline) override {
+    std::unique_lock lock(mutex_);
+    const uint64_t task = runs_[run].awaited;
+    lock.unlock();
+    backlog_.Await(task, deadline);
   }
 
   void NoteStages(const std::string& run, uint64_t version,
@@ -103,23 +130,43 @@ class Books final : public Statistics {
     return stats;
   }
 
-  absl::Status AddAlarms(const v1::Version& current,
-                         v1::GetAlarmsResponse& response) override {
+  void AddAlarms(const v1::Version& current,
+                 v1::GetAlarmsResponse& response) override {
     backlog_.Await();
-    const AlarmLimits& limits = settings_.limits;
-    ASSIGN_OR_RETURN(const std::vector<v1::TotalsRecord> latest,
-                     sticking_.Latest(current.run(), limits.versions + 1));
-    AddStickingAlarms(current, latest, limits, response);
-    AddFailure(current.run(), response);
-    return mismatch_.AddAlarms(current, limits, response);
+    absl::Status outcome = AddStoredAlarms(current, response);
+    const std::lock_guard lock(mutex_);
+    outcome.Update(runs_[current.run()].outcome);
+    if (!outcome.ok()) *response.add_alarms() = Failing(current.run(), outcome);
   }
 
  private:
   struct Run {
     std::shared_ptr<const Definition> definition;
     uint64_t last_task = 0;
+    uint64_t awaited = 0;
+    int waiting = 0;       // Versions in the backlog.
     absl::Status outcome;  // Of its last version.
   };
+
+  void Take(Sighted sighted) {
+    const std::string run = sighted.version.run();
+    absl::Status outcome;
+    if (sighted.afresh) outcome = mismatch_.ForgetRecent(run);
+    outcome.Update(sticking_.Take(std::move(sighted)));
+    NoteOutcome(run, outcome);
+    const std::lock_guard lock(mutex_);
+    --runs_[run].waiting;
+  }
+
+  absl::Status AddStoredAlarms(const v1::Version& current,
+                               v1::GetAlarmsResponse& response) {
+    const AlarmLimits& limits = settings_.limits;
+    ASSIGN_OR_RETURN(const std::vector<v1::TotalsRecord> latest,
+                     sticking_.Latest(current.run(), limits.versions + 1));
+    AddStickingAlarms(current, latest, limits, response);
+    const uint64_t base = latest.empty() ? 0 : latest[0].base_version();
+    return mismatch_.AddAlarms(current, base, limits, response);
+  }
 
   void NoteOutcome(const std::string& run, const absl::Status& outcome) {
     const std::lock_guard lock(mutex_);
@@ -128,23 +175,6 @@ class Books final : public Statistics {
       spdlog::warn("run {}: no statistics: {}", Quoted(run),
                    MessageOf(outcome));
     }
-  }
-
-  void AddFailure(const std::string& run, v1::GetAlarmsResponse& response) {
-    const std::lock_guard lock(mutex_);
-    const absl::Status& outcome = runs_[run].outcome;
-    if (outcome.ok()) return;
-    v1::Alarm& alarm = *response.add_alarms();
-    alarm.set_kind(v1::ALARM_KIND_STATISTICS_FAILING);
-    alarm.set_run(run);
-    alarm.set_seen(fmt::format("The last version has no figures: {}.",
-                               Printable(MessageOf(outcome))));
-    alarm.set_cause(
-        "The file of statistics cannot be written, or is damaged. The weights "
-        "are not affected, but alarms on them may be missing or out of date.");
-    alarm.set_fix(
-        "Make room on the state directory's disk. If statistics.sqlite is "
-        "damaged, stop the coordinator and remove it.");
   }
 
   void StoreStages() {

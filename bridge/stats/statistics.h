@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/status.h"
+#include "base/wait.h"
 #include "bridge/stats/settings.h"
 #include "bridge/stats/sighted.h"
 #include "unstick/v1/stats.pb.h"
@@ -24,9 +25,11 @@ class Statistics {
 
   virtual const StatsSettings& settings() const = 0;
 
-  // Waits for a version that may be a base, so that no crash loses that, and
-  // otherwise only for the run's earlier versions.
+  // It does not wait. A run whose sums are far behind goes without.
   virtual void NoteCommit(Sighted sighted) = 0;
+  // Waits for the run's last version if that may be a base, so that no crash
+  // loses it, and otherwise only for the earlier ones.
+  virtual void CatchUp(const std::string& run, Clock::time_point deadline) = 0;
   // Keeps the longest time of each stage. It does not wait.
   virtual void NoteStages(const std::string& run, uint64_t version,
                           const v1::Stages& stages) = 0;
@@ -36,8 +39,8 @@ class Statistics {
   // These two see all that has been noted before.
   virtual absl::StatusOr<v1::VersionStats> Read(
       const v1::Version& version, const v1::GetStatsRequest& request) = 0;
-  virtual absl::Status AddAlarms(const v1::Version& current,
-                                 v1::GetAlarmsResponse& response) = 0;
+  virtual void AddAlarms(const v1::Version& current,
+                         v1::GetAlarmsResponse& response) = 0;
 };
 
 }  // namespace unstick

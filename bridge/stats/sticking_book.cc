@@ -12,6 +12,8 @@ namespace unstick {
 namespace {
 
 constexpr size_t kBasePart = 1 << 22;  // Masters in one record.
+// Runs whose samples stay in memory. Any other reads its base again.
+constexpr size_t kMostFollowed = 32;
 
 // All that the ledger alone can tell.
 v1::Sticking ExactFigures(const v1::Counts& counts) {
@@ -29,6 +31,11 @@ v1::Sticking ExactFigures(const v1::Counts& counts) {
 
 StickingBook::Followed& StickingBook::Follow(const Sighted& sighted) {
   Followed& run = runs_[sighted.version.run()];
+  run.last_turn = ++turns_;
+  if (runs_.size() > kMostFollowed) {
+    runs_.erase(std::ranges::min_element(
+        runs_, {}, [](const auto& one) { return one.second.last_turn; }));
+  }
   const std::shared_ptr<const Definition>& definition =
       sighted.plan->definition;
   if (run.definition == definition && !sighted.afresh) return run;

@@ -33,6 +33,7 @@ class StickingBook {
     std::shared_ptr<const Definition> definition;  // As last seen.
     std::unique_ptr<Tracker> tracker;
     bool has_base = false;
+    uint64_t last_turn = 0;
   };
 
   Followed& Follow(const Sighted& sighted);
@@ -44,6 +45,7 @@ class StickingBook {
   Records& records_;
   const std::optional<uint64_t> sample_every_;
   std::map<std::string, Followed> runs_;
+  uint64_t turns_ = 0;
 };
 
 }  // namespace unstick

@@ -60,10 +60,10 @@ Ranks Those(const Ranks& ranks, const Test& test) {
   return some;
 }
 
-class Judge {
+class SyncJudge {
  public:
-  Judge(const v1::RunStatus& run, const google::protobuf::Timestamp& now,
-        const AlarmLimits& limits, v1::GetAlarmsResponse& response)
+  SyncJudge(const v1::RunStatus& run, const google::protobuf::Timestamp& now,
+            const AlarmLimits& limits, v1::GetAlarmsResponse& response)
       : run_(run), now_(now), limits_(limits), response_(response) {}
 
   void Publishers() {
@@ -98,6 +98,7 @@ class Judge {
       return;
     }
     if (wrong || engine.state() == v1::ENGINE_STATE_ASLEEP) return;
+    MayRoundAgain(engine, who);
     const bool on_its_way =
         !engine.has_last_seen() || (updating && engine.error().empty());
     if (!IsLate(engine.lag()) &&
@@ -173,6 +174,17 @@ class Judge {
          "into it, check its --rename rules, and if the tensor differs each "
          "time, test its GPU."});
     return now;
+  }
+
+  void MayRoundAgain(const v1::EngineStatus& engine, const std::string& who) {
+    if (run_.current().mode() != v1::MODE_FP16 || engine.serving() == 0 ||
+        engine.tensors_read_back() > 0) {
+      return;
+    }
+    Add(kNote, v1::ALARM_KIND_WRONG_WEIGHTS, engine.spec().name(),
+        {who + " was given fp16 weights, and none has been read back.",
+         "An engine that runs in bf16 rounds them again, and they stick.",
+         "Make sure that it was started with `--dtype float16`."});
   }
 
   bool WrongSubscriber(const Ranks& ranks) {
@@ -284,7 +296,7 @@ class Judge {
 void AddSyncAlarms(const v1::RunStatus& run,
                    const google::protobuf::Timestamp& now,
                    const AlarmLimits& limits, v1::GetAlarmsResponse& response) {
-  Judge judge(run, now, limits, response);
+  SyncJudge judge(run, now, limits, response);
   judge.Publishers();
   std::map<std::string, Ranks> subscribers;
   for (const v1::SubscriberStatus& one : run.subscribers()) {

@@ -33,8 +33,10 @@ absl::StatusOr<Snapshot> TakeSnapshot(CoordinatorChannel& channel) {
   }
   for (RunSnapshot& run : snapshot.runs) {
     if (!run.status.has_current()) continue;
-    ASSIGN_OR_RETURN(run.recent, ReadHistory(channel.stats(), run.status.name(),
-                                             kRecentVersions));
+    // One run's damaged figures must not hide every alarm.
+    auto recent =
+        ReadHistory(channel.stats(), run.status.name(), kRecentVersions);
+    if (recent.ok()) run.recent = *std::move(recent);
   }
   return snapshot;
 }

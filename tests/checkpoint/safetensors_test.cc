@@ -54,7 +54,7 @@ TEST(ModelConfig, OnlyTheModelsDtypeChanges) {
       "router_dtype": "float32", "text": {"dtype": "bfloat16"}, "v": {"dtype": "float16"}})");
 }
 
-TEST(ModelConfig, ADtypeThatNoWeightHasGivesWayToTheServedOne) {
+TEST(ModelConfig, ADtypeThatFewerWeightsHaveGivesWayToTheServedOne) {
   const std::string bf16 = R"({"dtype": "bfloat16"})";
   const std::string fp16 = R"({"dtype": "float16"})";
   const Tensor bare = {"b", {1}, Dtype::kBfloat16};
@@ -63,6 +63,9 @@ TEST(ModelConfig, ADtypeThatNoWeightHasGivesWayToTheServedOne) {
   EXPECT_EQ(ConfigAsServed(fp16, Manifest({RoundedTo(bare.dtype)})), bf16);
   EXPECT_EQ(ConfigAsServed(bf16, Manifest({half, bare})), bf16);
   EXPECT_EQ(ConfigAsServed(fp16, Manifest({bare})), fp16);
+  Tensor large = half;
+  large.shape = {2};
+  EXPECT_EQ(ConfigAsServed(bf16, Manifest({large, bare})), fp16);
 }
 
 TEST(ModelConfig, SaysWhetherTheHeadIsTied) {

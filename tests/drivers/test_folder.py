@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import unstick
+from support import weights
 from support.sidecar import eventually, fails
 
 
@@ -26,6 +27,15 @@ def other(toy):
 
 def versions_in(folder):
     return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def test_an_fp16_run_earns_a_note_on_the_engines_dtype(sidecar, client, other, tmp_path):
+    weights.publish(sidecar, {"w": weights.masters(9)}, mode="fp16")
+    client.add_engine(other.url, folder=tmp_path, reload_path="/reload")
+    client.wait_for_engines()
+    (note,) = client.notes()
+    assert "--dtype float16" in note.fix
+    assert not client.alarms()
 
 
 def test_each_version_is_whole_when_it_is_announced_and_the_last_are_kept(

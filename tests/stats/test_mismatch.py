@@ -289,6 +289,13 @@ def test_the_alarm_needs_versions_in_a_row_and_ends_with_the_fault(sidecar, run)
         assert (again.step(*WELL), again.notes()) == ([], [])
 
 
+def test_starting_afresh_ends_the_alarm(sidecar, run):
+    assert [run.step(*BAD) for _ in range(3)][-1] == ALARM
+    with unstick.Publisher(sidecar.address, afresh=True, mode="fp16") as publisher:
+        publisher.publish({"w": np.float32([0.3])}, 0)
+    assert run.alarms() == []
+
+
 def test_what_only_looks_like_a_mismatch_raises_nothing(run):
     trainer, rollout = noisy(6, 100_000, 0.01)
     trainer[17] += 6

@@ -12,7 +12,7 @@ from support import gpu, ranks
 from support.sidecar import fails
 from support.stats import alarm_names, alarms, call, stats
 from support.sticking import History
-from support.weights import BF16, masters, publish, publish_together
+from support.weights import BF16, fetch, masters, publish, publish_together
 from unstick.v1 import stats_pb2
 
 SHAPES = {
@@ -294,6 +294,28 @@ def test_a_failure_of_the_statistics_refuses_no_version(sidecar):
         file.execute("DROP TRIGGER no")
     publish_all(sidecar, versions[2:])
     assert alarm_names(sidecar) == []
+
+
+def test_a_damaged_record_is_an_alarm_and_hides_no_other(sidecar):
+    for step in range(5):
+        publish(sidecar, {"w": masters(99)}, step, run="frozen")
+    publish(sidecar, {"w": masters(99)})
+    with contextlib.closing(sqlite3.connect(sidecar.directory / "statistics.sqlite")) as file, file:
+        file.execute("UPDATE records SET record = x'ff' WHERE run = 'default' AND kind = 1")
+    assert alarm_names(sidecar) == ["statistics_failing", "masters_frozen"]
+
+
+def test_statistics_that_are_held_up_hold_up_no_load(sidecar):
+    publish(sidecar, {"w": masters(99)})
+    with contextlib.closing(sqlite3.connect(sidecar.directory / "statistics.sqlite")) as file:
+        alarms(sidecar)
+        file.execute("BEGIN IMMEDIATE")
+        with unstick.Publisher(sidecar.address, timeout=0.2) as publisher:
+            for step in range(2, 7):
+                assert publisher.publish({"w": masters(99, seed=step)}, step) == step
+        assert fetch(sidecar)
+    (last,) = stats(sidecar)
+    assert (last.model.weights, last.model.sampled) == (99, 0)
 
 
 def test_a_newer_or_damaged_file_is_refused(sidecar):

@@ -269,6 +269,14 @@ def test_a_wait_of_the_cpp_client_through_another_sidecar(serve, stack, tmp_path
     assert min(version.stages.transfer, version.stages.load, version.stages.verify) > 0
 
 
+def test_an_idle_subscriber_is_listed_again_after_the_coordinator_restarts(serve, follow):
+    coordinator = serve()
+    publish(coordinator, W)
+    follow(serve("--join", coordinator.tcp, "--name", "other"), "idle")
+    coordinator.restart()
+    assert until(coordinator, "idle", lambda one: one.connected).held == 1
+
+
 def test_a_vanished_subscriber_is_forgotten(serve):
     sidecar = serve("--alarm-forget-seconds", "0.5")
     with wire.subscriber(sidecar) as stream:
