@@ -19,7 +19,8 @@ add_library(unstick_bridge STATIC
     server/cluster_service.cc server/grpc_server.cc server/host.cc
     server/local_channel.cc server/options.cc server/remote_channel.cc server/server.cc
     server/socket_paths.cc server/stats_service.cc
-    sidecar/buffer_server.cc sidecar/delivery.cc sidecar/inbox.cc sidecar/lease.cc
+    sidecar/buffer_server.cc sidecar/delivery.cc sidecar/delta_source.cc
+    sidecar/inbox.cc sidecar/lease.cc sidecar/master_file.cc
     sidecar/membership.cc sidecar/publish_session.cc sidecar/sidecar.cc
     sidecar/slices.cc sidecar/storage.cc sidecar/subscribe_session.cc
     sidecar/weight_store.cc

@@ -1,4 +1,4 @@
-add_library(unstick_gpu STATIC copies.cc nccl.cc tensors.cc)
+add_library(unstick_gpu STATIC copies.cc nccl.cc patch.cc tensors.cc)
 target_link_libraries(unstick_gpu PUBLIC unstick_base unstick_kernels)
 
 if(CUDAToolkit_FOUND)

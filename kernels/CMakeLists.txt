@@ -4,7 +4,8 @@ function(unstick_add_kernels target)
   set(sources
       core/digest.cc core/dtype.cc core/pass.cc core/reference.cc
       core/region.cc core/rounding.cc core/self_check.cc
-      cpu/parallel.cc cpu/pass.cc cpu/simd.cc cpu/view.cc)
+      cpu/parallel.cc cpu/pass.cc cpu/simd.cc cpu/view.cc
+      delta/block.cc delta/delta.cc delta/flips.cc)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
@@ -18,7 +19,7 @@ target_compile_options(unstick_kernels PRIVATE -O3)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # These two passes undo the interleaving of Philox chains, which costs a
   # fifth of the speed.
-  set_source_files_properties(cpu/simd.cc PROPERTIES
+  set_source_files_properties(cpu/simd.cc delta/flips.cc PROPERTIES
       COMPILE_OPTIONS "-fno-tree-ter;-fno-tree-reassoc")
 endif()
 

@@ -4,6 +4,7 @@ function(unstick_add_test name)
   cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${test_SOURCES})
   target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gmock_main)
+  target_compile_options(${name} PRIVATE -O1)  # They compile longer than they run.
   set_target_properties(${name} PROPERTIES
       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
@@ -17,7 +18,7 @@ target_compile_options(unstick_kernels_sanitized PUBLIC ${sanitizers} -O1 -g1)
 target_link_options(unstick_kernels_sanitized PUBLIC ${sanitizers})
 foreach(kernels kernels kernels_sanitized)
   unstick_add_test(${kernels}_test
-      SOURCES kernels/backends.cc kernels/digest_test.cc
+      SOURCES kernels/backends.cc kernels/delta_test.cc kernels/digest_test.cc
               kernels/known_answers_test.cc kernels/pass_properties_test.cc
               kernels/region_test.cc kernels/statistics_test.cc
       LIBRARIES unstick_${kernels} nlohmann_json::nlohmann_json)
@@ -48,7 +49,7 @@ unstick_add_test(gpu_test SOURCES gpu/copies_test.cc LIBRARIES unstick_gpu)
 unstick_add_test(checkpoint_test
     SOURCES checkpoint/safetensors_test.cc LIBRARIES unstick_checkpoint)
 unstick_add_test(bridge_test
-    SOURCES bridge/dispatcher_test.cc bridge/engines_test.cc
+    SOURCES bridge/delta_choice_test.cc bridge/dispatcher_test.cc bridge/engines_test.cc
             bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)
 unstick_add_test(cpp_client_test

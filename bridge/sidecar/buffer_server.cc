@@ -36,8 +36,17 @@ BufferServer::~BufferServer() {
 absl::StatusOr<BufferServer::Ticket> BufferServer::Offer(int fd) {
   Descriptor copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
   if (!copy.valid()) return SystemError("cannot share", "a buffer");
+  return Enter(std::move(copy));
+}
+
+Descriptor BufferServer::Collect(const Ticket& ticket) {
   const std::lock_guard lock(mutex_);
-  const auto offer = offers_.emplace(RandomId(), std::move(copy)).first;
+  return std::move(offers_.at(*ticket));
+}
+
+BufferServer::Ticket BufferServer::Enter(Descriptor descriptor) {
+  const std::lock_guard lock(mutex_);
+  const auto offer = offers_.emplace(RandomId(), std::move(descriptor)).first;
   return Ticket(&offer->first, [this, offer](const std::string*) {
     const std::lock_guard erasing(mutex_);
     offers_.erase(offer);
@@ -86,12 +95,15 @@ void BufferServer::Serve(const std::stop_token& stop) {
 }
 
 void BufferServer::Answer(int client) {
-  const absl::StatusOr<Packet> request = ReceivePacket(client);
+  absl::StatusOr<Packet> request = ReceivePacket(client);
   if (!request.ok()) return;
   const std::lock_guard lock(mutex_);
   const auto offer = offers_.find(request->text);
   // A client that has gone needs no answer.
-  if (offer != offers_.end()) {
+  if (offer != offers_.end() && !offer->second.valid()) {
+    offer->second = std::move(request->attached);
+    SendPacket(client, "ok").IgnoreError();
+  } else if (offer != offers_.end()) {
     SendPacket(client, "ok", offer->second.get()).IgnoreError();
   } else {
     SendPacket(client, request->text == sidecar_id_ ? "ok" : "unknown ticket")

@@ -1,5 +1,5 @@
 // Hands out buffers' file descriptors over Unix sockets, in exchange for
-// tickets that clients were given over gRPC. Thread-safe.
+// tickets that clients were given over gRPC, and takes in theirs. Thread-safe.
 #ifndef UNSTICK_BRIDGE_SIDECAR_BUFFER_SERVER_H_
 #define UNSTICK_BRIDGE_SIDECAR_BUFFER_SERVER_H_
 
@@ -26,7 +26,13 @@ class BufferServer {
 
   absl::StatusOr<Ticket> Offer(int fd);
 
+  // A ticket with which a client hands over a descriptor of its own.
+  Ticket Expect() { return Enter(Descriptor()); }
+  // Not valid if none has come.
+  Descriptor Collect(const Ticket& ticket);
+
  private:
+  Ticket Enter(Descriptor descriptor);
   void Serve(const std::stop_token& stop);
   void Answer(int client);
 

@@ -13,8 +13,10 @@ namespace unstick {
 // How long a holder is avoided after a failure, where replicas allow.
 constexpr double kShunSeconds = 600;
 
-Delivery::Delivery(const Sidecar& sidecar, const Cancelled& cancelled)
+Delivery::Delivery(const Sidecar& sidecar, DeltaSource& deltas,
+                   const Cancelled& cancelled)
     : sidecar_(sidecar),
+      deltas_(deltas),
       cancelled_(cancelled),
       ring_(sidecar.staging),
       landing_(sidecar.staging) {}
@@ -117,14 +119,11 @@ void Delivery::RequestBuckets() {
   for (; now_.requested < end; ++now_.requested) {
     const Bucket& bucket = plan_.buckets[now_.requested];
     if (bucket.holder == now_.own) continue;
-    v1::Fetch fetch;
-    fetch.set_holder(now_.lease->holders->sidecars[bucket.holder].id());
-    fetch.set_run(now_.lease->run);
-    fetch.set_draft(now_.lease->draft);
-    fetch.set_size(bucket.size);
-    for (const Move& move : bucket.moves) *fetch.add_moves() = ToProto(move);
+    const Lease& lease = *now_.lease;
     now_.answers.push_back(sidecar_.links.Fetch(
-        std::move(fetch), {now_.landing, SlotOf(now_.requested), bucket.size}));
+        FetchOf(bucket, lease.holders->sidecars[bucket.holder].id(), lease.run,
+                lease.draft),
+        {now_.landing, SlotOf(now_.requested), bucket.size}));
   }
 }
 
@@ -220,7 +219,12 @@ absl::Status Delivery::Next(v1::Batch& batch) {
         ToProto(PieceInBucket(move, now_.client.shared ? offset : 0));
   }
   if (!now_.client.shared) {
-    batch.set_data(now_.ring->host_data() + offset, bucket.size);
+    const std::byte* bytes = now_.ring->host_data() + offset;
+    if (auto code = deltas_.Encode(*now_.lease, *now_.slices, bucket, bytes)) {
+      batch.set_delta(*std::move(code));
+    } else {
+      batch.set_data(bytes, bucket.size);
+    }
     return absl::OkStatus();
   }
   batch.set_lent(!batch.last());

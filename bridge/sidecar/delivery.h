@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "bridge/sidecar/delta_source.h"
 #include "bridge/sidecar/lease.h"
 #include "bridge/sidecar/sidecar.h"
 #include "bridge/sidecar/slices.h"
@@ -30,7 +31,8 @@ class Delivery {
     Location location = Location::kHost;
   };
 
-  Delivery(const Sidecar& sidecar, const Cancelled& cancelled);
+  Delivery(const Sidecar& sidecar, DeltaSource& deltas,
+           const Cancelled& cancelled);
 
   // The lease and the slices must last until End.
   absl::Status Start(const Lease& lease, Slices& slices,
@@ -108,6 +110,7 @@ class Delivery {
   }
 
   const Sidecar& sidecar_;
+  DeltaSource& deltas_;
   const Cancelled& cancelled_;
   Staging::Area ring_;
   Staging::Area landing_;

@@ -12,6 +12,10 @@
 namespace unstick {
 namespace {
 
+// Of masters that are read in place, a pass takes this much. Its sample is then
+// still in the cache.
+constexpr uint64_t kFileWindow = 16 << 20;
+
 absl::Status ErrorFromClient(const std::string& error) {
   if (error.empty()) return absl::OkStatus();
   return Invalid("{}", Printable(error.substr(0, 2000)));
@@ -74,11 +78,17 @@ absl::Status PublishSession::Register(const v1::Begin& begin) {
   layout_ = nullptr;
   ingest_ = nullptr;
   ring_.Forget();
+  file_offsets_.clear();
+  file_.reset();
   ASSIGN_OR_RETURN(Layout checked, FromProto(begin.layout()));
   stream_ = StreamOf(checked);
   layout_ = std::make_shared<const Layout>(std::move(checked));
   ring_location_ =
       shared_ ? sidecar_.device.LocationFor(begin.gpu()) : Location::kHost;
+  if (shared_ && sidecar_.device.card() == nullptr && stream_size() > 0) {
+    file_offsets_.assign(begin.file_offsets().begin(),
+                         begin.file_offsets().end());
+  }
   return absl::OkStatus();
 }
 
@@ -136,9 +146,11 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
 
   // Chunks that come in messages wait in gRPC, and need only one slot.
   const uint64_t slots = shared_ ? kRingSlots : 1;
-  ASSIGN_OR_RETURN(
-      step.ring,
-      ring_.Get(std::min(stream_size(), slots * chunk_size()), ring_location_));
+  if (!in_place()) {
+    ASSIGN_OR_RETURN(step.ring,
+                     ring_.Get(std::min(stream_size(), slots * chunk_size()),
+                               ring_location_));
+  }
   if (ring_location_ == Location::kGpu) {
     ASSIGN_OR_RETURN(step.ticket,
                      sidecar_.Share(*step.ring, *ready.mutable_gpu_ring()));
@@ -151,7 +163,10 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
   plan.set_size(stream_size());
   plan.set_chunk_size(chunk_size());
   plan.set_slots(kRingSlots);
-  if (shared_ && ring_location_ == Location::kHost) {
+  if (in_place()) {
+    step.ticket = sidecar_.buffers.Expect();
+    plan.set_file_ticket(*step.ticket);
+  } else if (shared_ && ring_location_ == Location::kHost) {
     ASSIGN_OR_RETURN(step.ticket,
                      sidecar_.Share(*step.ring, *plan.mutable_ring()));
   }
@@ -169,6 +184,11 @@ absl::Status PublishSession::TakeChunk(const v1::Chunk& chunk, Step& step) {
     return Invalid("the chunk at byte {} carries {} bytes, not {}", offset,
                    chunk.data().size(), shared_ ? 0 : size);
   }
+  if (in_place()) {
+    ++step.chunks;
+    step.error = ReadFile(step);
+    return absl::OkStatus();
+  }
   std::byte* slot = step.ring->data();
   if (shared_) {
     slot += step.chunks % kRingSlots * chunk_size();
@@ -178,6 +198,19 @@ absl::Status PublishSession::TakeChunk(const v1::Chunk& chunk, Step& step) {
   ++step.chunks;
   // The rank learns of a failure at Finish, like the others.
   if (step.error.ok()) step.error = RunPass(offset, size, slot, step);
+  return absl::OkStatus();
+}
+
+absl::Status PublishSession::ReadFile(Step& step) {
+  if (step.ticket != nullptr) {
+    ASSIGN_OR_RETURN(file_,
+                     MasterFile::Map(sidecar_.buffers.Collect(step.ticket),
+                                     file_offsets_, stream_));
+  }
+  if (!file_) return Invalid("the masters' file was not handed over");
+  for (uint64_t at = 0; at < stream_size(); at += kFileWindow) {
+    RETURN_IF_ERROR(RunPass(at, kFileWindow, /*slot=*/nullptr, step));
+  }
   return absl::OkStatus();
 }
 
@@ -191,7 +224,11 @@ absl::Status PublishSession::RunPass(uint64_t offset, uint64_t size,
   std::vector<PassJob> jobs;
   std::vector<size_t> shard_of_job;
   for (const ChunkPart& part : PartsOfChunk(stream_, offset, size)) {
-    ingest_->AddJobs(part.entry, part.elements, slot + part.chunk_offset,
+    const std::byte* source =
+        file_ ? file_->ShardAt(part.entry) +
+                    part.elements.start * stream_[part.entry].element_size
+              : slot + part.chunk_offset;
+    ingest_->AddJobs(part.entry, part.elements, source,
                      access.draft->buffer->data(), previous, jobs);
     shard_of_job.resize(jobs.size(), part.entry);
   }
@@ -213,8 +250,15 @@ absl::Status PublishSession::TakeSample(std::span<const PassJob> jobs,
                                         const std::byte* slot, Step& step) {
   const size_t before = step.sample.size();
   for (size_t i = 0; i < jobs.size(); ++i) {
-    ingest_->AddPicks(shard_of_job[i], jobs[i], slot, step.sample);
+    const size_t first = step.sample.size();
+    ingest_->AddPicks(shard_of_job[i], jobs[i], file_ ? jobs[i].source : slot,
+                      step.sample);
+    if (!file_) continue;
+    for (uint32_t& pick : std::span(step.sample).subspan(first)) {
+      pick = Gathered(jobs[i].source, pick);
+    }
   }
+  if (file_) return absl::OkStatus();
   return sidecar_.device.Gather(*step.ring, slot - step.ring->data(),
                                 std::span(step.sample).subspan(before));
 }

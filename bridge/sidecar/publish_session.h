@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "bridge/sidecar/master_file.h"
 #include "bridge/sidecar/sidecar.h"
 #include "unstick/v1/weights.pb.h"
 
@@ -52,6 +53,8 @@ class PublishSession {
                        Clock::time_point patience, Step& step,
                        v1::Ready& ready);
   absl::Status TakeChunk(const v1::Chunk& chunk, Step& step);
+  absl::Status ReadFile(Step& step);
+  // `slot` is null for masters that are read in place.
   absl::Status RunPass(uint64_t offset, uint64_t size, const std::byte* slot,
                        Step& step);
   absl::Status TakeSample(std::span<const PassJob> jobs,
@@ -64,7 +67,10 @@ class PublishSession {
   absl::StatusOr<v1::TakeSeatResponse> Ask(v1::TakeSeatRequest request,
                                            const absl::Status& problem);
 
-  uint64_t chunk_size() const { return sidecar_.ChunkSize(ring_location_); }
+  bool in_place() const { return !file_offsets_.empty(); }
+  uint64_t chunk_size() const {
+    return in_place() ? stream_size() : sidecar_.ChunkSize(ring_location_);
+  }
   uint64_t stream_size() const {
     return stream_.empty() ? 0 : stream_.back().end();
   }
@@ -83,6 +89,8 @@ class PublishSession {
   std::unique_ptr<Ingest> ingest_;
   Location ring_location_ = Location::kHost;
   Staging::Area ring_;
+  std::vector<uint64_t> file_offsets_;
+  std::optional<MasterFile> file_;  // From the first chunk on.
   std::optional<Step> step_;
 };
 

@@ -28,20 +28,25 @@ absl::StatusOr<Slices> Slices::Match(
 }
 
 void Slices::Need(size_t slice) {
-  needed_[slice] = true;
+  trusted_[slice] = false;
   // A whole tensor is held to the digest that was committed.
   expected_[slice] = whole_[slice] ? of_tensor_[slice] : Digest{};
 }
 
 std::vector<bool> Slices::Begin(std::span<const Digest> tensor_digests,
-                                bool skip) {
-  skip &= std::exchange(held_, false);
-  needed_.assign(count(), false);
+                                bool skip, std::span<const Digest> base) {
+  const bool held = std::exchange(held_, false);
+  trusted_.assign(count(), true);
+  has_base_.assign(count(), false);
+  std::vector<bool> needed(count());
   for (size_t i = 0; i < count(); ++i) {
+    const bool intact = held && (base.empty() || base[i] == expected_[i]);
+    has_base_[i] = intact && !base.empty();
     const Digest& now = tensor_digests[tensors_[i]];
-    if (std::exchange(of_tensor_[i], now) != now || !skip) Need(i);
+    needed[i] = std::exchange(of_tensor_[i], now) != now || !skip || !intact;
+    if (needed[i]) Need(i);
   }
-  return needed_;
+  return needed;
 }
 
 std::vector<Want> Slices::Wants(const std::vector<bool>& needed) const {
@@ -65,16 +70,17 @@ std::vector<bool> Slices::Mismatches(std::span<const Digest> reported) const {
 
 bool Slices::Resend(const std::vector<bool>& wrong) {
   for (size_t i = 0; i < count(); ++i) {
-    if (wrong[i] && needed_[i]) return false;
+    if (wrong[i] && !trusted_[i]) return false;
   }
   for (size_t i = 0; i < count(); ++i) {
     if (wrong[i]) Need(i);
   }
+  has_base_.assign(count(), false);
   return true;
 }
 
-bool Slices::skipped_any() const {
-  return std::find(needed_.begin(), needed_.end(), false) != needed_.end();
+bool Slices::trusted_any() const {
+  return std::find(trusted_.begin(), trusted_.end(), true) != trusted_.end();
 }
 
 }  // namespace unstick

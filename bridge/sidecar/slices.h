@@ -27,20 +27,28 @@ class Slices {
   const std::string& name(size_t slice) const {
     return layout_->shards[slice].name;
   }
+  const Tensor& tensor(size_t slice) const {
+    return definition_->manifest.tensors()[tensors_[slice]];
+  }
   bool IsWhole(size_t slice) const { return whole_[slice]; }
 
   // Starts a load, and says which slices to deliver. With `skip`, those of
   // tensors that have not changed since the last good load are left out.
-  std::vector<bool> Begin(std::span<const Digest> tensor_digests, bool skip);
+  // `base`, unless empty, has the digests of what the slices hold now.
+  std::vector<bool> Begin(std::span<const Digest> tensor_digests, bool skip,
+                          std::span<const Digest> base);
+  // Whether it was shown to hold what the last good load left there.
+  bool HasBase(size_t slice) const { return has_base_[slice]; }
+  void NotePatched(size_t slice) { trusted_[slice] = true; }
   std::vector<Want> Wants(const std::vector<bool>& needed) const;
 
   // Adds the digest of a part that was delivered.
   void Expect(size_t slice, const Digest& part);
 
   std::vector<bool> Mismatches(std::span<const Digest> reported) const;
-  // Whether all these were left out. If so, they now count as needed.
+  // Whether all these were left out or patched. If so, they are now due whole.
   bool Resend(const std::vector<bool>& wrong);
-  bool skipped_any() const;
+  bool trusted_any() const;
   void MarkHeld() { held_ = true; }
 
  private:
@@ -56,7 +64,8 @@ class Slices {
   // Of the last load, for each slice.
   std::vector<Digest> of_tensor_;
   std::vector<Digest> expected_;
-  std::vector<bool> needed_;
+  std::vector<bool> has_base_;
+  std::vector<bool> trusted_;  // It rests on what the subscriber held.
   bool held_ = false;
 };
 

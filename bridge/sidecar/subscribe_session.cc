@@ -27,7 +27,8 @@ SubscribeSession::SubscribeSession(const Sidecar& sidecar, Inbox& inbox,
       send_(std::move(send)),
       cancelled_(std::move(cancelled)),
       listening_([this] { return !Listen().ok() || cancelled_(); }),
-      delivery_(sidecar, listening_) {}
+      deltas_(sidecar, listening_),
+      delivery_(sidecar, deltas_, listening_) {}
 
 absl::Status SubscribeSession::Run() {
   while (!status_.left()) {
@@ -55,6 +56,10 @@ absl::Status SubscribeSession::Listen() {
 
 absl::Status SubscribeSession::Handle(const v1::SubscribeRequest& request) {
   if (request.has_heartbeat() && due_ != Due::kOpen) {
+    if (!coordinator_lost_.ok() && due_ == Due::kLoad &&
+        sidecar_.membership.State().ok()) {
+      Follow().IgnoreError();  // The next heartbeat tries again.
+    }
     Hear(request.heartbeat().leaving());
     return absl::OkStatus();
   }
@@ -94,6 +99,24 @@ absl::Status SubscribeSession::SendStatus() {
   return Ask(request).status();
 }
 
+absl::Status SubscribeSession::Follow() {
+  return sidecar_.membership.Engage(
+      [&](Attendance& attendance) {
+        // Under another ledger, the number of what it holds means nothing.
+        const std::string ledger = sidecar_.membership.welcome().ledger_id();
+        if (std::exchange(ledger_, ledger) != ledger) {
+          status_.clear_held();
+          status_.clear_held_step();
+          status_.clear_lag_from();
+          status_.set_verification(v1::VERIFICATION_UNVERIFIED);
+        }
+        coordinator_ = attendance.Follow();
+        coordinator_lost_ = absl::OkStatus();
+        return SendStatus();
+      },
+      cancelled_);
+}
+
 absl::Status SubscribeSession::Open(const v1::Open& open) {
   RETURN_IF_ERROR(
       CheckClient(open.rank(), open.world_size(), open.transport()));
@@ -106,13 +129,7 @@ absl::Status SubscribeSession::Open(const v1::Open& open) {
   status_.set_world_size(open.world_size());
   status_.set_transport(open.transport());
   status_.set_verification(v1::VERIFICATION_UNVERIFIED);
-  const absl::Status opened = sidecar_.membership.Engage(
-      [&](Attendance& attendance) {
-        coordinator_ = attendance.Follow();
-        coordinator_lost_ = absl::OkStatus();
-        return SendStatus();
-      },
-      cancelled_);
+  const absl::Status opened = Follow();
   v1::SubscribeResponse response;
   response.mutable_opened();
   if (!opened.ok()) {
@@ -142,7 +159,14 @@ absl::Status SubscribeSession::Load(const v1::Load& load) {
                                     : Location::kHost;
   RETURN_IF_ERROR(TakeLease(load));
   RETURN_IF_ERROR(SendOffer());
-  return Deliver(slices_->Begin(lease_.tensor_digests, load.skip_unchanged()));
+  std::vector<Digest> base;
+  if (load.has_base()) {
+    ASSIGN_OR_RETURN(base, FromBytes<Digest>(load.base().digests(),
+                                             slices_->count(), "base digests"));
+  }
+  deltas_.Begin(lease_, load.base());
+  return Deliver(
+      slices_->Begin(lease_.tensor_digests, load.skip_unchanged(), base));
 }
 
 absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
@@ -204,6 +228,7 @@ absl::Status SubscribeSession::SendOffer() {
   status_.set_bytes(slices_->bytes());
   status_.clear_bytes_delivered();
   status_.clear_bytes_fetched();
+  status_.clear_bytes_streamed();
   RETURN_IF_ERROR(SendStatus());
   return send_(response);
 }
@@ -220,6 +245,9 @@ absl::Status SubscribeSession::SendBatches() {
   while (due_ == Due::kLoad) {
     v1::SubscribeResponse response;
     RETURN_IF_ERROR(delivery_.Next(*response.mutable_batch()));
+    status_.set_bytes_streamed(status_.bytes_streamed() +
+                               response.batch().data().size() +
+                               response.batch().delta().size());
     RETURN_IF_ERROR(send_(response));
     delivery_.Overlap();
     if (response.batch().lent()) due_ = Due::kBatchTaken;
@@ -234,8 +262,10 @@ absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
   RETURN_IF_ERROR(delivery_.Confirm());
   RETURN_IF_ERROR(CheckSeconds("verify_seconds", acknowledge.verify_seconds()));
   const v1::Verification verification = acknowledge.verification();
-  if (verification != v1::VERIFICATION_READ_BACK && slices_->skipped_any()) {
-    return Invalid("a load that skips tensors must be verified by read-back");
+  if (verification != v1::VERIFICATION_READ_BACK && slices_->trusted_any()) {
+    return Invalid(
+        "a load that skips tensors or takes deltas must be verified by "
+        "read-back");
   }
   if (verification == v1::VERIFICATION_READ_BACK ||
       verification == v1::VERIFICATION_RECEIVED) {
@@ -248,7 +278,12 @@ absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
       if (wrong[i]) names.push_back(Quoted(slices_->name(i)));
     }
     if (!names.empty()) {
-      if (slices_->Resend(wrong)) return Deliver(wrong);
+      if (slices_->Resend(wrong)) {
+        spdlog::info("run {}: subscriber {}, rank {}: sending {} again, whole",
+                     Quoted(lease_.run), Quoted(status_.name()), status_.rank(),
+                     JoinSome(names));
+        return Deliver(wrong);
+      }
       status_.set_wrong_weights(
           fmt::format("the digest of {} differs from version {}",
                       JoinSome(names), lease_.record.number()));
@@ -259,6 +294,10 @@ absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
     return Invalid("Acknowledge must say how the load was verified");
   }
   slices_->MarkHeld();
+  if (!client_.shared) {
+    deltas_.NoteLoaded(lease_, status_.bytes_delivered(),
+                       SecondsSince(offered_));
+  }
   NoteStages(acknowledge.verify_seconds(), acknowledged);
   status_.set_lag_from(lease_.record.number());
   if (part_) {

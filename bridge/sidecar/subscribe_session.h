@@ -47,6 +47,7 @@ class SubscribeSession {
   absl::Status Listen();
 
   absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request);
+  absl::Status Follow();
   absl::Status SendStatus();
 
   const Sidecar& sidecar_;
@@ -58,6 +59,7 @@ class SubscribeSession {
   Due due_ = Due::kOpen;
   std::unique_ptr<FollowDialogue> coordinator_;
   absl::Status coordinator_lost_;
+  std::string ledger_;
   v1::SubscriberStatus status_;
 
   bool part_ = false;
@@ -72,6 +74,7 @@ class SubscribeSession {
 
   Lease lease_;
   Delivery::Client client_;
+  DeltaSource deltas_;
   Delivery delivery_;
   Clock::time_point offered_;
 };

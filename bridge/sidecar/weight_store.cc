@@ -1,6 +1,7 @@
 #include "bridge/sidecar/weight_store.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -80,10 +81,15 @@ struct WeightStore::Pool {
   // A slab for a draft, perhaps with no buffer yet. Null if all are busy.
   std::shared_ptr<Slab> Take(const Storage& storage, Location location) {
     Trim(&storage, location);
+    std::shared_ptr<Slab> oldest_spared;
     for (const auto& slab : slabs) {
-      if (IsFree(*slab)) return slab;
+      if (!IsFree(*slab)) continue;
+      if (!spared.contains(slab->draft)) return slab;
+      if (oldest_spared == nullptr || slab->draft < oldest_spared->draft) {
+        oldest_spared = slab;
+      }
     }
-    if (slabs.size() >= kBuffersPerRun) return nullptr;
+    if (slabs.size() >= kBuffersPerRun) return oldest_spared;
     return slabs.emplace_back(std::make_shared<Slab>());
   }
 
@@ -102,6 +108,7 @@ struct WeightStore::Pool {
   std::vector<std::shared_ptr<Slab>> slabs;
   // The host buffer of the last release, since pinning another takes seconds.
   std::shared_ptr<SharedBuffer> parked;
+  std::multiset<uint64_t> spared;  // Drafts.
   uint32_t publishers = 0;
   uint64_t reserved = 0;
 };
@@ -166,6 +173,16 @@ std::shared_ptr<const void> WeightStore::AddPublisher(const std::string& run) {
             const std::lock_guard leaving(mutex_);
             if (--left->publishers == 0) left->reserved = 0;
             left->Trim(location_);
+          }};
+}
+
+std::shared_ptr<const void> WeightStore::Spare(const std::string& run,
+                                               uint64_t draft) {
+  const std::lock_guard lock(mutex_);
+  Pool& pool = PoolOf(run);
+  return {&pool, [this, entry = pool.spared.insert(draft)](Pool* of) {
+            const std::lock_guard ending(mutex_);
+            of->spared.erase(entry);
           }};
 }
 

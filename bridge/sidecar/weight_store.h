@@ -71,6 +71,10 @@ class WeightStore {
   // since the commit.
   absl::StatusOr<Pin> Access(const std::string& run, uint64_t draft);
 
+  // While the result lives, a draft takes that one's buffer only if the run has
+  // no other, and may not have more.
+  std::shared_ptr<const void> Spare(const std::string& run, uint64_t draft);
+
   // New buffers go there. Versions that are elsewhere are moved, except for a
   // draft that is open, which a later call moves.
   absl::Status MoveTo(Location location);

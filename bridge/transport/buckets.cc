@@ -1,5 +1,7 @@
 #include "bridge/transport/buckets.h"
 
+#include "proto/convert_cluster.h"
+
 namespace unstick {
 namespace {
 
@@ -42,6 +44,17 @@ absl::StatusOr<std::vector<Digest>> DigestBucket(Device& device,
                                                  std::byte* copy) {
   return Pass(device, moves, bucket, copy,
               [](const Move& move) { return PieceInBucket(move, 0); });
+}
+
+v1::Fetch FetchOf(const Bucket& bucket, const std::string& holder,
+                  const std::string& run, uint64_t draft) {
+  v1::Fetch fetch;
+  fetch.set_holder(holder);
+  fetch.set_run(run);
+  fetch.set_draft(draft);
+  fetch.set_size(bucket.size);
+  for (const Move& move : bucket.moves) *fetch.add_moves() = ToProto(move);
+  return fetch;
 }
 
 }  // namespace unstick

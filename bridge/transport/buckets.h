@@ -9,6 +9,7 @@
 
 #include "bridge/device/device.h"
 #include "model/routes.h"
+#include "unstick/v1/cluster.pb.h"
 
 namespace unstick {
 
@@ -23,6 +24,10 @@ absl::StatusOr<std::vector<Digest>> DigestBucket(Device& device,
                                                  std::span<const Move> moves,
                                                  const std::byte* bucket,
                                                  std::byte* copy);
+
+// Asks a holder for the bucket's bytes in that draft.
+v1::Fetch FetchOf(const Bucket& bucket, const std::string& holder,
+                  const std::string& run, uint64_t draft);
 
 }  // namespace unstick
 

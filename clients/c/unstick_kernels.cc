@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "gpu/patch.h"
 #include "gpu/tensors.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/pass.h"
@@ -72,7 +73,7 @@ absl::StatusOr<std::vector<Tally>> Round(std::span<const PassJob> jobs,
 using namespace unstick;  // NOLINT(google-build-using-namespace)
 
 // NOLINTBEGIN(readability-identifier-naming): C names.
-int unstick_abi_version() { return 2; }
+int unstick_abi_version() { return 3; }
 
 const char* unstick_last_error() { return last_error.c_str(); }
 
@@ -136,6 +137,16 @@ int unstick_scatter(const unstick_shard* shards, uint64_t count,
     return gpu::Scatter(ViewsOf(shards, count),
                         {reinterpret_cast<const Piece*>(pieces), piece_count},
                         {{static_cast<std::byte*>(buffer), size}, ordinal});
+  });
+}
+
+int unstick_patch(const unstick_shard* shards, uint64_t count,
+                  const uint64_t* pieces, uint64_t piece_count,
+                  const void* code, uint64_t size) {
+  return CodeOf([&] {
+    return gpu::Patch(ViewsOf(shards, count),
+                      {reinterpret_cast<const Piece*>(pieces), piece_count},
+                      {static_cast<const std::byte*>(code), size});
   });
 }
 

@@ -66,6 +66,11 @@ UNSTICK_EXPORT int unstick_scatter(const unstick_shard* shards, uint64_t count,
                                    const uint64_t* pieces, uint64_t piece_count,
                                    void* buffer, uint64_t size, int ordinal);
 
+// The same for a batch that is a delta.
+UNSTICK_EXPORT int unstick_patch(const unstick_shard* shards, uint64_t count,
+                                 const uint64_t* pieces, uint64_t piece_count,
+                                 const void* code, uint64_t size);
+
 // Writes 16 bytes for each shard.
 UNSTICK_EXPORT int unstick_digest(const unstick_shard* shards, uint64_t count,
                                   void* digests);

@@ -78,6 +78,7 @@ Json ToJson(const v1::SubscriberStatus& status) {
       {"bytes", status.bytes()},
       {"bytes_delivered", status.bytes_delivered()},
       {"bytes_fetched", status.bytes_fetched()},
+      {"bytes_streamed", status.bytes_streamed()},
       {"load_seconds", OrNull(status.held() > 0, status.load_seconds())},
       {"error", OrNull(!status.error().empty(), status.error())},
       {"last_seen", TimeUtil::ToString(status.last_seen())},

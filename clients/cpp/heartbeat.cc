@@ -30,9 +30,8 @@ Heartbeat::Heartbeat(SubscribeStream& stream) : stream_(stream) {
   });
 }
 
-Heartbeat::~Heartbeat() {
-  thread_.request_stop();
-  thread_.join();
+void Heartbeat::SayGoodbye() {
+  thread_ = {};
   stream_.Send(Beat(/*leaving=*/true), 1).IgnoreError();
 }
 

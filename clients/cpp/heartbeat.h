@@ -1,5 +1,4 @@
-// Shows the sidecar that a subscriber is alive, from a thread of its own, and
-// says goodbye on destruction.
+// Shows the sidecar that a subscriber is alive, from a thread of its own.
 #ifndef UNSTICK_CLIENTS_CPP_HEARTBEAT_H_
 #define UNSTICK_CLIENTS_CPP_HEARTBEAT_H_
 
@@ -15,7 +14,9 @@ class Heartbeat {
   explicit Heartbeat(SubscribeStream& stream);
   Heartbeat(const Heartbeat&) = delete;
   Heartbeat& operator=(const Heartbeat&) = delete;
-  ~Heartbeat();
+
+  // Without this, the subscriber is missed.
+  void SayGoodbye();
 
  private:
   SubscribeStream& stream_;

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "base/wait.h"
+#include "gpu/patch.h"
+#include "kernels/delta/delta.h"
 #include "model/names.h"
 #include "proto/convert.h"
 
@@ -37,6 +39,12 @@ absl::StatusOr<std::unique_ptr<Subscriber>> Subscriber::Connect(
 Subscriber::~Subscriber() {
   // After a fork the session is the parent's, and its thread is not here.
   if (getpid() != owner_) std::ignore = link_.release();
+  Leave();
+}
+
+void Subscriber::Leave() {
+  if (link_ != nullptr && link_->heartbeat) link_->heartbeat->SayGoodbye();
+  link_ = nullptr;
 }
 
 absl::Status Subscriber::Open() {
@@ -64,8 +72,7 @@ absl::StatusOr<v1::Version> Subscriber::LoadInto(
   ASSIGN_OR_RETURN(const CallerTensors tensors, CallerTensors::Of(targets, {}));
   RETURN_IF_ERROR(gpu::AwaitStreams(tensors.views(), patience()));
   const std::string& gpu = tensors.card().uuid;
-  if (link_ != nullptr && link_->connection->ShouldMove(gpu_, gpu))
-    link_ = nullptr;
+  if (link_ != nullptr && link_->connection->ShouldMove(gpu_, gpu)) Leave();
   if (!gpu.empty()) gpu_ = gpu;
   return Load({.tensors = &tensors}, options);
 }
@@ -105,7 +112,8 @@ absl::StatusOr<v1::Version> Subscriber::Load(Target target,
   return version;
 }
 
-v1::Load Subscriber::LoadMessage(Target target, const LoadOptions& options) {
+absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
+                                                 const LoadOptions& options) {
   v1::Load load;
   load.set_version(options.version);
   load.set_newer_than(options.newer_than);
@@ -125,6 +133,13 @@ v1::Load Subscriber::LoadMessage(Target target, const LoadOptions& options) {
     if (target.tensors->any_on_gpu()) {
       link_->connection->WarnOfDetour(load.gpu(), link_->transport);
     }
+  } else if (link_->transport == v1::TRANSPORT_STREAM && !options.part &&
+             options_.deltas != Deltas::kNever) {
+    ASSIGN_OR_RETURN(const std::vector<Digest> held,
+                     DigestsOf(*target.tensors));
+    load.mutable_base()->set_format(delta::kFormat);
+    load.mutable_base()->set_digests(ToBytes(held));
+    load.mutable_base()->set_always(options_.deltas == Deltas::kAlways);
   }
   return load;
 }
@@ -133,7 +148,7 @@ Subscriber::Reply Subscriber::Attempt(Target target, const LoadOptions& options,
                                       v1::Version& version) {
   SubscribeStream& stream = *link_->stream;
   v1::SubscribeRequest request;
-  *request.mutable_load() = LoadMessage(target, options);
+  ASSIGN_OR_RETURN(*request.mutable_load(), LoadMessage(target, options));
   RETURN_IF_ERROR(stream.Send(request, patience()));
   ASSIGN_OR_RETURN(
       v1::SubscribeResponse response,
@@ -166,6 +181,10 @@ absl::Status Subscriber::TakeBatch(v1::Batch& batch, Target target) {
     for (const v1::Piece& piece : batch.pieces()) {
       link_->pieces.push_back(FromProto(piece));
     }
+  }
+  if (batch.has_delta() && target.tensors != nullptr) {
+    return gpu::Patch(target.tensors->views(), link_->pieces,
+                      std::as_bytes(std::span(batch.delta())));
   }
   gpu::PlacedBuffer source;
   const Mapping* mapping = nullptr;

@@ -20,6 +20,9 @@
 
 namespace unstick {
 
+// Whether streamed weights may come as changes from the last load.
+enum class Deltas : uint8_t { kAuto, kAlways, kNever };
+
 struct SubscriberOptions {
   ConnectOptions connect = {};
   std::string run = {};   // Empty: "default".
@@ -27,6 +30,7 @@ struct SubscriberOptions {
   uint32_t rank = 0;
   uint32_t world_size = 1;
   double lease = 0;  // The seconds a load may take. 0: the sidecar's setting.
+  Deltas deltas = Deltas::kAuto;
 };
 
 struct LoadOptions {
@@ -104,9 +108,11 @@ class Subscriber {
 
   absl::StatusOr<v1::Version> Load(Target target, LoadOptions options);
   absl::Status Open();
+  void Leave();
   Reply Attempt(Target target, const LoadOptions& options,
                 v1::Version& version);
-  v1::Load LoadMessage(Target target, const LoadOptions& options);
+  absl::StatusOr<v1::Load> LoadMessage(Target target,
+                                       const LoadOptions& options);
   absl::Status TakeBatch(v1::Batch& batch, Target target);
   absl::Status Acknowledge(Target target);
   double patience() const { return options_.connect.timeout + kGraceSeconds; }

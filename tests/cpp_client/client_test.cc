@@ -76,6 +76,36 @@ TEST_P(Client, AnFp16RunFillsOnlyFp16Tensors) {
   EXPECT_EQ(served, (std::vector<uint16_t>{0x3C01, 0xFBFF, 0x0001}));
 }
 
+TEST_P(Client, AnySliceFollowsSmallStepsByDeltasIfItStreams) {
+  Random random(1);
+  const Shape shape = {300, 200};
+  std::vector<float> masters = AnyMasters(random, ElementCount(shape));
+  const MasterTensor master = {"w", Dtype::kFloat32, shape, masters.data()};
+  const auto publisher = Publisher::Connect({Options()});
+  const auto subscriber =
+      Subscriber::Connect({.connect = Options(), .deltas = Deltas::kAlways});
+  const auto connection = Connection::Open(Options());
+  ASSERT_OK(publisher);
+  ASSERT_OK(subscriber);
+  ASSERT_OK(connection);
+  uint64_t step = 0;
+  for (const Region& slice : random.Cut(shape)) {
+    std::vector<uint16_t> bits(ElementCount(slice));
+    const TargetTensor target = {"w", Dtype::kBfloat16, shape, bits.data(),
+                                 slice};
+    for (int turn = 0; turn < 2; ++turn) {
+      for (float& weight : masters) weight *= 1.00001F;
+      ASSERT_OK((*publisher)->Publish({&master, 1}, ++step));
+      ASSERT_OK((*subscriber)->LoadInto({&target, 1}));
+      ASSERT_EQ(bits, Pick(Expected(masters, step), shape, slice));
+    }
+    const auto status = (*connection)->GetStatus("default");
+    ASSERT_OK(status);
+    EXPECT_LE(status->runs(0).subscribers(0).bytes_streamed(),
+              bits.size() / 2 + 200);
+  }
+}
+
 TEST_P(Client, AnyShardsInAndAnySlicesOutGiveTheReferenceBits) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);

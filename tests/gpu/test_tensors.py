@@ -32,6 +32,23 @@ def cuda(serve):
     return serve("--device", "cuda:0", "--chunk-size", "4096")
 
 
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_deltas_reach_tensors_on_the_gpu(cuda, view):
+    source = np.ascontiguousarray(view(W))
+    out = DeviceArray(np.zeros(W.shape, BF16), view=view)
+    options = {"transport": "stream", "deltas": "always", "name": "far"}
+    with (
+        unstick.Publisher(cuda.address) as trainer,
+        unstick.Subscriber(cuda.address, **options) as engine,
+        pytest.warns(unstick.UnstickWarning, match="pass through host memory"),
+    ):
+        for step in (1, 2):
+            trainer.publish({"w": source}, step)
+            engine.load_into({"w": out})
+            assert same(view(out.read()), expected(source, step))
+        assert cuda.subscriber("far")["bytes_streamed"] < source.size / 4
+
+
 def test_the_host_cannot_read_the_doubles_memory():
     address, _ = DeviceArray(W).__cuda_array_interface__["data"]
     if (child := os.fork()) == 0:

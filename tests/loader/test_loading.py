@@ -1,5 +1,6 @@
 """The engine-neutral worker loads through an engine's own loader, and reads the result back."""
 
+import functools
 import json
 import weakref
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import unstick
+from support import toy_engine
 from support.toy_engine import EMBED, HEAD, ToyEngine
 
 Q, K, OUT, NORM = (f"layers.1.{kind}" for kind in ("q", "k", "out", "norm"))
@@ -56,6 +58,20 @@ def test_fused_sliced_padded_and_tied_tensors_are_read_back(sidecar, publish, st
             assert rank.engine.holds(served)
     assert [(one.held, one.verification) for one in status(sidecar)] == [(2, "read-back")] * size
     assert addresses == [p.data_ptr() for p in ranks[0].engine.model.parameters()]
+
+
+def test_a_rank_that_streams_takes_deltas_into_its_mirror(sidecar, publish, start, monkeypatch):
+    streaming = functools.partial(unstick.Subscriber, transport="stream", deltas="always")
+    monkeypatch.setattr("unstick.engines.worker.Subscriber", streaming)
+    monkeypatch.setenv("UNSTICK_MIRROR", "1")
+    rank, streamed = start(ToyEngine(1, 2), group_bytes=1), []
+    for step in (1, 2):
+        version, served = publish(step, lambda _: toy_engine.masters(1))
+        report = rank.order("load", version)
+        assert (report["version"], report["read_back"]) == (version, TENSORS), report
+        assert rank.engine.holds(served)
+        streamed.append(status(sidecar)[0].bytes_streamed)
+    assert 0 < streamed[1] < streamed[0]
 
 
 def test_a_rank_fetches_only_its_slices(sidecar, publish, start):

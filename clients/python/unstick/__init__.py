@@ -16,9 +16,11 @@ from unstick.errors import (
     WrongWeightsError,
 )
 from unstick.kernels import digest, round_into
+from unstick.prepared import Prepared
 from unstick.publisher import Publisher
 from unstick.records import (
     Counts,
+    Deltas,
     EngineStatus,
     Lag,
     LoadStages,
@@ -30,6 +32,7 @@ from unstick.records import (
     Version,
 )
 from unstick.shard import Shard
+from unstick.shared_masters import shared_copy
 from unstick.stats import Alarm
 from unstick.subscriber import Subscriber
 
@@ -52,12 +55,14 @@ __all__ = [
     "Client",
     "Counts",
     "DeadlineError",
+    "Deltas",
     "EngineStatus",
     "ExhaustedError",
     "Lag",
     "LoadStages",
     "Mode",
     "NotFoundError",
+    "Prepared",
     "Publisher",
     "RefusedError",
     "RunStatus",
@@ -74,4 +79,5 @@ __all__ = [
     "WrongWeightsError",
     "digest",
     "round_into",
+    "shared_copy",
 ]

@@ -4,6 +4,7 @@ import mmap
 import os
 import socket
 import warnings
+from collections.abc import Sequence
 from typing import get_args
 
 from unstick._connection import Connection
@@ -52,6 +53,13 @@ def map_buffer(
         os.close(descriptors[0])
 
 
+def hand_over(connection: Connection, ticket: str, descriptor: int) -> None:
+    try:
+        _redeem(connection, ticket, [descriptor])
+    except OSError as error:
+        raise UnavailableError(f"lost the sidecar at {connection.address}: {error}") from None
+
+
 def let_go(buffer: Buffer | None) -> bool:
     """Unmaps a GPU buffer now, even if a traceback refers to it. Says whether it was one."""
     if buffer is None or not isinstance(buffer.owner, Imported):
@@ -60,7 +68,7 @@ def let_go(buffer: Buffer | None) -> bool:
     return True
 
 
-def _redeem(connection: Connection, ticket: str) -> list[int]:
+def _redeem(connection: Connection, ticket: str, own: Sequence[int] = ()) -> list[int]:
     if connection.address.startswith("unix:"):
         name = connection.address.removeprefix("unix:") + ".fd"
     else:
@@ -68,7 +76,7 @@ def _redeem(connection: Connection, ticket: str) -> list[int]:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
         peer.settimeout(5)
         peer.connect(name)
-        peer.send(ticket.encode())
+        socket.send_fds(peer, [ticket.encode()], own)
         answer, descriptors, _, _ = socket.recv_fds(peer, 128, 1)
     if answer != b"ok":
         raise OSError(f"the buffer socket answered {answer!r}")

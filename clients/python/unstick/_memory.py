@@ -1,5 +1,6 @@
 """Finds the memory behind PyTorch tensors, NumPy arrays and CUDA arrays, without copying it."""
 
+import functools
 import math
 import sys
 from collections.abc import Mapping
@@ -31,27 +32,36 @@ class Memory(NamedTuple):
     stream: int | None = 0  # None stands for PyTorch's current one.
 
 
-def memory_of(name: str, data: object, *, writable: bool) -> Memory:
+def memory_of(name: str, data: object) -> Memory:
     # PyTorch is optional, and if nobody has imported it, this is not a tensor.
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(data, torch.Tensor):
             memory = _of_tensor(data)
         elif isinstance(data, np.ndarray):
-            memory = _of_array(data, writable)
+            memory = _of_array(data)
         elif (interface := getattr(data, "__cuda_array_interface__", None)) is not None:
-            memory = _of_cuda_array(interface, writable)
+            memory = _of_cuda_array(interface)
         else:
             raise RefusedError(f"is a {type(data).__name__}, not a PyTorch tensor or NumPy array")
-        if writable and memory.strides is not None and _is_expanded(memory):
-            raise RefusedError("is an expanded view, whose elements share memory")
     except RefusedError as problem:
         raise RefusedError(f"tensor {name!r} {problem}") from None
     return memory
 
 
+def check_writable(name: str, data: Any, memory: Memory) -> None:  # noqa: ANN401
+    if memory.stream is not None and (
+        not data.flags.writeable
+        if isinstance(data, np.ndarray)
+        else data.__cuda_array_interface__["data"][1]
+    ):
+        raise RefusedError(f"tensor {name!r} is read-only")
+    if memory.strides is not None and _is_expanded(memory):
+        raise RefusedError(f"tensor {name!r} is an expanded view, whose elements share memory")
+
+
 def current_stream(gpu: int) -> int:
-    return 0 if gpu == HOST else int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+    return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
 
 
 def current_gpu() -> int:
@@ -60,12 +70,10 @@ def current_gpu() -> int:
     return HOST if torch is None or not torch.cuda.is_initialized() else torch.cuda.current_device()
 
 
-def mark_written(data: list[object]) -> None:
+def mark_written(torch_tensors: list[object]) -> None:
     """Tells autograd, as any in-place operation does."""
-    if (torch := sys.modules.get("torch")) is not None:
-        for tensor in data:
-            if isinstance(tensor, torch.Tensor) and not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
+    if torch_tensors:
+        sys.modules["torch"].autograd.graph.increment_version(torch_tensors)
 
 
 def _is_expanded(memory: Memory) -> bool:
@@ -77,6 +85,11 @@ def _dtype(name: str) -> "model_pb2.Dtype.ValueType":
     if name not in _DTYPES:
         raise RefusedError(f"has dtype {name}, which is not supported")
     return _DTYPES[name]
+
+
+@functools.cache
+def _torch_dtype(dtype: "torch.dtype") -> "model_pb2.Dtype.ValueType":
+    return _dtype(str(dtype).removeprefix("torch."))
 
 
 def _of_tensor(tensor: "torch.Tensor") -> Memory:
@@ -94,7 +107,7 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
         raise RefusedError("is sparse or nested, not dense")
     if tensor.is_conj() or tensor.is_neg():
         raise RefusedError("is a lazily conjugated or negated view: resolve it first")
-    dtype = _dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = _torch_dtype(tensor.dtype)
     count, size = tensor.numel(), tensor.element_size()
     if count and not tensor.untyped_storage().nbytes():
         raise RefusedError("has had its storage freed")
@@ -103,26 +116,22 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
     return Memory(tensor.data_ptr(), dtype, size, count, tuple(tensor.shape), strides, gpu, None)
 
 
-def _of_array(array: np.ndarray[Any, Any], writable: bool) -> Memory:
+def _of_array(array: np.ndarray[Any, Any]) -> Memory:
     if isinstance(array, np.ma.MaskedArray):
         raise RefusedError("is a masked array, whose mask would be lost")
     if not array.dtype.isnative:
         raise RefusedError("is big-endian")
-    if writable and not array.flags.writeable:
-        raise RefusedError("is read-only")
     strides = None if array.flags.c_contiguous else array.strides
     dtype = _dtype(array.dtype.name)
     return Memory(array.ctypes.data, dtype, array.itemsize, array.size, array.shape, strides)
 
 
-def _of_cuda_array(interface: Mapping[str, Any], writable: bool) -> Memory:
+def _of_cuda_array(interface: Mapping[str, Any]) -> Memory:
     """CuPy's, Numba's and others'. Like PyTorch, we take two opaque bytes for bfloat16."""
     element = np.dtype(interface["typestr"])
-    address, read_only = interface["data"]
+    address = interface["data"][0]
     if interface.get("mask") is not None or not element.isnative:
         raise RefusedError("is masked or big-endian")
-    if writable and read_only:
-        raise RefusedError("is read-only")
     dtype = _dtype("bfloat16" if element.name == "void16" else element.name)
     shape, size = tuple(interface["shape"]), element.itemsize
     packed = tuple(size * math.prod(shape[d + 1 :]) for d in range(len(shape)))

@@ -17,7 +17,8 @@ Numbers: TypeAlias = np.ndarray[Any, np.dtype[np.uint64]]
 
 HOST = -1  # In place of a GPU's number.
 
-_ABI_VERSION = 2
+_ABI_VERSION = 3
+DELTA_FORMAT = 1  # What `patch` can apply.
 _PATH = Path(__file__).with_name("libunstick_kernels_c.so")
 
 
@@ -72,6 +73,7 @@ def _library() -> ctypes.CDLL:
         "await_streams": (pointer, number, ctypes.c_double),
         "gather": (pointer, pointer, number, number, pointer, number, small),
         "scatter": (pointer, number, pointer, number, pointer, number, small),
+        "patch": (pointer, number, pointer, number, pointer, number),
         "digest": (pointer, number, pointer),
         "round": (pointer, pointer, pointer, pointer, pointer, small),
     }.items():
@@ -130,6 +132,11 @@ def gather(shards: "Shards", entries: Numbers, offset: int, chunk: Buffer) -> No
 def scatter(shards: "Shards", pieces: Numbers, buffer: Buffer) -> None:
     table = shards.table.ctypes.data
     _library().unstick_scatter(table, len(shards), pieces.ctypes.data, len(pieces), *buffer[:3])
+
+
+def patch(shards: "Shards", pieces: Numbers, code: bytes) -> None:
+    table = shards.table.ctypes.data
+    _library().unstick_patch(table, len(shards), pieces.ctypes.data, len(pieces), code, len(code))
 
 
 def digests(shards: "Shards") -> bytes:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unstick import _checks
-from unstick._memory import Memory, current_stream, memory_of
+from unstick._memory import Memory, check_writable, current_stream, memory_of
 from unstick._native import HOST
 from unstick.errors import RefusedError
 from unstick.shard import Shard, Tensors
@@ -33,14 +33,16 @@ class Shards:
                 f"not a {type(tensors).__name__}"
             )
         self.owners: list[object] = []  # Keeps the memory alive.
+        self.memories: list[tuple[str, Memory]] = []  # Of the first owners.
         self.ties: list[list[str]] = []
         self.entries: list[tuple[str, Memory, Place]] = []
         position: dict[tuple[Memory, Place], int] = {}
         for name, value in _flatten(tensors):
             data = value.data if isinstance(value, Shard) else value
-            memory = memory_of(name, data, writable=writable)
+            memory = memory_of(name, data)
             place = _place(name, value, memory)
             self.owners.append(data)
+            self.memories.append((name, memory))
             at = position.setdefault((memory, place), len(self.entries))
             if at == len(self.entries) or not memory.elements or self.entries[at][0] == name:
                 self.entries.append((name, memory, place))
@@ -48,14 +50,42 @@ class Shards:
                 tie = sorted([self.entries[at][0], name])
                 self.ties.append(tie)
                 self.entries[at] = (tie[-1], memory, place)
+        self.torch_tensors = [
+            data
+            for data, (_, memory) in zip(self.owners, self.memories, strict=True)
+            if memory.stream is None
+        ]
         self.gpus = {memory.gpu for _, memory, _ in self.entries} - {HOST}
+        self.has_cuda_arrays = bool(self.gpus) and len(self.torch_tensors) < len(self.owners)
         # The one on which the sidecar's buffers may be.
         self.gpu = min(self.gpus) if len(self.gpus) == 1 else HOST
+        self._is_writable = False
+        if writable:
+            self.check_writable()
         self.table = self._make_table()
+        self.follow_streams()
 
     def __len__(self) -> int:
         return len(self.entries)
 
+    def check_writable(self) -> None:
+        if self._is_writable:
+            return
+        for (name, memory), data in zip(self.memories, self.owners, strict=False):
+            check_writable(name, data, memory)
+        self._is_writable = True
+
+    def follow_streams(self) -> None:
+        """Notes PyTorch's current stream on each GPU."""
+        for gpu in self.gpus:
+            if (rows := self._on_current_stream & (self.table[:, 8] == gpu)).any():
+                self.table[rows, 9] = current_stream(gpu)
+
+    @functools.cached_property
+    def _on_current_stream(self) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        return np.array([memory.stream is None for _, memory, _ in self.entries])
+
+    @functools.cached_property
     def signature(self) -> object:
         """Equal between two calls if their layouts are."""
         shards = [(name, m.dtype, m.extents, place) for name, m, place in self.entries]
@@ -82,7 +112,6 @@ class Shards:
             self.owners.append(numbers)
             return numbers.ctypes.data
 
-        stream_of = functools.cache(current_stream) if self.gpus else current_stream
         rows = []
         for _, memory, place in self.entries:
             view = box = (0, 0)
@@ -90,9 +119,8 @@ class Shards:
                 view = len(memory.extents), pointer_to(memory.extents, memory.strides)
             if place.offset is not None:
                 box = len(place.shape), pointer_to(place.shape, place.offset, memory.extents)
-            stream = stream_of(memory.gpu) if memory.stream is None else memory.stream
             data = memory.address, memory.element_size, memory.elements
-            rows.append((*data, *view, *box, place.start, memory.gpu % 2**64, stream))
+            rows.append((*data, *view, *box, place.start, memory.gpu % 2**64, memory.stream or 0))
         return np.array(rows, np.uint64).reshape(len(rows), 10)
 
 

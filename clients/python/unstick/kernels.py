@@ -64,4 +64,4 @@ def round_into(
     for shards in (source, served):
         _native.await_streams(shards, _STREAM_SECONDS)
     _native.round_shard(source, rounding, target.address)
-    mark_written([out])
+    mark_written(served.torch_tensors)

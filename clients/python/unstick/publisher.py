@@ -3,19 +3,22 @@
 import contextlib
 import os
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from unstick import _checks, _native, errors
-from unstick._buffers import let_go, map_buffer
+from unstick._buffers import hand_over, let_go, map_buffer
 from unstick._connection import Session
 from unstick._endpoint import Endpoint
 from unstick._model_files import model_files_of
 from unstick._shards import Shards
+from unstick.prepared import shards_of
 from unstick.records import Mode, Transport, Version, mode_number, version_of
 from unstick.shard import Tensors
+from unstick.shared_masters import MemoryFile, locate
 from unstick.v1 import weights_pb2
 from unstick.v1.weights_pb2 import PublishRequest, PublishResponse
 
@@ -28,6 +31,19 @@ class _Stream:
     plan: weights_pb2.StreamPlan
     entries: _native.Numbers
     ring: _native.Buffer | None
+    file: "weakref.ref[MemoryFile] | None" = None
+    """Set if the sidecar reads the shards there, at these `places`."""
+    places: bytes = b""
+    declined: bool = False
+    """They were in such a file, but are copied."""
+
+    def fits(self, shards: Shards) -> bool:
+        if self.signature != shards.signature:
+            return False
+        if self.file is None:
+            return self.declined or locate(shards)[0] is None
+        # Another file may lie where a freed one did.
+        return self.file() is not None and self.places == _places(shards)
 
 
 class Publisher(Endpoint[PublishResponse]):
@@ -106,12 +122,11 @@ class Publisher(Endpoint[PublishResponse]):
         step = _checks.whole("step", step)
         begin = weights_pb2.Begin(step=step, timeout_seconds=self._timeout)
         try:
-            shards = Shards(tensors, writable=False)
+            shards = shards_of(tensors, writable=False)
             _native.await_streams(shards, self._patience)
         except errors.UnstickError as problem:
             self._tell_the_others(begin, problem)
             raise
-        shards.ties.extend(self._ties)
         begin.gpu = _native.uuid_of(shards.gpu)
         response = self._exchange(lambda session: self._step(session, begin, shards), begin.gpu)
         if not response.HasField("committed"):
@@ -158,17 +173,21 @@ class Publisher(Endpoint[PublishResponse]):
         self, session: Session[PublishResponse], begin: weights_pb2.Begin, shards: Shards
     ) -> PublishResponse:
         request = PublishRequest(begin=begin)
-        signature = shards.signature()
-        if self._stream is None or self._stream.signature != signature:
+        file = None
+        if self._stream is None or not self._stream.fits(shards):
             self._stream = None
             request.begin.layout.CopyFrom(shards.layout())
+            for names in self._ties:
+                request.begin.layout.ties.add(names=names)
+            file, offsets = locate(shards)
+            request.begin.file_offsets.extend(offsets)
         session.send(request)
         response = session.receive(self._patience)
         if not response.HasField("ready"):
             return response
 
         if self._stream is None:
-            self._stream = _adopt(session, response.ready.plan, shards, signature)
+            self._stream = _adopt(session, response.ready.plan, shards, file)
             self._warn_of_detour(session, shards)
         for warning in response.ready.warnings:
             warnings.warn(warning, errors.UnstickWarning, stacklevel=7)
@@ -198,7 +217,9 @@ class Publisher(Endpoint[PublishResponse]):
                 session.receive(self._patience)
             size = min(chunk_size, total - offset)
             request = PublishRequest(chunk=weights_pb2.Chunk(offset=offset))
-            if ring is not None:
+            if stream.file is not None:
+                pass  # The sidecar reads it in place.
+            elif ring is not None:
                 slot = ring.part(number % slots * chunk_size, size)
                 _native.gather(shards, stream.entries, offset, slot)
             else:
@@ -210,12 +231,27 @@ class Publisher(Endpoint[PublishResponse]):
             session.receive(self._patience)
 
 
+def _places(shards: Shards) -> bytes:
+    """Each shard's address, and whether it has strides."""
+    return shards.table[:, [0, 3]].tobytes()
+
+
 def _adopt(
     session: Session[PublishResponse],
     plan: weights_pb2.StreamPlan,
     shards: Shards,
-    signature: object,
+    file: MemoryFile | None,
 ) -> _Stream:
+    if file is not None and plan.file_ticket:
+        hand_over(session.connection, plan.file_ticket, file.descriptor)
+        nothing = np.empty(0, np.uint64)
+        return _Stream(shards.signature, plan, nothing, None, weakref.ref(file), _places(shards))
+    if file is not None:
+        message = (
+            "the masters are copied after all: to be read in place they must all be contiguous "
+            "in one shared_copy, and the sidecar must be on this host's CPU"
+        )
+        warnings.warn(message, errors.UnstickWarning, stacklevel=8)
     entries = [
         (offset, memory.elements, memory.element_size)
         for offset, (_, memory, _) in zip(plan.shard_offsets, shards.entries, strict=True)
@@ -224,4 +260,6 @@ def _adopt(
     ring = (
         map_buffer(session.connection, plan.ring, _native.HOST, writable=True) if shared else None
     )
-    return _Stream(signature, plan, np.array(entries, np.uint64), ring)
+    return _Stream(
+        shards.signature, plan, np.array(entries, np.uint64), ring, declined=file is not None
+    )

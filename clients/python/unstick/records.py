@@ -10,6 +10,7 @@ from unstick.v1 import control_pb2, engines_pb2, model_pb2
 
 Mode: TypeAlias = Literal["stochastic", "held", "nearest", "fp16"]
 Transport: TypeAlias = Literal["auto", "shared", "stream"]
+Deltas: TypeAlias = Literal["auto", "always", "never"]
 Verification: TypeAlias = Literal["read-back", "received", "unverified"]
 Route: TypeAlias = Literal["auto", "plugin", "nccl", "folder"]
 InFlight: TypeAlias = Literal["drain", "abort", "keep"]
@@ -174,6 +175,8 @@ class SubscriberStatus:
     """By its last load. Tensors that it still held unchanged do not count."""
     bytes_fetched: int = 0
     """The part of those that came from other sidecars."""
+    bytes_streamed: int = 0
+    """What they took in gRPC's messages, which deltas make less."""
     lag: Lag | None = None
     """None if it has left, or the run has no version."""
     stages: LoadStages | None = None
@@ -300,6 +303,7 @@ def run_status_of(run: control_pb2.RunStatus) -> RunStatus:
             sidecar=one.sidecar,
             bytes_delivered=one.bytes_delivered,
             bytes_fetched=one.bytes_fetched,
+            bytes_streamed=one.bytes_streamed,
             lag=_lag_of(one),
             stages=_stages_of(one),
             wrong_weights=one.wrong_weights or None,

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterable
+from typing import get_args
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from unstick._connection import GRACE_SECONDS, Pulse, Session
 from unstick._endpoint import Endpoint
 from unstick._memory import mark_written
 from unstick._shards import Shards
-from unstick.records import Transport, Version, version_of
+from unstick.prepared import shards_of
+from unstick.records import Deltas, Transport, Version, version_of
 from unstick.shard import Tensors
 from unstick.v1 import engines_pb2, model_pb2, weights_pb2
 from unstick.v1.weights_pb2 import SubscribeRequest, SubscribeResponse
@@ -32,6 +34,8 @@ class Subscriber(Endpoint[SubscribeResponse]):
         name, rank, world_size: How `unstick status` shows this process.
         lease: The seconds that a load may take. Default: the sidecar's `--lease`.
         transport: "auto" shares memory if it can, and otherwise warns and streams.
+        deltas: Whether streamed weights come as changes from the last load: "auto" where that
+            saves time, "always" or "never".
         timeout: The longest wait for a version, in seconds.
         connect_timeout: The longest wait for the sidecar to answer at all.
     """
@@ -53,6 +57,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         world_size: int = 1,
         lease: float | None = None,
         transport: Transport = "auto",
+        deltas: Deltas = "auto",
         timeout: float = 120.0,
         connect_timeout: float = 3.0,
     ) -> None:
@@ -63,6 +68,9 @@ class Subscriber(Endpoint[SubscribeResponse]):
             world_size=_checks.whole("world_size", world_size, least=1, bits=32),
         )
         self._lease = 0.0 if lease is None else _checks.seconds("lease", lease)
+        if deltas not in get_args(Deltas):
+            raise errors.RefusedError(f"deltas must be auto, always or never, not {deltas!r}")
+        self._deltas = deltas
         self._held: Version | None = None
         self._of_parts: Version | None = None
         super().__init__(address, transport, timeout, connect_timeout)
@@ -96,12 +104,16 @@ class Subscriber(Endpoint[SubscribeResponse]):
         )
         return self._fill(tensors, load, timeout)
 
-    def load_part(self, tensors: Tensors, *, version: int, timeout: float | None = None) -> Version:
+    def load_part(
+        self, tensors: Tensors, *, version: int, timeout: float | None = None, kept: bool = False
+    ) -> Version:
         """Like `load_into`, for tensors that are only staged on their way into an engine.
 
-        The status then shows no version for this rank, until `report` claims one.
+        The status then shows no version for this rank, until `report` claims one. With `kept`,
+        the tensors still hold the last part, so only what has changed is sent.
         """
         load = weights_pb2.Load(version=_checks.whole("version", version, least=1), part=True)
+        load.skip_unchanged = kept
         return self._fill(tensors, load, timeout)
 
     def report(
@@ -149,7 +161,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             "timeout", self._timeout if timeout is None else timeout
         )
         load.lease_seconds = self._lease
-        shards = Shards(tensors, writable=True)
+        shards = shards_of(tensors, writable=True)
         _native.await_streams(shards, self._patience)
         load.gpu = _native.uuid_of(shards.gpu)
         outcome = self._exchange(lambda session: self._load(session, load, shards), load.gpu)
@@ -187,11 +199,14 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self, session: Session[SubscribeResponse], load: weights_pb2.Load, shards: Shards
     ) -> Version | weights_pb2.Failure:
         request = SubscribeRequest(load=load)
-        signature = shards.signature()
-        if signature != self._signature:
+        if shards.signature != self._signature:
             request.load.layout.CopyFrom(shards.layout())
             self._warn_of_detour(session, shards)
-        self._signature = signature
+        elif load.skip_unchanged and self.transport == "stream" and self._deltas != "never":
+            base = request.load.base
+            base.format, base.digests = _native.DELTA_FORMAT, _native.digests(shards)
+            base.always = self._deltas == "always"
+        self._signature = shards.signature
         session.send(request)
         response = session.receive(load.timeout_seconds + GRACE_SECONDS)
         if response.HasField("offer"):
@@ -199,7 +214,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             if offer.reset:
                 self._buffers.clear()
             self._held = self._of_parts = None
-            mark_written(shards.owners)
+            mark_written(shards.torch_tensors)
             response = self._take_batches(session, shards, self._patience + offer.stall_seconds)
             if response.HasField("acknowledged"):
                 version = version_of(offer.version)
@@ -215,7 +230,10 @@ class Subscriber(Endpoint[SubscribeResponse]):
             batch = response.batch
             if not batch.same_pieces:
                 self._pieces = _table_of(batch)
-            _native.scatter(shards, self._pieces, self._source_of(session, batch, shards.gpu))
+            if batch.HasField("delta"):
+                _native.patch(shards, self._pieces, batch.delta)
+            else:
+                _native.scatter(shards, self._pieces, self._source_of(session, batch, shards.gpu))
             if batch.lent:
                 session.send(SubscribeRequest(batch_taken=weights_pb2.BatchTaken()))
             if batch.last:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 
@@ -10,7 +11,8 @@ import torch
 from unstick.client import Client
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item, groups_of, items_of
-from unstick.engines.loading import load
+from unstick.engines.loading import Fetch, load
+from unstick.engines.mirror import Mirror
 from unstick.engines.read_back import Holding, read_back
 from unstick.engines.rehearsal import Plan, rehearse
 from unstick.errors import RefusedError, UnstickError, WrongWeightsError
@@ -52,6 +54,7 @@ class Worker:
         self._subscriber: tuple[tuple[str, str, str], Subscriber] | None = None
         self._rehearsed: tuple[list[Item], Plan] | None = None
         self._holding: Holding | None = None
+        self._mirror: Mirror | None = None
         self.asleep = False
         """Set while the weights' memory is unmapped, and must not be touched."""
         self.after_load: Callable[[], object] = lambda: None
@@ -95,7 +98,7 @@ class Worker:
     def close(self) -> None:
         if self._subscriber is not None:
             self._subscriber[1].close()
-        self._subscriber = self._holding = None
+        self._subscriber = self._holding = self._mirror = None
 
     def _subscribe(self, order: Order) -> Subscriber:
         identity = order.address, order.run, order.name
@@ -125,17 +128,21 @@ class Worker:
             if not plan.groups:
                 raise RefusedError("the engine takes none of the run's tensors")
             self._holding = None
-            provenance = load(
-                self._engine,
-                plan,
-                lambda part: subscriber.load_part(
-                    part, version=order.version, timeout=order.timeout
-                ),
-            )
+            provenance = load(self._engine, plan, self._fetcher(order, plan, subscriber))
             holding = read_back(self._engine, plan, provenance, order.version)
             self.after_load()
             self._holding = holding
         return plan
+
+    def _fetcher(self, order: Order, plan: Plan, subscriber: Subscriber) -> Fetch:
+        version, timeout = order.version, order.timeout
+        if subscriber.transport == "shared" or os.environ.get("UNSTICK_MIRROR") != "1":
+            return lambda part: subscriber.load_part(part, version=version, timeout=timeout)
+        if self._mirror is None or self._mirror.plan != plan:
+            self._mirror = None  # Before another is allocated.
+            self._mirror = Mirror(plan)
+        self._mirror.update(subscriber, version, timeout)
+        return self._mirror.fill
 
     def _plan(self, order: Order) -> Plan:
         with Client(order.address or None, run=order.run) as client:
