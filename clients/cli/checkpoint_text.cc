@@ -63,7 +63,7 @@ std::string QuantileTable(const UpdateOutlook& outlook) {
                     at.steps > 1 ? Amount(at.too_small) + " times" : "-",
                     Steps(at.steps), Percent(at.probability)});
   }
-  return "\n" + Table(rows);
+  return "\n" + Table(rows, "r");
 }
 
 std::string PartTable(const Forecast& forecast) {
@@ -77,7 +77,7 @@ std::string PartTable(const Forecast& forecast) {
                     median ? fmt::format("{:.3g}", median->weight) : "-",
                     median ? Steps(median->steps) : "-"});
   }
-  return "\n" + Table(rows);
+  return "\n" + Table(rows, "lr");
 }
 
 std::string PartTable(const Comparison& comparison) {
@@ -97,7 +97,7 @@ std::string PartTable(const Comparison& comparison) {
     }
     rows.push_back(row);
   }
-  return "\n" + Table(rows);
+  return "\n" + Table(rows, "lr") + (comparison.masters ? kStickingLegend : "");
 }
 
 std::string RoundingSentence(const Comparison& comparison) {
@@ -114,7 +114,7 @@ std::string RoundingSentence(const Comparison& comparison) {
                        comparison.options.after_step);
   }
   return fmt::format(
-      "{} would leave {} of them unchanged, and deliver {:.3f} of the update.",
+      "{} would serve {} of those unchanged, and deliver {:.3f} of the update.",
       how, Percent(comparison.model.stuck()),
       comparison.model.update_delivered());
 }

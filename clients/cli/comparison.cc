@@ -140,10 +140,55 @@ std::vector<TensorSums> PiecesOf(const Stretch& before, const Stretch& after,
   return pieces;
 }
 
-// Without masters all is delivered, and the worst are those that moved least.
-void KeepLeastMoved(std::vector<v1::Part>& parts, size_t count) {
-  std::stable_sort(parts.begin(), parts.end(), [](auto& a, auto& b) {
-    return a.sticking().master_moved() < b.sticking().master_moved();
+// How much of a model is in tensors that hold only 16-bit values.
+class Precision {
+ public:
+  void Add(const v1::Sticking& tensor, bool stored_narrow) {
+    const auto weights = static_cast<double>(tensor.weights());
+    const double side = stored_narrow || tensor.on_grid() == 1 ? -1 : 1;
+    weights_ += side * weights;
+    moved_ += side * weights * tensor.master_moved();
+  }
+  // Judged by the weights that moved, if any did: a frozen base has no say.
+  bool IsOfMasters() const { return (moved_ != 0 ? moved_ : weights_) > 0; }
+
+ private:
+  double weights_ = 0;  // Each is the other tensors' count less theirs.
+  double moved_ = 0;
+};
+
+// Rounded values would pass for masters that never stick and lose nothing.
+v1::Sticking OnlyChanges(const v1::Sticking& all) {
+  v1::Sticking some;
+  some.set_weights(all.weights());
+  some.set_sampled(all.sampled());
+  some.set_non_finite(all.non_finite());
+  if (all.weights() == 0) return some;
+  some.set_changed(all.changed());
+  some.set_on_grid(all.on_grid());
+  some.set_master_moved(all.master_moved());
+  *some.mutable_binades() = all.binades();
+  for (v1::Binade& binade : *some.mutable_binades()) {
+    binade.clear_stuck();
+    binade.clear_stuck_nearest();
+  }
+  return some;
+}
+
+// Without a draw nothing is chance, so the exact figures decide.
+void KeepWorstTensors(Comparison& comparison) {
+  std::vector<v1::Part>& parts = comparison.parts;
+  const size_t count = comparison.options.worst;
+  const Mode mode = comparison.rounding.mode;
+  if (comparison.masters && mode != Mode::kNearest && mode != Mode::kFp16) {
+    KeepWorst(parts, count);
+    return;
+  }
+  std::ranges::stable_sort(parts, {}, [&](const v1::Part& part) -> double {
+    const v1::Sticking& figures = part.sticking();
+    if (!comparison.masters) return figures.master_moved();
+    return figures.has_update_delivered() ? figures.update_delivered()
+                                          : INFINITY;
   });
   if (count > 0 && count < parts.size()) parts.resize(count);
 }
@@ -164,6 +209,7 @@ absl::StatusOr<Comparison> Compare(FloatCheckpoint& before,
   Stretch base(before, options.before_step);
   Stretch now(after, options.after_step);
   Total model;
+  Precision precision;
   for (const Group& group : after.Groups(options.detail)) {
     Total total;
     for (size_t position : group.tensors) {
@@ -172,15 +218,16 @@ absl::StatusOr<Comparison> Compare(FloatCheckpoint& before,
       const bool round = tensor.dtype == Dtype::kFloat32;
       const Noise noise = NoiseOf(tensor.dtype, base.draw(), now.draw());
       if (!round) result.narrow += count;
+      Total own;
       for (uint64_t at = 0; at < count; at += FloatCheckpoint::kChunk) {
         const uint64_t length = std::min(FloatCheckpoint::kChunk, count - at);
         RETURN_IF_ERROR(base.Read(position, {at, length}, round, threads));
         RETURN_IF_ERROR(now.Read(position, {at, length}, round, threads));
         const auto pieces = PiecesOf(base, now, length, noise, threads);
-        total.Add(pieces, length);
-        model.Add(pieces, length);
+        for (Total* sum : {&own, &total, &model}) sum->Add(pieces, length);
         progress.Advance(length * SizeOf(tensor.dtype));
       }
+      precision.Add(own.Figures(), !round);
     }
     if (options.detail == v1::DETAIL_UNSPECIFIED) continue;
     v1::Part& part = result.parts.emplace_back();
@@ -193,14 +240,14 @@ absl::StatusOr<Comparison> Compare(FloatCheckpoint& before,
     return Invalid(
         "every weight is a NaN or an infinity in one of the checkpoints");
   }
-  result.masters =
-      2 * result.narrow <= result.model.weights() && result.model.on_grid() < 1;
-  if (options.detail != v1::DETAIL_TENSORS) return result;
-  if (result.masters) {
-    KeepWorst(result.parts, options.worst);
-  } else {
-    KeepLeastMoved(result.parts, options.worst);
+  result.masters = precision.IsOfMasters();
+  if (!result.masters) {
+    result.model = OnlyChanges(result.model);
+    for (v1::Part& part : result.parts) {
+      *part.mutable_sticking() = OnlyChanges(part.sticking());
+    }
   }
+  if (options.detail == v1::DETAIL_TENSORS) KeepWorstTensors(result);
   return result;
 }
 

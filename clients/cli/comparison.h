@@ -27,8 +27,8 @@ struct Comparison {
   std::vector<v1::Part> parts;  // Layers in their order, or the worst first.
   std::vector<std::string> left_out;
   uint64_t narrow = 0;  // Weights stored in 16 bits, and so served as they are.
-  // False if the weights have mostly been rounded already, so that the files
-  // show only which of them changed.
+  // False if the weights that changed have mostly been rounded already. The
+  // figures then tell only which of them did.
   bool masters = true;
 };
 

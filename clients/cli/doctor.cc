@@ -1,5 +1,6 @@
 // `unstick doctor` on a running bridge: the alarms that stand.
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "clients/cli/commands.h"
@@ -29,6 +30,9 @@ std::string AlarmText(const char* label, const v1::Alarm& alarm) {
 }
 
 std::string WeightsChecked(const v1::VersionStats& stats) {
+  if (stats.model().weights() == 0) {
+    return "not checked: no tensor is rounded or is bf16";
+  }
   if (stats.base_version() == 0) {
     return "not checked: there is no sample of the masters";
   }
@@ -41,13 +45,18 @@ std::string WeightsChecked(const v1::VersionStats& stats) {
 }
 
 std::string SyncChecked(const v1::RunStatus& run) {
-  const auto subscribers =
-      std::count_if(run.subscribers().begin(), run.subscribers().end(),
-                    [](const auto& one) { return !one.left(); });
-  if (subscribers == 0 && run.engines().empty()) {
+  // Ranks share a name, and an engine's workers have the engine's.
+  std::set<std::string> subscribers;
+  for (const v1::SubscriberStatus& one : run.subscribers()) {
+    if (!one.left()) subscribers.insert(one.name());
+  }
+  for (const v1::EngineStatus& engine : run.engines()) {
+    subscribers.erase(engine.spec().name());
+  }
+  if (subscribers.empty() && run.engines().empty()) {
     return "not checked: there is no subscriber or engine";
   }
-  return fmt::format("{} and {}", Counted(subscribers, "subscriber"),
+  return fmt::format("{} and {}", Counted(subscribers.size(), "subscriber"),
                      Counted(run.engines_size(), "engine"));
 }
 
@@ -71,7 +80,7 @@ std::string MismatchChecked(const v1::GetStatsResponse& recent) {
 absl::StatusOr<std::string> Checked(Connection& connection,
                                     const v1::RunStatus& run) {
   if (!run.has_current()) {
-    return fmt::format("\nrun {} has no version yet, so nothing was checked\n",
+    return fmt::format("\nRun {} has no version yet, so nothing was checked.\n",
                        Quoted(run.name()));
   }
   v1::GetStatsRequest request;
@@ -116,13 +125,9 @@ absl::StatusOr<std::string> DoctorText(Connection& connection,
 }
 
 absl::StatusOr<int> ExplainAlarms(const Arguments& arguments) {
-  ConnectOptions options = ConnectOptionsOf(arguments);
-  options.timeout = 10;
-  ASSIGN_OR_RETURN(const auto connection, Connection::Open(options));
+  ASSIGN_OR_RETURN(const auto connection,
+                   Connection::Open(ConnectOptionsOf(arguments)));
   ASSIGN_OR_RETURN(const auto found, connection->GetAlarms(arguments.run));
-  if (!arguments.run.empty() && found.runs().empty()) {
-    return NotFound("there is no run {}", Quoted(arguments.run));
-  }
   ASSIGN_OR_RETURN(const std::string text,
                    arguments.json
                        ? AlarmsJson(found)

@@ -1,14 +1,14 @@
+#include <absl/strings/ascii.h>
 #include <fmt/core.h>
 
-#include <cctype>
 #include <functional>
 
 #include "base/text.h"
 #include "clients/cli/stats_output.h"
 #include "clients/cli/sticking_text.h"
 #include "clients/cli/table.h"
-#include "clients/cli/text_output.h"
 #include "figures/named.h"
+#include "model/definition.h"
 
 namespace unstick::cli {
 namespace {
@@ -72,9 +72,8 @@ std::string Title(const v1::VersionStats& stats) {
       model.sampled() == model.weights()
           ? "all"
           : fmt::format("a sample of {} of", Grouped(model.sampled()));
-  return fmt::format(
-      "Sticking since version {}, from {} {} weights (± one standard error):",
-      stats.base_version(), sample, Grouped(model.weights()));
+  return fmt::format("Sticking since version {}, from {} {} weights:",
+                     stats.base_version(), sample, Grouped(model.weights()));
 }
 
 std::string PartTable(const v1::VersionStats& stats, v1::Detail detail) {
@@ -86,15 +85,13 @@ std::string PartTable(const v1::VersionStats& stats, v1::Detail detail) {
         {Printable(part.name()), Grouped(part.sticking().weights())},
         part.sticking()));
   }
-  return "\n" + Table(rows);
+  return "\n" + Table(rows, "lr") + kStickingLegend;
 }
 
 std::string StageText(History versions) {
   std::vector<Row> rows = {{"VERSION", "STEP"}};
   for (const Figure& stage : FiguresOf(v1::Stages())) {
-    std::string& heading = rows[0].emplace_back(stage.name);
-    for (char& letter : heading)
-      letter = static_cast<char>(std::toupper(letter));
+    rows[0].push_back(absl::AsciiStrToUpper(stage.name));
   }
   for (const v1::VersionStats& stats : versions) {
     Row& row = rows.emplace_back(RowFor(stats));
@@ -104,7 +101,7 @@ std::string StageText(History versions) {
     }
   }
   return "\nMilliseconds in each stage, for the slowest rank or subscriber:\n" +
-         Table(rows);
+         Table(rows, "r");
 }
 
 constexpr char kMismatchTitle[] =
@@ -134,10 +131,10 @@ std::string MismatchText(const v1::VersionStats& stats) {
            NumberIf(true, one.rms())});
     }
   }
-  std::string text = kMismatchTitle + Table(rows);
+  std::string text = kMismatchTitle + Table(rows, "lr");
   if (sums.size() == 1) return text;
   return text + "\nThe log-ratio of whole sequences, by their length:\n" +
-         Table(sums);
+         Table(sums, "r");
 }
 
 // A row for each version and lag.
@@ -158,15 +155,16 @@ std::string MismatchRows(History versions) {
            NumberIf(one.has_chi_square(), one.chi_square())});
     }
   }
-  return rows.size() == 1 ? kNoMismatch : kMismatchTitle + Table(rows);
+  return rows.size() == 1 ? kNoMismatch : kMismatchTitle + Table(rows, "r");
 }
 
 }  // namespace
 
 std::vector<std::string> Gaps(History versions) {
   std::vector<std::string> gaps;
-  const std::string unsampled =
-      Which(versions, [](auto& stats) { return stats.base_version() == 0; });
+  const std::string unsampled = Which(versions, [](auto& stats) {
+    return stats.base_version() == 0 && stats.model().weights() > 0;
+  });
   if (!unsampled.empty()) {
     gaps.push_back(fmt::format(
         "there is no sample of the masters for {}, so only the exact figures "
@@ -186,10 +184,13 @@ std::vector<std::string> Gaps(History versions) {
 
 std::string VersionStatsText(const v1::VersionStats& stats, v1::Detail detail) {
   const v1::Sticking& model = stats.model();
-  std::string text = DescribeVersion(stats.version()) + "\n\n" +
-                     Wrapped(Title(stats)) + StickingTable(model) +
-                     GapText({&stats, 1});
-  if (stats.base_version() == stats.version().number()) {
+  const v1::Version& version = stats.version();
+  std::string text =
+      fmt::format("Version {} of run {}: step {}, mode {}\n\n",
+                  version.number(), Quoted(version.run()), version.step(),
+                  ModeName(static_cast<Mode>(version.mode())));
+  text += Wrapped(Title(stats)) + StickingTable(model) + GapText({&stats, 1});
+  if (stats.base_version() == version.number()) {
     text += "\nThis is the base version: later ones are compared with it.\n";
   }
   if (detail != v1::DETAIL_UNSPECIFIED) return text + PartTable(stats, detail);
@@ -216,7 +217,8 @@ std::string RangeStatsText(History versions, v1::Detail detail) {
   std::string text = fmt::format(
       "Sticking in run {}, since the base version (± one standard error):\n",
       Quoted(versions[0].version().run()));
-  text += Table(rows) + GapText(versions);
+  text +=
+      Table(rows, totals ? "r" : "rrlr") + kStickingLegend + GapText(versions);
   return totals ? text + StageText(versions) + MismatchRows(versions) : text;
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <utility>
@@ -20,18 +21,19 @@ struct Known {
   const char* meaning;
 };
 
+constexpr char kWithNearest[] = "the same with the nearest bf16";
+
 constexpr Known kFigures[] = {
     {"changed", true, "CHANGED", "differ from the previous version"},
     {"on_grid", true, "ON GRID", "of masters are bf16 values"},
     {"master_moved", true, "MOVED", "of masters have moved"},
     {"stuck", true, "STUCK", "of those are served unchanged"},
-    {"stuck_nearest", true, "STUCK NEAREST", "the same with nearest rounding"},
+    {"stuck_nearest", true, "NEAREST", kWithNearest},
     {"update_delivered", false, "DELIVERED", "of the update is served"},
-    {"update_delivered_nearest", false, "DELIVERED NEAREST",
-     "the same with nearest rounding"},
+    {"update_delivered_nearest", false, "NEAREST", kWithNearest},
     {"master_moved_last", true, nullptr, "moved since the previous version"},
     {"stuck_last", true, nullptr, "of those are served unchanged"},
-    {"stuck_nearest_last", true, nullptr, "the same with nearest rounding"},
+    {"stuck_nearest_last", true, nullptr, kWithNearest},
     {"rounding_error_mean", false, nullptr, "in bf16 steps"},
     {"rounding_error_rms", false, nullptr, "in bf16 steps"},
 };
@@ -46,30 +48,42 @@ class Cells {
 
   bool Has(const Known& figure) const { return values_.contains(figure.name); }
 
-  // "12.34% ± 0.12", or without the standard error if there is none.
-  std::string Of(const Known& figure) const {
+  std::string Value(const Known& figure) const {
     if (!Has(figure)) return "-";
     const double value = values_.at(figure.name);
-    std::string text =
-        figure.share ? Percent(value) : fmt::format("{:.3f}", value);
+    return figure.share ? Percent(value) : fmt::format("{:.3f}", value);
+  }
+
+  // "± 0.12", or nothing if the figure is exact.
+  std::string Error(const Known& figure) const {
     const auto error = values_.find(std::string(figure.name) + "_stderr");
-    if (error == values_.end() || error->second == 0) return text;
-    return text + (figure.share ? fmt::format(" ± {:.2f}", 100 * error->second)
-                                : fmt::format(" ± {:.3f}", error->second));
+    if (error == values_.end() || error->second == 0) return "";
+    return figure.share ? fmt::format("± {:.2f}", 100 * error->second)
+                        : fmt::format("± {:.3f}", error->second);
   }
 
  private:
   std::map<std::string, double> values_;
 };
 
+// "1/64", "8"
+std::string AsFraction(int exponent) {
+  return fmt::format("{}{:.0f}", exponent < 0 ? "1/" : "",
+                     std::ldexp(1, std::abs(exponent)));
+}
+
+// "1.6e-02"
+std::string AsMagnitude(int exponent) {
+  return fmt::format("{:.1e}", std::ldexp(1, exponent));
+}
+
 // The first and the last bucket also hold all that lies beyond them.
-std::string Bucket(int exponent, int lowest, int buckets) {
-  const double from = std::ldexp(1, exponent);
-  if (exponent == lowest) return fmt::format("below {:.3g}", 2 * from);
-  if (exponent == lowest + buckets - 1) {
-    return fmt::format("{:.3g} and above", from);
-  }
-  return fmt::format("{:.3g} to {:.3g}", from, 2 * from);
+std::string Bucket(int exponent, int lowest, int buckets,
+                   std::string (*power_of_two)(int)) {
+  const std::string from = power_of_two(exponent);
+  const std::string to = power_of_two(exponent + 1);
+  if (exponent == lowest) return "below " + to;
+  return from + (exponent == lowest + buckets - 1 ? " and above" : " to " + to);
 }
 
 std::string PercentIf(bool present, double share) {
@@ -105,7 +119,11 @@ Row WithStickingHeadings(Row row) {
 Row WithStickingCells(Row row, const v1::Sticking& figures) {
   const Cells cells(figures);
   for (const Known& figure : kFigures) {
-    if (figure.heading != nullptr) row.push_back(cells.Of(figure));
+    if (figure.heading == nullptr) continue;
+    std::string& cell = row.emplace_back(cells.Value(figure));
+    // The errors of shares are small, and would make the table too wide.
+    const std::string error = figure.share ? "" : cells.Error(figure);
+    if (!error.empty()) cell += " " + error;
   }
   return row;
 }
@@ -115,50 +133,55 @@ std::string StickingTable(const v1::Sticking& figures) {
   std::vector<Row> rows;
   for (const Known& figure : kFigures) {
     if (!cells.Has(figure)) continue;
-    rows.push_back({figure.name, cells.Of(figure), figure.meaning});
+    rows.push_back({figure.name, cells.Value(figure), cells.Error(figure),
+                    figure.meaning});
   }
   if (figures.saturated() > 0) {
-    rows.push_back({"saturated", Grouped(figures.saturated()),
+    rows.push_back({"saturated", Grouped(figures.saturated()), "",
                     "masters were too large for bf16"});
   }
-  return rows.empty() ? "" : Table(rows);
+  if (rows.empty()) return "";
+  const bool estimated =
+      std::ranges::any_of(rows, [](const Row& row) { return !row[2].empty(); });
+  return Table(rows, "lrl") + (estimated ? "± is one standard error.\n" : "");
 }
 
 std::string UpdateSizeText(const v1::Sticking& figures,
                            const std::string& update) {
   if (figures.update_size().empty()) return "";
   constexpr double kLongestBar = 40;
-  std::vector<Row> rows = {{"HALF STEPS", "SHARE", "OF MOVED MASTERS"}};
+  std::vector<Row> rows = {{"HALF STEPS", "SHARE", ""}};
   for (const v1::UpdateSize& size : figures.update_size()) {
     Row& row = rows.emplace_back(
-        Row{Bucket(size.exponent(), kSmallestUpdate, kUpdateSizes),
+        Row{Bucket(size.exponent(), kSmallestUpdate, kUpdateSizes, AsFraction),
             Percent(size.share())});
     const auto bar = std::lround(kLongestBar * size.share());
     if (bar > 0) row.emplace_back(bar, '#');
   }
   return "\n" +
-         Wrapped(fmt::format("Sizes of {}, in half bf16 steps. From 1 up, "
-                             "bf16 masters would register it:",
+         Wrapped(fmt::format("Sizes of {}, in half bf16 steps. Nearest "
+                             "rounding needs 1:",
                              update)) +
-         Table(rows);
+         Table(rows, "lrl");
 }
 
 std::string BinadeText(const v1::Sticking& figures, bool with_stuck) {
-  if (figures.binades().empty()) return "";
+  if (figures.master_moved() == 0) return "";
   std::vector<Row> rows = {
       {"MAGNITUDE", "SHARE", "MOVED", "STUCK", "STUCK NEAREST"}};
   for (const v1::Binade& one : figures.binades()) {
-    rows.push_back({Bucket(one.exponent(), kLowestBinade, kBinades),
-                    Percent(one.share()),
-                    PercentIf(one.has_master_moved(), one.master_moved()),
-                    PercentIf(one.has_stuck(), one.stuck()),
-                    PercentIf(one.has_stuck_nearest(), one.stuck_nearest())});
+    rows.push_back(
+        {Bucket(one.exponent(), kLowestBinade, kBinades, AsMagnitude),
+         Percent(one.share()),
+         PercentIf(one.has_master_moved(), one.master_moved()),
+         PercentIf(one.has_stuck(), one.stuck()),
+         PercentIf(one.has_stuck_nearest(), one.stuck_nearest())});
   }
   if (!with_stuck) {
     rows[0][2] = "CHANGED";
     for (Row& row : rows) row.resize(3);
   }
-  return "\nBy the size of the weight:\n" + Table(rows);
+  return "\nBy the size of the weight:\n" + Table(rows, "lr");
 }
 
 }  // namespace unstick::cli

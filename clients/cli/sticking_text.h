@@ -23,6 +23,9 @@ std::string PartHeading(v1::Detail detail);
 // The main figures as columns, added to the end of a row.
 Row WithStickingHeadings(Row row);
 Row WithStickingCells(Row row, const v1::Sticking& figures);
+// Goes under such a table.
+inline constexpr char kStickingLegend[] =
+    "NEAREST is the figure on its left, for rounding to the nearest bf16.\n";
 
 // Each figure that has a value, with what it means.
 std::string StickingTable(const v1::Sticking& figures);

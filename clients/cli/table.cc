@@ -12,7 +12,7 @@ size_t Width(std::string_view text) {
 
 }  // namespace
 
-std::string Table(const std::vector<Row>& rows) {
+std::string Table(const std::vector<Row>& rows, std::string_view sides) {
   std::vector<size_t> widths(rows[0].size());
   for (const Row& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) {
@@ -22,9 +22,15 @@ std::string Table(const std::vector<Row>& rows) {
   std::string text;
   for (const Row& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) {
-      text += "  " + row[i];
-      if (i + 1 < row.size()) text.append(widths[i] - Width(row[i]), ' ');
+      if (widths[i] == 0) continue;
+      const std::string gap(widths[i] - Width(row[i]), ' ');
+      if (sides[std::min(i, sides.size() - 1)] == 'r') {
+        text += "  " + gap + row[i];
+      } else {
+        text += "  " + row[i] + gap;
+      }
     }
+    while (text.ends_with(' ')) text.pop_back();
     text += '\n';
   }
   return text;
