@@ -12,7 +12,8 @@ from support.sidecar import EXECUTABLE, ROOT, run, succeeds
 from support.weights import BF16, masters, publish
 
 W = {"w": masters(1000)}
-COMMANDS = ["serve", "push", "pull", "round", "status", "versions", "watch"]
+COMMANDS = ["serve", "coordinator", "host", "push", "pull", "round", "status", "versions", "watch"]
+COMMANDS += ["stats", "doctor", "release", "reclaim"]
 COMMANDS += ["engines add", "engines list", "engines remove", "engines wait"]
 
 
@@ -25,6 +26,7 @@ def test_status_for_people(sidecar):
         text = sidecar.cli("status")
     assert "run 'größe': version 2\n  step 5, stochastic, seed 0: 1 tensor, 2.0 KiB" in text
     assert re.search(r"engine-0 +0 of 1 +1 +4 +read-back +1 of 1 +shared +1 version behind", text)
+    assert re.search(r"1 version behind \(1 step, \d+ s\)\n", text)
 
 
 def test_versions(sidecar):
@@ -66,9 +68,9 @@ def test_watch_fails_when_the_sidecar_goes(sidecar):
 def test_every_flag_in_the_help_is_in_the_manual(command):
     words = command.split()
     assert words[-1] in succeeds(*words[:-1], "--help")
-    flags = set(re.findall(r"^  (--[a-z-]+)", succeeds(*words, "--help"), re.MULTILINE))
+    flags = set(re.findall(r"^  (--[a-z0-9-]+)", succeeds(*words, "--help"), re.MULTILINE))
     assert flags
-    assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/cli.md").read_text()))
+    assert flags <= set(re.findall(r"--[a-z0-9-]+", (ROOT / "docs/cli.md").read_text()))
 
 
 def test_no_command_prints_the_help_and_the_release_is_the_packages():
