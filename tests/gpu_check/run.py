@@ -21,9 +21,10 @@ DEADLINES = {
     "bits": 50,
     "statistics": 25,
     "bandwidth": 30,
-    "processes": 100,
+    "processes": 90,
     "links": 90,
-    "sanitizer": 130,
+    "sanitizer": 120,
+    "speed": 70,
 }
 IMPORT_SECONDS = 45
 INTERRUPT_SECONDS = 5
