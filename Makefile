@@ -31,11 +31,15 @@ demo: all
 	@$(BIN)/python examples/demo/demo.py --model "$$MODEL"
 export MODEL
 
-test: all
+# Apart, since transformers imports it wherever it finds it, slowly and with warnings.
+build/torchao: | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ torchao
+
+test: all build/torchao
 	@scripts/install-packages test
 	$(BUILD)
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
 test-engines: all
 	$(BUILD)

@@ -11,7 +11,9 @@ constexpr double kMostForOneWitness = 4;
 constexpr double kLeastExpected = 32;
 constexpr double kMostObserved = 0.1;  // Of those expected.
 
-float BinadeStart(int binade) { return std::ldexp(1.0F, kLowestBinade + binade); }
+float BinadeStart(int binade) {
+  return std::ldexp(1.0F, kLowestBinade + binade);
+}
 
 }  // namespace
 
@@ -34,7 +36,8 @@ bool GridWatch::Add(std::span<const float> then, std::span<const float> now) {
     // The first binade whose step is no smaller than this drift.
     int beyond = own + 1;
     const double drift = std::abs(double{now[i]} - then[i]);
-    while (beyond < kBinades && Bf16StepAt(BinadeStart(beyond)) < drift) ++beyond;
+    while (beyond < kBinades && Bf16StepAt(BinadeStart(beyond)) < drift)
+      ++beyond;
     for (int from = own + 1; from < beyond; ++from) {
       expected_[from] += std::min(kMostForOneWitness,
                                   (below[beyond] - below[from]) / below[from]);

@@ -1,6 +1,5 @@
 #include "bridge/coordinator/cluster.h"
 
-#include <google/protobuf/util/time_util.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include "base/text.h"
 #include "model/names.h"
 #include "model/routes.h"
+#include "proto/sync_words.h"
 
 namespace unstick {
 namespace {
@@ -125,8 +125,7 @@ absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
 
 void Cluster::Hear(Member& member) {
   member.heard = Now();
-  *member.hello.mutable_member()->mutable_last_seen() =
-      google::protobuf::util::TimeUtil::GetCurrentTime();
+  *member.hello.mutable_member()->mutable_last_seen() = TimestampNow();
 }
 
 void Cluster::Take(const std::string& id, const Orders& orders,

@@ -230,16 +230,18 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
  private:
   absl::Status GetStats(const v1::GetStatsRequest& request,
                         v1::GetStatsResponse& response) override {
-    return Call<StatsStub>(&StatsStub::GetStats, request, response, kStatsSeconds);
+    return Call<StatsStub>(&StatsStub::GetStats, request, response,
+                           kStatsSeconds);
   }
   absl::Status GetAlarms(const v1::GetAlarmsRequest& request,
                          v1::GetAlarmsResponse& response) override {
-    return Call<StatsStub>(&StatsStub::GetAlarms, request, response, kStatsSeconds);
+    return Call<StatsStub>(&StatsStub::GetAlarms, request, response,
+                           kStatsSeconds);
   }
   absl::Status ReportMismatch(const v1::ReportMismatchRequest& request,
                               v1::ReportMismatchResponse& response) override {
     return Call<StatsStub>(&StatsStub::ReportMismatch, request, response,
-                       kStatsSeconds);
+                           kStatsSeconds);
   }
 
   template <typename Service = ControlStub>

@@ -7,16 +7,10 @@ namespace unstick {
 namespace {
 
 // The members, in their stored order.
-template <typename Sums, typename Visit>
-void ForEachMove(Sums& sums, const Visit& visit) {
-  const auto four = [&](auto& moves) {
-    for (auto* count :
-         {&moves.seen, &moves.moved, &moves.stuck, &moves.stuck_nearest}) {
-      visit(*count);
-    }
-  };
-  four(sums.last);
-  for (auto& moves : sums.since_base) four(moves);
+template <typename Moves>
+auto CountsOf(Moves& moves) {
+  return std::array{&moves.seen, &moves.moved, &moves.stuck,
+                    &moves.stuck_nearest};
 }
 
 template <typename Sums>
@@ -27,25 +21,41 @@ auto RealsOf(Sums& sums) {
       &sums.error[1], &sums.error[2]};
 }
 
+bool ReadMoves(std::span<const uint32_t> stored, TensorSums& sums) {
+  if (stored.size() % 5 != 4) return false;
+  auto next = stored.begin();
+  for (uint32_t* count : CountsOf(sums.last)) *count = *next++;
+  while (next != stored.end()) {
+    if (*next >= kBinades) return false;
+    for (uint32_t* count : CountsOf(sums.since_base[*next++])) *count = *next++;
+  }
+  return true;
+}
+
 }  // namespace
 
-v1::TensorsRecord ToRecord(std::span<const NamedSums> tensors) {
-  v1::TensorsRecord record;
-  for (const auto& [name, sums] : tensors) {
-    v1::TensorsRecord::Sums& stored = *record.add_tensors();
-    stored.set_name(name);
-    stored.set_weights(sums.weights);
-    stored.set_every(sums.every);
-    stored.set_on_grid(sums.on_grid);
-    stored.set_saturated(sums.saturated);
-    if (sums.changed) stored.set_changed(*sums.changed);
-    stored.mutable_moves()->Reserve(4 * (kBinades + 1));
-    ForEachMove(sums, [&](uint32_t count) { stored.add_moves(count); });
-    stored.mutable_update_size()->Assign(sums.update_size.begin(),
-                                         sums.update_size.end());
-    for (const double* sum : RealsOf(sums)) stored.add_sums(*sum);
+void DetailWriter::Add(const std::string& name, const TensorSums& sums) {
+  one_.Clear();
+  v1::TensorsRecord::Sums& stored = *one_.add_tensors();
+  stored.set_name(name);
+  stored.set_weights(sums.weights);
+  stored.set_every(sums.every);
+  stored.set_on_grid(sums.on_grid);
+  stored.set_saturated(sums.saturated);
+  if (sums.changed) stored.set_changed(*sums.changed);
+  for (const uint32_t* count : CountsOf(sums.last)) stored.add_moves(*count);
+  for (int binade = 0; binade < kBinades; ++binade) {
+    if (sums.since_base[binade].seen == 0) continue;
+    stored.add_moves(binade);
+    for (const uint32_t* count : CountsOf(sums.since_base[binade])) {
+      stored.add_moves(*count);
+    }
   }
-  return record;
+  stored.mutable_update_size()->Assign(sums.update_size.begin(),
+                                       sums.update_size.end());
+  for (const double* sum : RealsOf(sums)) stored.add_sums(*sum);
+  one_.AppendToString(&bytes_);  // Joined messages merge.
+  ++tensors_;
 }
 
 absl::StatusOr<std::vector<NamedSums>> FromRecord(
@@ -55,7 +65,9 @@ absl::StatusOr<std::vector<NamedSums>> FromRecord(
   for (const v1::TensorsRecord::Sums& stored : record.tensors()) {
     TensorSums& sums = tensors.emplace_back(NamedSums{stored.name(), {}}).sums;
     const auto reals = RealsOf(sums);
-    if (stored.moves_size() != 4 * (kBinades + 1) ||
+    if (!ReadMoves({stored.moves().data(),
+                    stored.moves().data() + stored.moves_size()},
+                   sums) ||
         stored.update_size_size() != kUpdateSizes ||
         stored.sums_size() != std::ssize(reals)) {
       return WrongBits("the statistics of a tensor are damaged");
@@ -65,10 +77,8 @@ absl::StatusOr<std::vector<NamedSums>> FromRecord(
     sums.on_grid = stored.on_grid();
     sums.saturated = stored.saturated();
     if (stored.has_changed()) sums.changed = stored.changed();
-    int next = 0;
-    ForEachMove(sums, [&](uint32_t& count) { count = stored.moves(next++); });
     std::ranges::copy(stored.update_size(), sums.update_size.begin());
-    next = 0;
+    int next = 0;
     for (double* sum : reals) *sum = stored.sums(next++);
   }
   return tensors;

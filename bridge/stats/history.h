@@ -13,7 +13,20 @@
 
 namespace unstick {
 
-v1::TensorsRecord ToRecord(std::span<const NamedSums> tensors);
+// Writes a TensorsRecord tensor by tensor, since a model may have 100,000.
+class DetailWriter {
+ public:
+  void Add(const std::string& name, const TensorSums& sums);
+
+  const std::string& bytes() const { return bytes_; }
+  size_t tensors() const { return tensors_; }
+
+ private:
+  v1::TensorsRecord one_;
+  std::string bytes_;
+  size_t tensors_ = 0;
+};
+
 absl::StatusOr<std::vector<NamedSums>> FromRecord(
     const v1::TensorsRecord& record);
 

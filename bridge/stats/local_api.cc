@@ -1,12 +1,11 @@
 #include "bridge/stats/local_api.h"
 
-#include <google/protobuf/util/time_util.h>
-
 #include <algorithm>
 #include <tuple>
 
 #include "base/text.h"
 #include "bridge/stats/sync_alarms.h"
+#include "proto/sync_words.h"
 
 namespace unstick {
 namespace {
@@ -82,7 +81,7 @@ class LocalStatsApi final : public StatsApi {
     question.set_run(request.run());
     v1::GetStatusResponse status;
     RETURN_IF_ERROR(coordinator_.GetStatus(question, status));
-    const auto now = google::protobuf::util::TimeUtil::GetCurrentTime();
+    const auto now = TimestampNow();
     for (const v1::RunStatus& run : status.runs()) {
       response.add_runs(run.name());
       AddSyncAlarms(run, now, statistics_.settings().limits, response);

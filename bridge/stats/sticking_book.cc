@@ -72,6 +72,9 @@ absl::StatusOr<bool> StickingBook::LoadBase(const std::string& run,
   ASSIGN_OR_RETURN(std::vector<float> masters,
                    FromBytes<float>(bytes, tracker.size(), "the base sample"));
   tracker.SetBase(base.version(), base.step(), std::move(masters));
+  // Whatever has moved since then did so off the grid.
+  ASSIGN_OR_RETURN(const auto last, Latest(run, 1));
+  if (!last.empty() && last[0].grid().tensors() == 0) tracker.DropAnchors();
   return true;
 }
 
@@ -109,11 +112,11 @@ absl::Status StickingBook::Store(const v1::Version& version,
   ASSIGN_OR_RETURN(const std::vector<uint64_t> detailed,
                    records_.Newest(run, RecordKind::kTensors, UINT64_MAX));
   for (const uint64_t old : detailed) {
-    if (KeepsDetail(old, current, summed.tensors.size())) continue;
+    if (KeepsDetail(old, current, summed.detail.tensors())) continue;
     RETURN_IF_ERROR(records_.Erase(run, RecordKind::kTensors, old, old));
   }
   return records_.Put(run, RecordKind::kTensors, current,
-                      ToRecord(summed.tensors).SerializeAsString());
+                      summed.detail.bytes());
 }
 
 absl::Status StickingBook::Take(Sighted sighted) {

@@ -106,6 +106,7 @@ Tracker::Snapshot Tracker::Serve(uint64_t version, uint64_t step,
 
 void Tracker::SetBase(uint64_t version, uint64_t step,
                       std::vector<float> masters) {
+  anchored_.assign(samples_.size(), true);
   anchors_.resize(size());
   std::ranges::transform(masters, anchors_.begin(), NearestBits);
   base_ = Serve(version, step, std::move(masters));
@@ -162,8 +163,12 @@ v1::GridSigns Tracker::WatchGrid(const Snapshot& now) {
     const std::span<uint16_t> anchors = Slots(i, anchors_);
     if (!IsAllOnGrid(tensors()[i], now.tallies[i])) {
       signs.set_all_on_grid(false);
-      std::ranges::transform(masters, anchors.begin(), NearestBits);
+      anchored_[i] = false;
       continue;
+    }
+    if (!anchored_[i]) {
+      std::ranges::transform(masters, anchors.begin(), NearestBits);
+      anchored_[i] = true;
     }
     then.resize(anchors.size());
     std::ranges::transform(anchors, then.begin(), Widen);
@@ -187,7 +192,6 @@ Summed Tracker::Advance(const Sighted& sighted, std::vector<float> masters) {
   // A run with nothing to round still has figures, of its bf16 tensors.
   const bool rounds = version.counts().rounded() > 0;
   Summed summed;
-  summed.tensors.reserve(samples_.size());
   StickingTotal total;
   for (size_t i = 0; i < samples_.size(); ++i) {
     const Tensor& tensor = tensors()[i];
@@ -197,7 +201,7 @@ Summed Tracker::Advance(const Sighted& sighted, std::vector<float> masters) {
       sums.changed = now.tallies[i].changed;
     }
     total.Add(sums);
-    summed.tensors.push_back({tensor.name, sums});
+    summed.detail.Add(tensor.name, sums);
   }
   *summed.totals.mutable_model() = total.Figures();
   *summed.totals.mutable_grid() = WatchGrid(now);

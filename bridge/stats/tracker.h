@@ -10,8 +10,8 @@
 #include <span>
 #include <vector>
 
+#include "bridge/stats/history.h"
 #include "bridge/stats/sighted.h"
-#include "figures/parts.h"
 #include "figures/sample.h"
 #include "unstick/v1/sticking_records.pb.h"
 
@@ -19,7 +19,7 @@ namespace unstick {
 
 struct Summed {
   v1::TotalsRecord totals;
-  std::vector<NamedSums> tensors;
+  DetailWriter detail;
 };
 
 class Tracker {
@@ -35,6 +35,8 @@ class Tracker {
   absl::StatusOr<std::vector<float>> Merge(const Sighted& sighted) const;
 
   void SetBase(uint64_t version, uint64_t step, std::vector<float> masters);
+  // Masters on the grid are watched from the next version on, not the base.
+  void DropAnchors() { anchored_.assign(anchored_.size(), false); }
   // Needs a base.
   Summed Advance(const Sighted& sighted, std::vector<float> masters);
 
@@ -66,13 +68,14 @@ class Tracker {
   uint64_t every_;
   uint64_t fingerprint_;
   std::vector<TensorSample> samples_;
-  std::vector<uint64_t> first_slot_ = {
-      0};  // For each tensor, and then the end.
+  // For each tensor, and then the end.
+  std::vector<uint64_t> first_slot_ = {0};
 
   Snapshot base_;
   Snapshot previous_;
-  // In bf16: each tensor's masters at the base, or when last off the grid.
+  // In bf16: each tensor's masters at the base, or since they are on the grid.
   std::vector<uint16_t> anchors_;
+  std::vector<bool> anchored_;
 };
 
 }  // namespace unstick

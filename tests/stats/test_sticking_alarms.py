@@ -1,15 +1,17 @@
 """Each alarm on the masters, tripped by real training, and the healthy runs that resemble it."""
 
 import copy
+import sys
+from unittest import mock
 
 import numpy as np
 import optimi
 import pytest
 import torch
 from torch import nn
-from torchao.optim import _AdamW
 
 import unstick
+from support.sidecar import ROOT
 from support.stats import alarm_names, alarms, names_of, stats
 from support.weights import BF16, masters
 
@@ -21,6 +23,9 @@ def adamw(parameters, lr=RATE):
 
 
 def stochastic_adamw(parameters):
+    with mock.patch.object(sys, "path", [*sys.path, str(ROOT / "build/torchao")]):
+        from torchao.optim import _AdamW
+
     return _AdamW(parameters, lr=RATE, bf16_stochastic_round=True)
 
 
@@ -78,6 +83,7 @@ def sidecar(serve):
     return serve()
 
 
+@pytest.mark.filterwarnings("ignore:no tensor is float32")
 @pytest.mark.parametrize("published", [torch.float32, torch.bfloat16])
 def test_bf16_masters_earn_a_note_and_then_the_alarm(sidecar, published):
     training = Training(torch.bfloat16)
@@ -94,9 +100,12 @@ def test_bf16_masters_earn_a_note_and_then_the_alarm(sidecar, published):
     assert stats(sidecar)[0].model.master_moved < 0.05
 
 
-def test_masters_that_turn_bf16_on_resuming_are_found(sidecar):
+@pytest.mark.parametrize("restart", [False, True])
+def test_masters_that_turn_bf16_on_resuming_are_found(sidecar, restart):
     training = Training(torch.float32)
-    assert not any(training.run(sidecar, 60))
+    assert not any(training.run(sidecar, 40))
+    if restart:
+        sidecar.restart()
     training.optimizer = adamw(training.model.bfloat16().parameters())
     assert training.run(sidecar, 40)[-1] == ["masters_bf16"]
 

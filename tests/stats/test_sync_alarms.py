@@ -331,6 +331,7 @@ def test_who_lags_by_versions(sidecar, stack, follow, wait_for, drive):
     brisk.load_into(target())
     follow(sidecar, "joined")
 
+    until(sidecar, "stale", lambda one: one.rank == 1 and one.lag.seconds > 3)
     alarm, engine = until_just(sidecar, "subscriber_lagging", "stale", "failing")
     assert "(ranks 0, 1 of 2) is 5 versions (10 steps) behind version 6" in alarm.seen
     assert "out of memory" in engine.cause

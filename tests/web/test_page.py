@@ -25,7 +25,6 @@ def browser():
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
-    options.ignore_local_proxy_environment_variables()
     for flag in (
         "--headless",
         "--no-sandbox",  # Its sandbox does not start as root.
@@ -37,8 +36,10 @@ def browser():
     ):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
-        yield started
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")  # Also on the way to the driver.
+        with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+            yield started
 
 
 class Page:
