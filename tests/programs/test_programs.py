@@ -39,6 +39,14 @@ def test_the_cpp_example(sidecar):
     assert output == b"holding version 1, of step 7\n"
 
 
+def test_the_benchmarks_of_many_tensors_and_of_a_slow_link():
+    result = python(ROOT / "bench/many_tensors.py", "--tensors", 1000, "--rounds", 1)
+    assert re.search(r"\(5, (met|MISSED)\)", result.stdout), result.stderr
+    result = python(ROOT / "bench/slow_link.py", "--layers", 0, "--rounds", 1, "--gigabits", 4)
+    whole, delta = map(float, re.findall(r"([\d.]+) MiB", result.stdout))
+    assert delta < whole / 10, result.stderr
+
+
 def test_the_benchmarks_reach_their_verdicts():
     for words in [
         ["kernel_speed.py", "--weights", 100_000, "--rounds", 3],

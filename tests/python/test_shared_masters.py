@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -152,6 +153,44 @@ def test_prepared_tensors_are_followed_to_new_memory(sidecar):
         weight.data = weight.data[:10]
         with pytest.raises(unstick.RefusedError, match="'w'"):
             publisher.publish(source, 9)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: {"w": w.T},
+        lambda w: {"w": w.view(2, 8)},
+        lambda w: {"w": w.view(torch.int32)},
+        lambda w: {"v": w},
+        lambda w: {"w": w + 1},
+    ],
+)
+def test_no_change_between_two_calls_is_missed(sidecar, change):
+    w = torch.from_numpy(masters(4, 4))
+
+    def outcome(publisher):
+        try:
+            return publisher.publish(change(w), 2).digest
+        except unstick.RefusedError:
+            return "refused"
+
+    publish(sidecar, {"w": w}, run="fresh")
+    with (
+        unstick.Publisher(sidecar.address) as used,
+        unstick.Publisher(sidecar.address, run="fresh") as fresh,
+    ):
+        used.publish({"w": w}, 1)
+        assert outcome(used) == outcome(fresh)
+
+
+def test_a_call_keeps_no_tensor_alive(sidecar):
+    with unstick.Publisher(sidecar.address) as publisher:
+        for step in (1, 2):
+            w = torch.ones(3) / 3
+            watch = weakref.ref(w)
+            publisher.publish({"w": w}, step)
+            del w
+            assert watch() is None
 
 
 def test_prepared_tensors_are_checked_like_any_others(sidecar):

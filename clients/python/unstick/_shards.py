@@ -1,6 +1,9 @@
 """A caller's tensors, in the terms of the protocol and of the kernels."""
 
+import contextlib
+import copy
 import functools
+import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -23,9 +26,22 @@ class Place(NamedTuple):
     start: int = 0
 
 
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """With 100,000 tensors, looking for garbage among their tuples would take half the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Shards:
     """Names with the same memory become a tie, with one shard between them."""
 
+    @no_collection()
     def __init__(self, tensors: Tensors, *, writable: bool) -> None:
         if not isinstance(tensors, Mapping):
             raise RefusedError(
@@ -59,6 +75,8 @@ class Shards:
         self.has_cuda_arrays = bool(self.gpus) and len(self.torch_tensors) < len(self.owners)
         # The one on which the sidecar's buffers may be.
         self.gpu = min(self.gpus) if len(self.gpus) == 1 else HOST
+        layout = [(name, m.dtype, m.extents, *place) for name, m, place in self.entries]
+        self.signature: object = layout, self.ties, self.gpus  # Equal if the layouts are.
         self._is_writable = False
         if writable:
             self.check_writable()
@@ -67,6 +85,12 @@ class Shards:
 
     def __len__(self) -> int:
         return len(self.entries)
+
+    def with_owners(self, tensors: list[object]) -> "Shards":
+        """For other PyTorch tensors that are packed in the very same memory."""
+        twin = copy.copy(self)
+        twin.owners = twin.torch_tensors = tensors
+        return twin
 
     def check_writable(self) -> None:
         if self._is_writable:
@@ -84,12 +108,6 @@ class Shards:
     @functools.cached_property
     def _on_current_stream(self) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
         return np.array([memory.stream is None for _, memory, _ in self.entries])
-
-    @functools.cached_property
-    def signature(self) -> object:
-        """Equal between two calls if their layouts are."""
-        shards = [(name, m.dtype, m.extents, place) for name, m, place in self.entries]
-        return shards, self.ties, self.gpus
 
     def layout(self) -> model_pb2.Layout:
         layout = model_pb2.Layout()
@@ -112,7 +130,7 @@ class Shards:
             self.owners.append(numbers)
             return numbers.ctypes.data
 
-        rows = []
+        rows: list[int] = []
         for _, memory, place in self.entries:
             view = box = (0, 0)
             if memory.strides is not None:
@@ -120,8 +138,8 @@ class Shards:
             if place.offset is not None:
                 box = len(place.shape), pointer_to(place.shape, place.offset, memory.extents)
             data = memory.address, memory.element_size, memory.elements
-            rows.append((*data, *view, *box, place.start, memory.gpu % 2**64, memory.stream or 0))
-        return np.array(rows, np.uint64).reshape(len(rows), 10)
+            rows += (*data, *view, *box, place.start, memory.gpu, memory.stream or 0)
+        return np.array(rows, np.int64).view(np.uint64).reshape(len(self.entries), 10)
 
 
 def _flatten(tensors: Tensors) -> Iterator[tuple[str, object]]:
@@ -146,7 +164,7 @@ def _place(name: str, shard: object, memory: Memory) -> Place:
         return Place(memory.extents)
     shape = _numbers(f"the shape of tensor {name!r}", shard.shape)
     if shard.offset is None and shard.start is not None:
-        start = _checks.whole(f"the start of tensor {name!r}", shard.start)
+        start = _checks.whole(f"the start of tensor {name!r}", shard.start, bits=63)
         if start + memory.elements <= math.prod(shape):
             return Place(shape, start=start)
         part = f"{memory.elements} elements from index {start} do"

@@ -15,7 +15,7 @@ from unstick._connection import Session
 from unstick._endpoint import Endpoint
 from unstick._model_files import model_files_of
 from unstick._shards import Shards
-from unstick.prepared import shards_of
+from unstick.prepared import Describer
 from unstick.records import Mode, Transport, Version, mode_number, version_of
 from unstick.shard import Tensors
 from unstick.shared_masters import MemoryFile, locate
@@ -110,6 +110,7 @@ class Publisher(Endpoint[PublishResponse]):
             settings.keep.patterns.extend(_checks.texts("keep", keep))
         self._ties = [_checks.texts("a tie", names) for names in ties or ()]
         self._stream: _Stream | None = None
+        self._describer = Describer(writable=False)
         super().__init__(address, transport, timeout, connect_timeout)
 
     def publish(self, tensors: Tensors, step: int) -> Version:
@@ -122,7 +123,7 @@ class Publisher(Endpoint[PublishResponse]):
         step = _checks.whole("step", step)
         begin = weights_pb2.Begin(step=step, timeout_seconds=self._timeout)
         try:
-            shards = shards_of(tensors, writable=False)
+            shards = self._describer.describe(tensors)
             _native.await_streams(shards, self._patience)
         except errors.UnstickError as problem:
             self._tell_the_others(begin, problem)

@@ -13,7 +13,7 @@ from unstick._connection import GRACE_SECONDS, Pulse, Session
 from unstick._endpoint import Endpoint
 from unstick._memory import mark_written
 from unstick._shards import Shards
-from unstick.prepared import shards_of
+from unstick.prepared import Describer
 from unstick.records import Deltas, Transport, Version, version_of
 from unstick.shard import Tensors
 from unstick.v1 import engines_pb2, model_pb2, weights_pb2
@@ -73,6 +73,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._deltas = deltas
         self._held: Version | None = None
         self._of_parts: Version | None = None
+        self._describer = Describer(writable=True)
         super().__init__(address, transport, timeout, connect_timeout)
 
     @property
@@ -161,7 +162,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             "timeout", self._timeout if timeout is None else timeout
         )
         load.lease_seconds = self._lease
-        shards = shards_of(tensors, writable=True)
+        shards = self._describer.describe(tensors)
         _native.await_streams(shards, self._patience)
         load.gpu = _native.uuid_of(shards.gpu)
         outcome = self._exchange(lambda session: self._load(session, load, shards), load.gpu)
