@@ -9,6 +9,18 @@
 #include "bridge/coordinator/lag.h"
 
 namespace unstick {
+namespace {
+
+bool IsLastToArrive(const Place& place) {
+  // From the back, since ranks tend to come in order.
+  const auto& seats = place.launch->seats();
+  return std::all_of(seats.rbegin(), seats.rend(), [&](const auto& entry) {
+    return entry.second == place.seat ||
+           entry.second->state == Seat::State::kArrived;
+  });
+}
+
+}  // namespace
 
 Coordinator::Rank::~Rank() {
   const std::lock_guard lock(coordinator_.mutex_);
@@ -25,9 +37,13 @@ absl::Status Coordinator::Rank::AwaitLeaving(std::unique_lock<std::mutex>& lock,
                                              Seat::State state, double timeout,
                                              const Cancelled& cancelled) {
   const auto answered = [&] { return place_.seat->state != state; };
-  coordinator_.changed_.notify_all();
-  if (!Await(lock, coordinator_.changed_, After(timeout), cancelled,
-             answered)) {
+  // A rank that must wait has no news, and waking the others for each one would
+  // be quadratic.
+  if (answered()) coordinator_.changed_.notify_all();
+  // Asking gRPC polls its sockets, which a short wait is spared.
+  const Clock::time_point patience = After(0.05);
+  const auto gone = [&] { return Clock::now() >= patience && cancelled(); };
+  if (!Await(lock, coordinator_.changed_, After(timeout), gone, answered)) {
     if (cancelled()) return absl::CancelledError("the publisher has gone");
     run_.TimeOut(place_, timeout);
     coordinator_.changed_.notify_all();
@@ -39,6 +55,8 @@ absl::StatusOr<Draft> Coordinator::Rank::Begin(Arrival arrival, double timeout,
                                                const Cancelled& cancelled) {
   std::unique_lock lock(coordinator_.mutex_);
   run_.Arrive(place_, std::move(arrival));
+  // It may have turned latecomers away, and now wait for them.
+  if (IsLastToArrive(place_)) coordinator_.changed_.notify_all();
   RETURN_IF_ERROR(
       AwaitLeaving(lock, Seat::State::kArrived, timeout, cancelled));
   return place_.seat->draft;
@@ -53,7 +71,7 @@ absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
   RETURN_IF_ERROR(
       AwaitLeaving(lock, Seat::State::kReported, timeout, cancelled));
   ASSIGN_OR_RETURN(v1::Version version, place_.seat->verdict);
-  coordinator_.MarkHeld(version);
+  if (!version.weights_held()) coordinator_.MarkHeld(version);
   return version;
 }
 

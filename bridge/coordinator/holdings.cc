@@ -32,6 +32,8 @@ void Holdings::InstallDraft(const v1::Version& record, std::string digests) {
   held_[draft] = {draft, record, open_, std::move(digests)};
   held_[draft].record.set_weights_held(true);
   retain_.set_current(draft);
+  // Its holders learn of it with their ranks' verdicts.
+  for (const v1::Holder& holder : open_->holders) told_.erase(holder.id());
   DiscardDraft();
 }
 

@@ -16,8 +16,9 @@ bool Launch::HasConnectedRanks() const {
 }
 
 bool Launch::AllAre(State state) const {
+  // From the back, since ranks tend to come in order.
   return seats_.size() == world_size_ &&
-         std::all_of(seats_.begin(), seats_.end(), [&](const auto& entry) {
+         std::all_of(seats_.rbegin(), seats_.rend(), [&](const auto& entry) {
            return entry.second->state == state;
          });
 }

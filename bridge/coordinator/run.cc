@@ -1,6 +1,5 @@
 #include "bridge/coordinator/run.h"
 
-#include <google/protobuf/util/time_util.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include "bridge/stats/statistics.h"
 #include "model/verdict.h"
 #include "proto/convert.h"
+#include "proto/sync_words.h"
 
 namespace unstick {
 namespace {
@@ -143,6 +143,8 @@ void RunState::Leave(const Place& place) {
                               Quoted(seat.sidecar.name()), seat.rank));
   }
   place.seat->state = State::kGone;
+  // Its last verdict may not have reached its sidecar.
+  holdings_.Remind(place.seat->sidecar.id());
   std::erase_if(launches_, [&](const auto& entry) {
     return entry.second == place.launch && !place.launch->HasConnectedRanks();
   });
@@ -207,8 +209,10 @@ void RunState::TakeReport(const Place& place, Report report) {
     RefuseDraft(launch, WithContext(fmt::format("rank {}", seat.rank),
                                     seat.report.error));
   } else if (launch.AllAre(State::kReported)) {
-    const absl::StatusOr<v1::Version> version = Commit(launch);
+    absl::StatusOr<v1::Version> version = Commit(launch);
     if (version.ok()) {
+      // Once for all ranks, since it asks after every holder.
+      version->set_weights_held(holdings_.Find(version->number()) != nullptr);
       last_refusal_.clear();
       disagreement_.clear();
       launch.Close(version);
@@ -239,8 +243,7 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   version.set_run(record_.name);
   version.set_number(record_.current.number() + 1);
   version.set_ingest_seconds(SecondsSince(draft_opened_));
-  *version.mutable_commit_time() =
-      google::protobuf::util::TimeUtil::GetCurrentTime();
+  *version.mutable_commit_time() = TimestampNow();
   const bool first_commit = record_.epoch != launch.epoch();
   const Clock::time_point writing = Clock::now();
   RETURN_IF_ERROR(ledger_.WriteCommit(
