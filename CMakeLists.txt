@@ -25,6 +25,7 @@ if(UNSTICK_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(examples)
+  add_subdirectory(bench)
 endif()
 
 include(cmake/unity.cmake)
