@@ -47,7 +47,7 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--scale", nargs="+", type=_scale, default=[1, 10], help="times SmolLM2-135M")
     add("--receivers", nargs="+", type=_count, help="default: 1 2 4, or 1 above scale 1")
-    add("--rounds", type=_count, help="default: 7, or 3 above scale 1")
+    add("--rounds", type=_count, help="default: 5, or 3 above scale 1")
     add("--contenders", nargs="+", choices=ROSTER, metavar="NAME", help=", ".join(ROSTER))
     add("--device", type=_device, default="cpu", help="the trainer's: cpu or cuda:N")
     add("--receiver-device", type=_device, help="default: the trainer's")
@@ -63,7 +63,7 @@ def _arguments() -> argparse.Namespace:
 def _cases(arguments: argparse.Namespace) -> list[Case]:
     devices = arguments.device, arguments.receiver_device
     return [
-        Case(scale, receivers, arguments.rounds or (3 if scale > 1 else 7), *devices)
+        Case(scale, receivers, arguments.rounds or (3 if scale > 1 else 5), *devices)
         for scale in arguments.scale
         for receivers in arguments.receivers or ([1] if scale > 1 else [1, 2, 4])
     ]

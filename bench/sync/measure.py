@@ -1,6 +1,8 @@
 """Tunes the contenders of one case, and then times them in turns."""
 
 import contextlib
+import gc
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -18,8 +20,7 @@ from .case import CORES, Case, enter, finish
 from .contender import Arena, Contender, Setting
 from .roster import ROSTER
 
-SLOW_ROUNDS = 3
-TRIALS = 2  # Of each setting. The first also warms its buffers.
+HOPELESS = 1.5  # A setting this much slower than the best so far gets no second trial.
 # PyTorch's idle threads spin for a while, and would take a core from whoever comes next.
 PAUSE_SECONDS = 0.02
 
@@ -76,9 +77,8 @@ def _turn(name: str, contender: Contender, series: Series) -> None:
     """Adds one sync of changed masters to the series, and checks it."""
     crew = contender.arena.receivers
     contender.prepare(series.setting)
-    torch.set_num_threads(CORES)
-    weights.change(contender.masters)
     torch.set_num_threads(series.setting.threads)
+    weights.change(contender.masters)
     crew.begin(_set_threads, series.setting.threads)
     crew.wait()
     time.sleep(PAUSE_SECONDS)
@@ -93,23 +93,30 @@ def _turn(name: str, contender: Contender, series: Series) -> None:
         raise WrongResultError(f"{name} left weights that are not the masters, rounded")
 
 
-def _fastest(name: str, contender: Contender, settings: list[Setting], trials: int) -> Setting:
-    tried = [Series(setting) for setting in settings]
-    for series in tried:
-        for _ in range(trials):
+def _fastest(name: str, contender: Contender) -> Setting:
+    chosen, *others = settings = contender.settings()
+    best = math.inf
+    for series in map(Series, settings if others else []):
+        _turn(name, contender, series)
+        if not ROSTER[name].slow and series.seconds[0] < HOPELESS * best:
             _turn(name, contender, series)
-    return min(tried, key=lambda series: min(series.seconds)).setting
+        if min(series.seconds) < best:
+            chosen, best = series.setting, min(series.seconds)
+    return chosen
 
 
 def _warm_up(name: str, contender: Contender, tuned: Tuned) -> Setting:
     """Trying every setting on a large model would take minutes, so an earlier choice stands."""
     key = name, contender.arena.case.receivers
     if key not in tuned:
-        tuned[key] = _fastest(name, contender, contender.settings(), TRIALS)
-    return _fastest(name, contender, [tuned[key]], contender.warm_ups)
+        tuned[key] = _fastest(name, contender)
+    for _ in range(contender.warm_ups):
+        _turn(name, contender, Series(tuned[key]))
+    return tuned[key]
 
 
 def measure(case: Case, names: Sequence[str], executable: Path, tuned: Tuned) -> Result:
+    gc.collect()  # Or the last case's masters may still take memory.
     enter(case.device)
     skipped = {name: why for name in names if (why := ROSTER[name].obstacle(case))}
     skipped |= memory.left_out(case, [name for name in names if name not in skipped])
@@ -131,7 +138,7 @@ def measure(case: Case, names: Sequence[str], executable: Path, tuned: Tuned) ->
             result.bandwidth.append(_bandwidth(pair))
             order.reverse()  # So that nobody always follows the same neighbour.
             for name in order:
-                if number < SLOW_ROUNDS or not ROSTER[name].slow:
+                if number < case.rounds / 2 or not ROSTER[name].slow:
                     _turn(name, contenders[name], result.series[name])
             result.memory = max(result.memory, room - memory.available(case))
     return result

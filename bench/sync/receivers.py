@@ -47,7 +47,7 @@ def _serve(pipe: Connection, rank: int, case: Case) -> None:
         for name, shape in case.shapes.items()
     }
     receiver = Receiver(rank, case, targets)
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
             work, args, kwargs = pipe.recv()
             answer = work(receiver, *args, **kwargs)

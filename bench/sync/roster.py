@@ -18,7 +18,7 @@ class Entry:
     kind: type[Contender]
     options: dict[str, Any] = field(default_factory=dict)
     package: str = "torch"
-    slow: bool = False
+    slow: bool = False  # Then it has only the first half of the rounds.
 
     def obstacle(self, case: Case) -> str | None:
         if importlib.util.find_spec(self.package) is None:
