@@ -14,7 +14,7 @@
 namespace unstick {
 namespace {
 
-constexpr size_t kPiece = size_t{1} << 20;  // A sidecar's default chunk.
+constexpr size_t kPiece = size_t{1} << 22;  // A sidecar's default chunk.
 constexpr uint64_t kKey = 1;
 constexpr int kRepeats = 7;
 constexpr double kLeastSpeed = 0.5;
@@ -123,5 +123,5 @@ bool Report(size_t weights) {
 
 int main() {
   // Two versions outgrow the cache.
-  return unstick::Report(64 * unstick::kPiece) ? EXIT_SUCCESS : EXIT_FAILURE;
+  return unstick::Report(16 * unstick::kPiece) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -13,7 +13,7 @@ from unstick._connection import Connection, Session
 from unstick.v1 import model_pb2, weights_pb2
 
 RANKS = 2
-RING = 8 * MIB  # Four chunks of the default size.
+RING = 32 * MIB  # Four chunks of the default size.
 BOOKKEEPING = 16 * MIB  # Threads, gRPC and the ledger's cache.
 
 

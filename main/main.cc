@@ -1,4 +1,5 @@
 // The `unstick` executable: the one place where the bridge and clients meet.
+#include <absl/synchronization/mutex.h>
 #include <spdlog/cfg/env.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -79,6 +80,8 @@ absl::StatusOr<int> RunClient(const ClientCommand& command,
 }
 
 int Main(int argc, char** argv) {
+  // Debian's Abseil would look for deadlocks at every one of gRPC's locks.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   if (argc == 2 && std::string_view(argv[1]) == kLinkCommand) RunLinkProcess();
   if (argc == 2 && std::string_view(argv[1]) == kEngineLinkCommand) {
     RunEngineLinkProcess();

@@ -84,7 +84,7 @@ Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
       AddSize(command, "--memory-budget", options.memory_budget,
               "Such as 48GiB (default: 80% of the memory)"),
       AddSize(command, "--chunk-size", options.chunk_size,
-              "The unit between a client and its sidecar (default: 2MiB, and "
+              "The unit between a client and its sidecar (default: 8MiB, and "
               "more on a GPU)"),
       AddSize(command, "--bucket-size", options.bucket_size,
               "The unit between sidecars (default: 8MiB, or 64MiB on a GPU)"),

@@ -166,7 +166,7 @@ class Server final : public Service {
     // Processes take turns on a GPU, and each turn costs, so slots are large.
     const bool on_gpu = device_->card() != nullptr;
     const uint64_t chunk_size =
-        Or(options_.chunk_size, (on_gpu ? 32 : 2) << 20);
+        Or(options_.chunk_size, (on_gpu ? 32 : 8) << 20);
     const uint64_t gpu_chunk_size = Or(options_.chunk_size, 128 << 20);
     const uint64_t bucket_size =
         Or(options_.bucket_size, (on_gpu ? 64 : 8) << 20);

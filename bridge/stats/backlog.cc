@@ -1,5 +1,8 @@
 #include "bridge/stats/backlog.h"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <utility>
 
 namespace unstick {
@@ -22,6 +25,9 @@ void Backlog::Await() {
 }
 
 void Backlog::Work(const std::stop_token& stop) {
+  // The verdicts and loads of a step go first.
+  const id_t thread = gettid();
+  setpriority(PRIO_PROCESS, thread, getpriority(PRIO_PROCESS, thread) + 10);
   std::unique_lock lock(mutex_);
   while (changed_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
     std::function<void()> task = std::move(tasks_.front());

@@ -18,7 +18,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace unstick::cpu::HWY_NAMESPACE {
 
-// What `length` 16-bit elements from index `first` on add to the digest.
+// What `length` 16-bit elements from index `first` on add to the digest. Cold
+// ones are not in the cache, and the hardware's prefetch stops at each page.
+template <bool kCold = false>
 HWY_INLINE Uint128 DigestTile16(const std::byte* data, uint64_t first,
                                 size_t length) {
   const size_t lane = first % kDigestBlock;
@@ -31,6 +33,7 @@ HWY_INLINE Uint128 DigestTile16(const std::byte* data, uint64_t first,
   V64 odd = even;
 #pragma GCC unroll 2
   for (; at + kStep <= length; at += kStep) {
+    if constexpr (kCold) PrefetchAt(data, 2 * at + 8192);
     const V32 bits = LoadWidened(data + 2 * at);
     even += hn::MulEven(bits, hn::LoadU(D32(), weights + at));
     odd += hn::MulEven(OddToEven(bits), hn::LoadU(D32(), weights + at + 1));
@@ -83,7 +86,8 @@ HWY_INLINE void KeepTile(Run tile, Dtype dtype, Tally& tally) {
   } else if (MayHoldNan16(tile.source, tile.length, dtype)) {
     KeepElements<uint16_t>(tile, dtype, tally);
   } else {
-    tally.digest.Add(DigestTile16(tile.source, tile.first, tile.length));
+    tally.digest.Add(
+        DigestTile16</*kCold=*/true>(tile.source, tile.first, tile.length));
   }
 }
 

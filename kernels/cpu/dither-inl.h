@@ -6,7 +6,6 @@
 #define UNSTICK_KERNELS_CPU_DITHER_INL_H_
 #endif
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "kernels/core/pass.h"
@@ -93,12 +92,8 @@ class Dithers {
     constexpr size_t kLine = 64;
     constexpr size_t kAhead = kDigestBlock / 2;
     const auto fetch = [&](const std::byte* base, size_t size) {
-      // As an integer, since the address may lie past the end of the tensor.
-      const auto start =
-          reinterpret_cast<uintptr_t>(base) + size * (element + kAhead);
       for (size_t at = 0; at < size * kFetch; at += kLine) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        hwy::Prefetch(reinterpret_cast<const char*>(start + at));
+        PrefetchAt(base, size * (element + kAhead) + at);
       }
     };
     fetch(tile.source, 4);

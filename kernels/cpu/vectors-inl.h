@@ -7,6 +7,7 @@
 #define UNSTICK_KERNELS_CPU_VECTORS_INL_H_
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <cstddef>
@@ -42,6 +43,13 @@ template <typename D>
 HWY_INLINE void StoreBytes(hn::Vec<D> value, D /*d*/, void* to) {
   const hn::Repartition<uint8_t, D> bytes;
   hn::StoreU(hn::BitCast(bytes, value), bytes, static_cast<uint8_t*>(to));
+}
+
+// As an integer, since the address may lie past the end of the tensor.
+HWY_INLINE void PrefetchAt(const std::byte* base, size_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  hwy::Prefetch(reinterpret_cast<const char*>(address));
 }
 
 // Loads 16-bit values into 32-bit lanes.

@@ -9,3 +9,5 @@ if(CUDAToolkit_FOUND AND NCCL_INCLUDE)
   target_compile_options(gpu_double PRIVATE -O3)
   target_link_options(gpu_double PRIVATE LINKER:-Bsymbolic)
 endif()
+# Its stand-ins must not meet nccl.h's declarations.
+set_source_files_properties(nccl_unused.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -110,7 +110,6 @@ def test_the_memory_goes_with_its_last_tensor():
     gc.collect()
     before = len(os.listdir("/proc/self/fd"))
     kept = unstick.shared_copy({"a": torch.ones(3), "b": np.ones(3)})["a"]
-    gc.collect()
     assert kept.tolist() == [1, 1, 1]
     assert len(os.listdir("/proc/self/fd")) > before
     del kept

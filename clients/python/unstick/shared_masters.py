@@ -5,7 +5,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fcntl import F_ADD_SEALS, F_SEAL_GROW, F_SEAL_SHRINK, fcntl
 from typing import Any, TypeVar, cast
 
@@ -52,14 +52,14 @@ def shared_copy(tensors: Mapping[str, Value]) -> dict[str, Value]:
         for (memory, data), offset in zip(originals.items(), offsets, strict=False)
     }
     in_order = (copies[memory] for _, memory in shards.memories)
+    return {name: _replaced(value, in_order) for name, value in tensors.items()}
 
-    def replaced(value: Any) -> Any:  # noqa: ANN401
-        if isinstance(value, list | tuple):
-            return [replaced(shard) for shard in value]
-        data = next(in_order)
-        return dataclasses.replace(value, data=data) if isinstance(value, Shard) else data
 
-    return {name: replaced(value) for name, value in tensors.items()}
+def _replaced(value: Any, copies: Iterator[Any]) -> Any:  # noqa: ANN401
+    if isinstance(value, list | tuple):
+        return [_replaced(shard, copies) for shard in value]
+    data = next(copies)
+    return dataclasses.replace(value, data=data) if isinstance(value, Shard) else data
 
 
 def locate(shards: Shards) -> tuple[MemoryFile | None, list[int]]:
