@@ -46,8 +46,13 @@ test-engines: all
 	scripts/test-engines
 
 bench: all
-	@status=0; for name in kernel_speed sidecar_memory statistics_cost trainer_overhead; do \
-	  $(BIN)/python bench/$$name.py || status=1; echo; done; exit $$status
+	$(BUILD) --target commit_scale delta_speed plan_table
+	@status=0; run() { "$$@" || status=1; echo; }; \
+	run $(BIN)/python -m bench.sync --json build/sync.json; \
+	for name in many_tensors slow_link kernel_speed sidecar_memory statistics_cost trainer_overhead; \
+	  do run $(BIN)/python bench/$$name.py; done; \
+	for name in delta_speed commit_scale plan_table; do run build/bench/$$name; done; \
+	exit $$status
 
 study: all .venv/.study
 	@$(BIN)/python -m bench.study run build/study

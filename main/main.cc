@@ -105,4 +105,5 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace unstick
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if we misdeclare a flag.
 int main(int argc, char** argv) { return unstick::Main(argc, argv); }

@@ -19,7 +19,8 @@ def k3(trainer: Tensor, rollout: Tensor) -> float:
 
 
 def _chunks(model: nn.Module) -> list[Tensor]:
-    return [chunk for one in model.parameters() for chunk in one.detach().view(-1).split(_CHUNK)]
+    flat = (one.detach().view(-1) for one in model.parameters())
+    return [chunk for one in flat for chunk in torch.split(one, _CHUNK)]
 
 
 class Evaluator:

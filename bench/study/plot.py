@@ -1,4 +1,4 @@
-"""The plot of results: a line for each arm's mean, in a band from its lowest seed to its highest."""
+"""The plot: a line for each arm's mean, in a band from its lowest seed to its highest."""
 
 from collections.abc import Sequence
 from pathlib import Path

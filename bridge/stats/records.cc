@@ -6,6 +6,10 @@ namespace unstick {
 namespace {
 
 constexpr uint64_t kFormat = 1;
+constexpr char kRecordsTable[] =
+    "CREATE TABLE IF NOT EXISTS records (run TEXT NOT NULL, kind INTEGER NOT "
+    "NULL, number INTEGER NOT NULL, record BLOB NOT NULL, PRIMARY KEY (run, "
+    "kind, number))";
 
 uint64_t NumberOf(RecordKind kind) { return static_cast<uint64_t>(kind); }
 
@@ -14,9 +18,7 @@ absl::Status Prepare(Database& database, const std::string& ledger_id) {
        {"PRAGMA journal_mode = WAL", "PRAGMA synchronous = NORMAL",
         "PRAGMA journal_size_limit = 8388608",
         "CREATE TABLE IF NOT EXISTS ledger (id TEXT NOT NULL)",
-        "CREATE TABLE IF NOT EXISTS records (run TEXT NOT NULL, kind INTEGER "
-        "NOT NULL, number INTEGER NOT NULL, record BLOB NOT NULL, PRIMARY KEY "
-        "(run, kind, number))"}) {
+        kRecordsTable}) {
     RETURN_IF_ERROR(database.Run(sql));
   }
   std::string known;

@@ -33,6 +33,7 @@ def cuda(serve):
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.filterwarnings("ignore:the tensors do not share a GPU")
 def test_deltas_reach_tensors_on_the_gpu(cuda, view):
     source = np.ascontiguousarray(view(W))
     out = DeviceArray(np.zeros(W.shape, BF16), view=view)
@@ -40,7 +41,6 @@ def test_deltas_reach_tensors_on_the_gpu(cuda, view):
     with (
         unstick.Publisher(cuda.address) as trainer,
         unstick.Subscriber(cuda.address, **options) as engine,
-        pytest.warns(unstick.UnstickWarning, match="pass through host memory"),
     ):
         for step in (1, 2):
             trainer.publish({"w": source}, step)

@@ -121,7 +121,7 @@ TEST_P(DeltaTest, TheDrawsAreThoseOfTheWeightsPlaceInTheTensor) {
   Versions columns =
       OneStep(Mode::kStochastic, {(uint64_t{1} << 35) - 9001, 333, 100, 1001});
   EXPECT_LT(BitsPerWeight(columns), 1.15);
-  ++columns.redraw->first;
+  if (columns.redraw) ++columns.redraw->first;
   EXPECT_GT(BitsPerWeight(columns), 1.5);
 }
 

@@ -55,7 +55,7 @@ def scaled_steps(address):
 
     for wrap in (toy.fsdp1, toy.fsdp2):
         model = wrap(toy.Toy())
-        with pytest.raises(unstick.RefusedError, match="to torch.bfloat16, but in mode fp16"):
+        with pytest.raises(unstick.RefusedError, match=r"to torch\.bfloat16, but in mode fp16"):
             unstick.attach(model, training.adam(model), address=address, run="ddp")
     model = WRAPS["fsdp1"](toy.Toy())
     with pytest.raises(unstick.RefusedError, match='mode="fp16" serves float16'):

@@ -38,10 +38,10 @@ class Report:
         trainer_log_probs: PerToken,
         rollout_log_probs: PerToken,
         mask: PerToken | None,
-        temperature: float,
+        temperature: object,
         rollout_version: RolloutVersion,
     ) -> None:
-        if not isinstance(temperature, numbers.Real) or not 0 < temperature < math.inf:
+        if not isinstance(temperature, numbers.Real) or not 0 < float(temperature) < math.inf:
             raise RefusedError(
                 f"temperature must be above 0, not {temperature!r}: give the one at which the "
                 "log-probabilities were taken, which for greedy decoding is usually 1"
@@ -155,7 +155,7 @@ def _unmasked(number: int, trainer: _Row, rollout: _Row, mask: _Row | None) -> t
 
 
 def _versions(given: Any, sequences: int) -> list[int]:  # noqa: ANN401
-    def number(version: SupportsIndex | None) -> int:
+    def number(version: Any) -> int:  # noqa: ANN401
         return 0 if version is None else _checks.whole("rollout_version", version, least=1)
 
     if hasattr(given, "tolist"):

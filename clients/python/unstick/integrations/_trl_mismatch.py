@@ -65,7 +65,7 @@ class MismatchReporter:
         self._trainer = trainer
         self._guard = Guard()
         self._waiting: list[_Tokens] = []
-        self._trls_generate = trainer._generate_and_score_completions
+        self._trls_generate: Callable[[object], Batch] = trainer._generate_and_score_completions
         self._trls_loss = trainer._compute_loss
         trainer._generate_and_score_completions = self._generate
         trainer._compute_loss = self._loss
@@ -86,10 +86,8 @@ class MismatchReporter:
         )
 
     def _generate(self, inputs: object) -> Batch:
-        batch: Batch
         if self.bridge is None or self.bridge.closed or self._guard.failed:
-            batch = self._trls_generate(inputs)
-            return batch
+            return self._trls_generate(inputs)
         with self._recording() as columns:
             batch = self._trls_generate(inputs)
         rollout = torch.cat(columns, 1) if columns else batch.get("sampling_per_token_logps")
