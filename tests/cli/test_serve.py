@@ -47,8 +47,9 @@ def test_the_defaults_need_no_address_and_are_private(tmp_path, short_path):
     ).stdout
     assert f"listening on unix:{short_path}/runtime/sidecar.sock\n" in output
     assert "python sees [1]" in output
-    (port,) = [line for line in output.splitlines() if line.startswith("port")]
-    assert "127.0.0.1" in port
+    ports = [line for line in output.splitlines() if line.startswith("port")]
+    assert sorted(port[-4:] for port in ports) == ["7316", "7317"]
+    assert all("127.0.0.1" in port for port in ports)
     assert output.count("mode 700") == 4
 
 
@@ -93,7 +94,8 @@ def test_it_stops_cleanly_with_clients_waiting(spawn, sidecar, how):
     trainer.begin("publish", W, 2)
     sidecar.wait_for_step(waiting_for=[1])
     assert sidecar.stop(how) == 0
-    assert {path.name for path in sidecar.directory.iterdir()} == {"ledger.lock", "ledger.sqlite"}
+    left = {path.name for path in sidecar.directory.iterdir()}
+    assert left == {"ledger.lock", "ledger.sqlite", "statistics.sqlite"}
     for client in (engine, trainer):
         with pytest.raises(unstick.UnavailableError):
             client.result()

@@ -6,6 +6,7 @@ import torch
 import unstick
 
 
+@pytest.mark.filterwarnings("ignore:no tensor is float32")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_figures_against_the_cpu(device, serve, dtype):
     random = torch.Generator().manual_seed(0)

@@ -1,5 +1,6 @@
 """Loading: slices, checks before any write, waiting, and what the status claims."""
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,7 +30,9 @@ def test_slices_arrive_and_are_verified(sidecar, transport):
         with unstick.Client(sidecar.address) as client:
             (status,) = client.status().subscribers
         known = ("e", 1, 3, True, transport, None, 1, "read-back", 1, None, status.sidecar)
-        assert status == unstick.SubscriberStatus(*known, sum(w.nbytes for w in expected), 0)
+        size = sum(w.nbytes for w in expected)
+        assert dataclasses.astuple(status)[:13] == (*known, size, 0)
+        assert (status.bytes_streamed >= size) == (transport == "stream")
     assert all(same(got.data, want) for got, want in zip(slices, expected, strict=True))
     assert "1 of 2" in sidecar.cli("status"), "it must not claim the tensor it did not load"
 

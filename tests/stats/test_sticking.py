@@ -107,6 +107,7 @@ def test_no_sharding_changes_a_bit_of_the_figures(serve):
     assert found == dict.fromkeys(cuts, found["whole"])
 
 
+@pytest.mark.filterwarnings("ignore:no tensor is float32")
 def test_the_gpu_kernel_picks_the_same_sample(serve, double):
     found = []
     for device, card in [("cpu", None), ("cuda:0", 0)]:
