@@ -118,6 +118,9 @@ def as_batch(rows, *, padded):
         data = left_right_2_no_padding(DataProto.from_dict(tensors, labels).to_tensordict())
     else:
         data = tensordict_utils.list_of_dict_to_tensordict(rows)
+        # That stacks prompts of one length, which verl's own loss cannot take beside the rest.
+        prompts = [row["prompts"] for row in rows]
+        data["prompts"] = torch.nested.as_nested_tensor(prompts, layout=torch.jagged)
     tensordict_utils.assign_non_tensor(
         data, temperature=0.7, num_mini_batch=2, global_batch_size=4, compute_loss=False
     )
