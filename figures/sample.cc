@@ -6,7 +6,7 @@ namespace unstick {
 namespace {
 
 // Costs under 1% of the masters' memory, and little time.
-constexpr uint64_t kUsualEvery = 1024;
+constexpr uint64_t kUsualEvery = 4096;
 constexpr uint64_t kSmallestUsualSample = 1 << 13;
 constexpr uint64_t kLargestUsualSample = 1 << 18;
 

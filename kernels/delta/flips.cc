@@ -26,8 +26,9 @@ HWY_INLINE void Mark(Marks& marks, size_t at, bool set) {
 }
 
 // What a flip adds to each word's bits: 1 where its dither rose, and else -1.
-void FindSteps(const Redraw& redraw, Words words, const std::byte* data,
-               uint16_t* steps) {
+// Meanwhile it prefetches the next block, of the weights in one or two buffers.
+void FindSteps(const Redraw& redraw, Words words, const std::byte* one,
+               const std::byte* other, uint16_t* steps) {
   Dithers of_base(redraw.key, redraw.base_tick);
   Dithers of_next(redraw.key, redraw.next_tick);
   for (size_t done = 0; done < words.count;) {
@@ -37,11 +38,16 @@ void FindSteps(const Redraw& redraw, Words words, const std::byte* data,
     const auto length =
         std::min<uint64_t>({redraw.length - column, words.count - done,
                             kDigestBlock - first % kDigestBlock});
-    // The pointers are only prefetched.
-    const Run tile = {first, length, data + 2 * done,
-                      reinterpret_cast<std::byte*>(steps + done), nullptr};
-    const uint16_t* before = of_base.For(tile);
-    const uint16_t* after = of_next.For(tile);
+    const auto tile = [&](const std::byte* weights) {
+      auto* cached = reinterpret_cast<std::byte*>(steps);
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) +
+                              2 * (delta::kBlockWords + done);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it is never followed.
+      return Run{first, length, cached, reinterpret_cast<std::byte*>(ahead),
+                 nullptr};
+    };
+    const uint16_t* before = of_base.For(tile(one));
+    const uint16_t* after = of_next.For(tile(other));
     for (size_t at = 0; at < length; ++at) {
       steps[done + at] = after[at] > before[at] ? 1 : 0xFFFF;
     }
@@ -70,7 +76,7 @@ size_t Changes(const std::byte* base, const std::byte* next, size_t count,
 void Flips(const Redraw& redraw, Words words, const std::byte* base,
            const std::byte* next, Marks& marks) {
   alignas(64) uint16_t steps[delta::kBlockWords];
-  FindSteps(redraw, words, base, steps);
+  FindSteps(redraw, words, base, next, steps);
   size_t at = 0;
 #if UNSTICK_VECTORS
   auto* bytes = reinterpret_cast<uint8_t*>(marks.data());
@@ -90,7 +96,7 @@ void Flips(const Redraw& redraw, Words words, const std::byte* base,
 void Apply(const Redraw& redraw, Words words, const Marks& marks,
            std::byte* data) {
   alignas(64) uint16_t steps[delta::kBlockWords];
-  FindSteps(redraw, words, data, steps);
+  FindSteps(redraw, words, data, data, steps);
   size_t at = 0;
 #if UNSTICK_VECTORS
   const auto* bytes = reinterpret_cast<const uint8_t*>(marks.data());
