@@ -61,6 +61,7 @@ def plot(runs: Sequence[Run], path: Path) -> None:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     mismatch.set_yscale("symlog", linthresh=0.01)
+    mismatch.set_ylim(bottom=-0.002)
     legend = reward.get_legend_handles_labels()
     figure.legend(*legend, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
