@@ -93,6 +93,16 @@ Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
       AddSeconds(command, "--device-timeout", options.device_timeout,
                  "How long one pass on the GPU may take (default: 60)"),
       command
+          .add_option("--weights-dir", options.weights_dir,
+                      "Keep the latest versions' weights here, to serve them "
+                      "after a restart (default: in memory alone)")
+          ->type_name("DIR"),
+      command
+          .add_option("--weights-kept", options.weights_kept,
+                      "How many versions of each run stay there (default: 2)")
+          ->transform(Whole(1))
+          ->type_name("N"),
+      command
           .add_option(
               "--threads", options.threads,
               "Threads for each pass on the CPU (default: the cores, up to 8)")

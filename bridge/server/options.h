@@ -44,7 +44,9 @@ struct ServerOptions {
   uint64_t bucket_size = 0;
   double lease_seconds = 60;
   double device_timeout = 60;
-  int threads = 0;  // 0: the default.
+  int threads = 0;               // 0: the default.
+  std::string weights_dir = {};  // Empty: weights live in memory alone.
+  uint64_t weights_kept = 2;
 };
 
 absl::Status CheckOptions(const ServerOptions& options);
