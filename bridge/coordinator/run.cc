@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "bridge/fault_point.h"
 #include "bridge/stats/statistics.h"
 #include "model/verdict.h"
 #include "proto/convert.h"
@@ -245,10 +246,12 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   version.set_ingest_seconds(SecondsSince(draft_opened_));
   *version.mutable_commit_time() = TimestampNow();
   const bool first_commit = record_.epoch != launch.epoch();
+  FaultPoint("coordinator.before_ledger");
   const Clock::time_point writing = Clock::now();
   RETURN_IF_ERROR(ledger_.WriteCommit(
       record_.name, launch.epoch(), repeated ? nullptr : &version,
       same_definition ? nullptr : plan.definition.get()));
+  FaultPoint("coordinator.after_ledger");
   if (!repeated) {
     v1::Stages stages;
     stages.set_commit(SecondsSince(writing));

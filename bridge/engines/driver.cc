@@ -6,6 +6,7 @@
 
 #include "bridge/engines/reports.h"
 #include "bridge/engines/spec.h"
+#include "bridge/fault_point.h"
 #include "bridge/stats/statistics.h"
 
 namespace unstick {
@@ -187,6 +188,7 @@ absl::Status Driver::Deliver() {
   const Belief before = std::exchange(belief_, {.unfit = true, .loaded = true});
   board_.Show(v1::ENGINE_STATE_UPDATING, 0, failure_);
   RETURN_IF_ERROR(server_->Pause(spec_.in_flight()));
+  FaultPoint("engine.paused");
   if (!route_->PrepareTakesACopy()) {
     absl::StatusOr<LeasedUpdate> newest = Prepare();
     // Nothing has been written, so it may go on as it was. One that was paused
@@ -201,6 +203,7 @@ absl::Status Driver::Deliver() {
   const Clock::time_point start = Clock::now();
   const absl::StatusOr<Proof> proof = route_->Load(update);
   RETURN_IF_ERROR(Verdict(proof.status()));
+  FaultPoint("engine.loaded");
   v1::Stages stages;
   stages.set_load(SecondsSince(start));
   leased.lease = nullptr;

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/text.h"
+#include "bridge/fault_point.h"
 #include "model/names.h"
 #include "proto/convert.h"
 
@@ -287,12 +288,16 @@ absl::Status PublishSession::Finish(const v1::Finish& finish, Step step,
   v1::TakeSeatRequest request;
   v1::TakeSeatRequest::Report& report = *request.mutable_report();
   report.set_tallies(ToBytes(step.tallies));
-  if (step.error.ok()) RETURN_IF_ERROR(SendSample(step.sample, report));
+  if (step.error.ok()) {
+    FaultPoint("sidecar.rounded");
+    RETURN_IF_ERROR(SendSample(step.sample, report));
+  }
   report.set_compared(step.compared);
   report.set_round_seconds(step.round_seconds);
   report.set_timeout_seconds(step.timeout);
   ASSIGN_OR_RETURN(const auto verdict, Ask(std::move(request), step.error));
   if (verdict.has_committed()) {
+    FaultPoint("sidecar.committed");
     *response.mutable_committed() = verdict.committed();
   } else {
     *response.mutable_failure() = verdict.failure();

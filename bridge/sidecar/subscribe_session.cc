@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "bridge/fault_point.h"
 #include "bridge/transport/rules.h"
 #include "model/names.h"
 #include "model/selection.h"
@@ -158,6 +159,7 @@ absl::Status SubscribeSession::Load(const v1::Load& load) {
   client_.location = client_.shared ? sidecar_.device.LocationFor(load.gpu())
                                     : Location::kHost;
   RETURN_IF_ERROR(TakeLease(load));
+  FaultPoint("sidecar.leased");
   RETURN_IF_ERROR(SendOffer());
   std::vector<Digest> base;
   if (load.has_base()) {
@@ -290,6 +292,7 @@ absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
       return WrongBits("{}{}", kWrongWeights, status_.wrong_weights());
     }
     status_.clear_wrong_weights();
+    FaultPoint("sidecar.verified");
   } else if (verification != v1::VERIFICATION_UNVERIFIED) {
     return Invalid("Acknowledge must say how the load was verified");
   }

@@ -7,6 +7,7 @@
 #include "base/child.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
+#include "bridge/fault_point.h"
 #include "bridge/transport/communicator.h"
 #include "gpu/gpu.h"
 
@@ -63,6 +64,7 @@ class LinkProcess {
                        communicator_->Map(attached.get(), carry.buffer_size()));
     }
     const std::span bytes(buffer.get() + carry.offset(), carry.size());
+    FaultPoint("link.transfer");
     return carry.send() ? communicator_->Send(carry.peer(), bytes)
                         : communicator_->Receive(carry.peer(), bytes);
   }
