@@ -21,6 +21,10 @@ add_subdirectory(bridge)
 add_subdirectory(clients)
 add_subdirectory(main)
 
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
+
 if(UNSTICK_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -27,9 +27,15 @@ target_link_libraries(unstick_kernels_c PRIVATE unstick_gpu)
 set_target_properties(unstick_kernels_c PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_options(unstick_kernels_c PRIVATE LINKER:--exclude-libs,ALL)
 
-# The Python package's built parts go beside its sources. The distribution's
-# protoc is old, so its output loads with any current protobuf runtime.
-set(package ${CMAKE_CURRENT_SOURCE_DIR}/python/unstick)
+# The Python package's built parts go beside its sources, except for a wheel. The
+# distribution's protoc is old, so its output loads with any current protobuf runtime.
+if(SKBUILD)
+  set(python ${CMAKE_CURRENT_BINARY_DIR}/python)
+  file(MAKE_DIRECTORY ${python}/unstick)
+else()
+  set(python ${CMAKE_CURRENT_SOURCE_DIR}/python)
+endif()
+set(package ${python}/unstick)
 set(protos ${PROJECT_SOURCE_DIR}/proto)
 set(sources model.proto engines.proto weights.proto control.proto stats.proto)
 list(TRANSFORM sources PREPEND ${protos}/unstick/v1/)
@@ -37,8 +43,7 @@ add_custom_command(
     OUTPUT ${package}/v1/model_pb2.py ${package}/v1/weights_pb2.py
            ${package}/v1/control_pb2.py ${package}/v1/engines_pb2.py
            ${package}/v1/stats_pb2.py
-    COMMAND protobuf::protoc -I ${protos}
-            --python_out ${CMAKE_CURRENT_SOURCE_DIR}/python ${sources}
+    COMMAND protobuf::protoc -I ${protos} --python_out ${python} ${sources}
     DEPENDS ${sources})
 add_custom_command(
     OUTPUT ${package}/libunstick_kernels_c.so

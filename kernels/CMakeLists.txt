@@ -8,7 +8,7 @@ function(unstick_add_kernels target)
       delta/block.cc delta/delta.cc delta/flips.cc)
   list(TRANSFORM sources PREPEND ${here}/)
   add_library(${target} STATIC ${sources})
-  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(${target} PUBLIC hwy::hwy Threads::Threads
                         PRIVATE PkgConfig::xxhash)
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -22,7 +22,7 @@ add_custom_command(
 # Messages and services are apart, so that few files see gRPC's headers.
 add_library(unstick_proto STATIC
     convert.cc convert_cluster.cc engine_words.cc ${messages})
-target_include_directories(unstick_proto SYSTEM PUBLIC ${generated})
+target_include_directories(unstick_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(unstick_proto PUBLIC unstick_model protobuf::libprotobuf)
 
 add_library(unstick_grpc STATIC grpc_channel.cc ${services})
@@ -37,7 +37,8 @@ function(unstick_add_proto name)
               ${CMAKE_CURRENT_SOURCE_DIR}/unstick/v1/${name}.proto
       DEPENDS unstick/v1/${name}.proto)
   add_library(unstick_${name}_proto STATIC ${source})
-  target_include_directories(unstick_${name}_proto SYSTEM PUBLIC ${generated})
+  target_include_directories(unstick_${name}_proto SYSTEM PUBLIC
+      $<BUILD_INTERFACE:${generated}>)
   target_link_libraries(unstick_${name}_proto PUBLIC protobuf::libprotobuf)
 endfunction()
 

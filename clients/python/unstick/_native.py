@@ -56,7 +56,9 @@ def _library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(_PATH))
     except OSError as error:
-        raise UnstickError(f"cannot load the kernels; `make` builds them: {error}") from None
+        raise UnstickError(
+            f"cannot load the kernels; in a checkout, `make` builds them: {error}"
+        ) from None
     if library.unstick_abi_version() != _ABI_VERSION:
         raise UnstickError(f"{_PATH} is from another release: run `make`")
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from unstick._executable import find_executable
 from unstick.errors import RefusedError, UnavailableError
 from unstick.trainer.options import Options
 from unstick.trainer.ranks import Ranks
@@ -99,7 +100,7 @@ class JobSidecars:
             self._stop()
 
     def _start(self, gpus: list[str], *, listen: str | None = None, join: str | None = None) -> str:
-        command = [_executable(), "host", "--exit-with", str(os.getpid())]
+        command = [find_executable(), "host", "--exit-with", str(os.getpid())]
         command += ["--devices", ",".join(f"cuda:{n}" for n in range(len(gpus))) or "cpu"]
         command += ["--insecure"] if self._options.insecure else []
         # Not TMPDIR, which schedulers make too long for a socket's name.
@@ -135,16 +136,6 @@ class JobSidecars:
             page = next(later for later in process.stdout if later.startswith(_PAGE_AT))
             self._page = f"http://{reachable(page.removeprefix(_PAGE_AT).strip().rstrip('/'))}/"
         return line.removeprefix("listening on ").strip()
-
-
-def _executable() -> str:
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if found := shutil.which("unstick", path=path):
-        return found
-    raise UnavailableError(
-        f"there is no `unstick` beside {sys.executable} or on PATH to start sidecars with: "
-        "put it there, or pass the address= of running ones"
-    )
 
 
 def _stop(process: "subprocess.Popen[str]", folder: Path, owner: int) -> None:

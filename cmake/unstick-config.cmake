@@ -1,0 +1,18 @@
+# find_package(unstick) gives the target unstick::client.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(absl CONFIG)
+find_dependency(fmt CONFIG)
+find_dependency(hwy CONFIG)
+find_dependency(OpenSSL)
+find_dependency(Protobuf)
+find_dependency(gRPC CONFIG)
+find_dependency(PkgConfig)
+pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash)
+if(NOT xxhash_FOUND)
+  set(unstick_FOUND FALSE)
+  set(unstick_NOT_FOUND_MESSAGE "unstick needs xxHash (libxxhash-dev)")
+  return()
+endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/unstick-targets.cmake)

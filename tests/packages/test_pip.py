@@ -1,0 +1,205 @@
+"""Each way to install with pip, into a new environment outside the checkout."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import venv
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import contract
+from support.sidecar import ROOT
+from support.weights import fetch, masters, publish, same
+
+pytestmark = pytest.mark.timeout(3600)  # Without ccache's help, everything is compiled.
+
+RELEASE = re.search(r'kRelease\[\] = "(.+)"', (ROOT / "base/release.h").read_text())[1]
+# The manylinux standard leaves zlib to the system too.
+RUNTIME = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z))\.so.*")
+
+
+def succeeds(*words, **options):
+    result = subprocess.run(words, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder / "new environment"
+        venv.create(self.folder, symlinks=True)
+        self.interpreter = self.folder / "bin/python"
+        self.command = self.folder / "bin/unstick"
+        (self.site,) = self.folder.glob("lib/*/site-packages")
+        self.package = self.site / "unstick"
+        self.pip = [sys.executable, "-m", "pip", "--python", self.interpreter]
+
+    def install(self, *words, **options):
+        succeeds(*self.pip, "install", "--no-compile", *words, **options)
+
+    def borrow_torch(self):
+        """With all else that is beside it. Our own packages come first on the path."""
+        (self.site / "borrowed.pth").write_text(f"{Path(torch.__file__).parents[1]}\n")
+
+    def python(self, code, **variables):
+        """Not activated, and with nothing on PATH."""
+        variables = os.environ | {"PATH": "/nowhere", "PYTHONPATH": ""} | variables
+        return succeeds(self.interpreter, "-c", code, cwd=self.folder, env=variables)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    succeeds(ROOT / "scripts/make-wheel", folder)
+    (made,) = folder.iterdir()
+    return made
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("wheel"))
+    environment.install(wheel)
+    environment.python("import unstick")  # The declared dependencies are enough.
+    environment.borrow_torch()
+    return environment
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    tools = Environment(folder)
+    tools.install("scikit-build-core")
+    code = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
+    succeeds(tools.interpreter, "-c", code, folder, cwd=ROOT)
+    return folder / f"unstick-{RELEASE}.tar.gz"
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Has `serve` start an environment's command."""
+    return lambda environment: monkeypatch.setattr(
+        "support.sidecar.EXECUTABLE", environment.command
+    )
+
+
+def check_the_readmes_example(environment, sidecar):
+    assert succeeds(environment.command, "--version") == f"unstick {RELEASE}\n"
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    output = environment.python(
+        f"{example}\nprint(unstick.__file__)", UNSTICK_ADDRESS=sidecar.address
+    )
+    assert output.splitlines()[-1] == str(environment.package / "__init__.py")
+    subscribers = sidecar.run_status()["subscribers"]
+    assert {one["verification"] for one in subscribers} == {"read-back"}
+
+
+def test_the_wheel_runs_the_readmes_example(from_wheel, use, serve):
+    use(from_wheel)
+    check_the_readmes_example(from_wheel, serve())
+
+
+def test_the_wheel_is_for_any_python_and_has_the_plugins(wheel, from_wheel):
+    assert re.fullmatch(rf"unstick-{RELEASE}-py3-none-manylinux_2_\d+_\w+\.whl", wheel.name)
+    points = (from_wheel.site / f"unstick-{RELEASE}.dist-info/entry_points.txt").read_text()
+    assert "[vllm.general_plugins]" in points
+    assert "[sglang.srt.plugins]" in points
+
+
+def test_the_wheel_brings_its_libraries(from_wheel):
+    for binary in ("bin/unstick", "libunstick_kernels_c.so"):
+        listed = re.findall(r"(\S+) => (.*)", succeeds("ldd", from_wheel.package / binary))
+        inside = {name for name, path in listed if path.startswith(str(from_wheel.site))}
+        assert any(name.startswith("libhwy") for name in inside)
+        assert [name for name, _ in listed if name not in inside and not RUNTIME.match(name)] == []
+
+
+def test_the_wheel_has_a_notice_for_each_library(from_wheel):
+    # auditwheel lists the packages that it took libraries from.
+    bill = from_wheel.site / f"unstick-{RELEASE}.dist-info/sboms/auditwheel.cdx.json"
+    parts = json.loads(bill.read_text())["components"]
+    carried = {part["name"] for part in parts} - {"unstick"}
+    assert any(name.startswith("libgrpc") for name in carried)
+    for name in [*carried, "chart.js", "libcli11-dev", "nlohmann-json3-dev"]:
+        assert "copyright" in (from_wheel.package / f"notices/{name}.txt").read_text().lower()
+
+
+def test_attach_starts_the_wheels_executable(from_wheel):
+    output = from_wheel.python("""
+import contextlib, os, pathlib, torch, unstick
+model = torch.nn.Linear(8, 8)
+with unstick.attach(model, torch.optim.SGD(model.parameters())):
+    for process in pathlib.Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if ["PPid:", str(os.getpid())] in map(str.split, (process / "status").open()):
+                print((process / "exe").readlink())
+""")
+    assert output == f"{from_wheel.package}/bin/unstick\n"
+
+
+def test_the_wheels_sidecars_start_links(from_wheel, use, serve):
+    use(from_wheel)
+    head = serve()
+    member = serve("--join", head.tcp)
+    weights = masters(1000)
+    publish(head, {"w": weights}, 1)
+    assert same(fetch(member)["w"], contract.stochastic(weights, "w", tick=1))
+    (link,) = member.children()
+    # The command has become the executable, so signals reach that.
+    for pid in (link, member.process.pid):
+        assert Path(f"/proc/{pid}/exe").readlink() == from_wheel.package / "bin/unstick"
+
+
+def test_the_git_install_runs_the_readmes_example(tmp_path, use, serve):
+    environment = Environment(tmp_path)
+    environment.install("--no-deps", "--no-cache-dir", f"git+{ROOT.as_uri()}")
+    environment.borrow_torch()
+    use(environment)
+    check_the_readmes_example(environment, serve())
+
+
+def test_pip_install_dot_runs_the_readmes_example(tmp_path, use, serve):
+    built = ROOT / "clients/python/unstick/libunstick_kernels_c.so"
+    before = built.stat().st_mtime_ns
+    environment = Environment(tmp_path)
+    environment.install("--no-deps", ".", cwd=ROOT)
+    assert built.stat().st_mtime_ns == before
+    environment.borrow_torch()
+    use(environment)
+    check_the_readmes_example(environment, serve())
+
+
+def test_the_sdist_has_the_source_and_nothing_built(sdist):
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert set(succeeds("git", "ls-files", cwd=ROOT).splitlines()) - packed == set()
+    assert [name for name in packed if re.search(r"^build|^\.venv|\.so$|_pb2", name)] == []
+
+
+def test_missing_packages_are_named_before_anything_is_compiled(sdist, tmp_path):
+    hidden = "-DCMAKE_DISABLE_FIND_PACKAGE_hwy=ON -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON"
+    result = subprocess.run(
+        [*Environment(tmp_path).pip, "install", "--no-deps", sdist],
+        env=os.environ | {"CMAKE_ARGS": hidden},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1
+    assert re.search(r"^ +libhwy-dev libspdlog-dev$", result.stderr, re.MULTILINE), result.stderr
+    assert "scripts/install-packages build" in result.stderr
+    assert "Building CXX" not in result.stderr
+
+
+def test_an_editable_install_only_adds_to_the_path(tmp_path):
+    environment = Environment(tmp_path)
+    no_compiler = os.environ | {"CMAKE_EXECUTABLE": "/bin/false", "CXX": "/bin/false"}
+    environment.install("--no-deps", "--editable", ROOT, env=no_compiler)
+    assert not environment.command.exists()
+    where = "import importlib.util; print(importlib.util.find_spec('unstick').origin)"
+    assert environment.python(where) == f"{ROOT}/clients/python/unstick/__init__.py\n"
+    (tmp_path / "unstick.py").touch()
+    assert environment.python(where, PYTHONPATH=str(tmp_path)) == f"{tmp_path}/unstick.py\n"
