@@ -48,12 +48,21 @@ class Environment:
 
     def python(self, code, **variables):
         """Not activated, and with nothing on PATH."""
-        variables = os.environ | {"PATH": "/nowhere", "PYTHONPATH": ""} | variables
+        variables = os.environ | {"PATH": "/nowhere"} | variables
         return succeeds(self.interpreter, "-c", code, cwd=self.folder, env=variables)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_checkout_on_the_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        yield
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    if given := os.environ.get("UNSTICK_TEST_WHEEL"):
+        return Path(given).resolve()
     folder = tmp_path_factory.mktemp("dist")
     succeeds(ROOT / "scripts/make-wheel", folder)
     (made,) = folder.iterdir()
@@ -156,12 +165,19 @@ def test_the_wheels_sidecars_start_links(from_wheel, use, serve):
 
 def test_the_git_install_runs_the_readmes_example(tmp_path, use, serve):
     environment = Environment(tmp_path)
-    environment.install("--no-deps", "--no-cache-dir", f"git+{ROOT.as_uri()}")
+    # As on a machine with no toolkit. The wheel covers the other case, and ccache cannot help nvcc.
+    no_cuda = os.environ | {"SKBUILD_CMAKE_DEFINE": "UNSTICK_CUDA=OFF"}
+    environment.install("--no-deps", "--no-cache-dir", f"git+{ROOT.as_uri()}", env=no_cuda)
+    assert not (environment.package / "notices/cub.txt").exists()
     environment.borrow_torch()
     use(environment)
     check_the_readmes_example(environment, serve())
 
 
+@pytest.mark.skipif(
+    "UNSTICK_TEST_ALL" not in os.environ,
+    reason="the wheel's build goes the same way; scripts/test-packages --all runs it",
+)
 def test_pip_install_dot_runs_the_readmes_example(tmp_path, use, serve):
     built = ROOT / "clients/python/unstick/libunstick_kernels_c.so"
     before = built.stat().st_mtime_ns
