@@ -1,5 +1,6 @@
 add_library(unstick_base STATIC
-    address.cc child.cc file.cc library.cc process.cc text.cc unix_socket.cc)
+    address.cc child.cc credentials.cc file.cc library.cc process.cc text.cc
+    unix_socket.cc)
 target_include_directories(unstick_base PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(unstick_base PUBLIC
     absl::status absl::statusor absl::strings fmt::fmt Threads::Threads

@@ -93,8 +93,12 @@ absl::StatusOr<Packet> ReceivePacket(int socket, size_t longest) {
   message.msg_control = control;
   // Without the padding: the kernel then drops a second descriptor itself.
   message.msg_controllen = CMSG_LEN(sizeof(int));
-  const ssize_t size =
-      TEMP_FAILURE_RETRY(recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
+  ssize_t size = 0;
+  // If the peer closed with packets unread, the kernel says so once, ahead of
+  // the peer's last words.
+  do {
+    size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+  } while (size < 0 && (errno == EINTR || errno == ECONNRESET));
   if (size < 0) return SystemError("no answer on", "a Unix socket");
 
   Packet packet = {text.substr(0, size), Descriptor()};

@@ -1,3 +1,4 @@
+add_subdirectory(access)
 add_subdirectory(web)
 
 add_library(unstick_bridge STATIC
@@ -16,7 +17,7 @@ add_library(unstick_bridge STATIC
     engines/version_folders.cc engines/vllm.cc
     engines/sglang.cc engines/sglang_pause.cc
     engines/stock/dialects.cc engines/stock/group.cc engines/stock/nccl_route.cc
-    server/cluster_service.cc server/grpc_server.cc server/host.cc
+    server/cluster_service.cc server/door.cc server/grpc_server.cc server/host.cc
     server/local_channel.cc server/options.cc server/remote_channel.cc server/server.cc
     server/socket_paths.cc server/stats_service.cc
     sidecar/buffer_server.cc sidecar/delivery.cc sidecar/delta_source.cc
@@ -32,7 +33,8 @@ add_library(unstick_bridge STATIC
     transport/link_process.cc transport/links.cc
     transport/nccl_communicator.cc)
 target_link_libraries(unstick_bridge
-    PUBLIC unstick_gpu unstick_figures unstick_sticking_records_proto spdlog::spdlog
+    PUBLIC unstick_access unstick_gpu unstick_figures unstick_sticking_records_proto
+           spdlog::spdlog
     PRIVATE unstick_grpc gRPC::grpc++_reflection SQLite::SQLite3 ${GLOO}
             unstick_checkpoint unstick_stock absl::cleanup nlohmann_json::nlohmann_json
             PkgConfig::httplib PkgConfig::xxhash re2::re2 unstick_web)

@@ -12,6 +12,7 @@
 #include "base/release.h"
 #include "base/text.h"
 #include "base/wait.h"
+#include "main/access_flags.h"
 #include "main/engine_flags.h"
 #include "main/flag_types.h"
 #include "main/service_flags.h"
@@ -50,6 +51,7 @@ void AddAddress(CLI::App& command, Arguments& arguments) {
                   "HOST:PORT or unix:PATH (default: UNSTICK_ADDRESS, or the "
                   "socket of a default `unstick serve`)")
       ->type_name("ADDR");
+  AddCredentialFlags(command, /*insecure=*/nullptr);
 }
 
 void AddSidecar(CLI::App& command, Arguments& arguments,
@@ -355,6 +357,10 @@ void AddClientCommands(CLI::App& app, ClientCommand& client) {
   AddCheckpoint(round, arguments);
   AddOutput(round, arguments);
 
+  AddAddress(
+      add("ping", cli::Ping, "Check that a sidecar or coordinator answers",
+          "Unlike `status`, it does not need a member's coordinator."),
+      arguments);
   AddSidecar(
       add("status", cli::Status, "Show who publishes and who holds what", ""),
       arguments, "Only this run (default: all)");

@@ -1,5 +1,6 @@
 // The `unstick` executable: the one place where the bridge and clients meet.
 #include <absl/synchronization/mutex.h>
+#include <grpc/support/log.h>
 #include <spdlog/cfg/env.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -82,6 +83,10 @@ absl::StatusOr<int> RunClient(const ClientCommand& command,
 int Main(int argc, char** argv) {
   // Debian's Abseil would look for deadlocks at every one of gRPC's locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // A command says in one message of its own what went wrong.
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    spdlog::debug("gRPC: {}", entry->message);
+  });
   if (argc == 2 && std::string_view(argv[1]) == kLinkCommand) RunLinkProcess();
   if (argc == 2 && std::string_view(argv[1]) == kEngineLinkCommand) {
     RunEngineLinkProcess();

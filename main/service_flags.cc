@@ -3,11 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "base/text.h"
-#include "bridge/engines/spec.h"
-#include "main/config_file.h"
-#include "main/engine_flags.h"
+#include "main/access_flags.h"
 #include "main/flag_types.h"
+#include "main/settings.h"
 #include "main/stats_flags.h"
 
 namespace unstick {
@@ -29,7 +27,7 @@ CLI::Option* AddSeconds(CLI::App& command, const char* name, double& value,
 }
 
 Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {
-  return {
+  Flags flags = {
       AddRepeated(
           command, "--listen",
           [&](const std::string& address) {
@@ -45,9 +43,6 @@ Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {
               "Where a coordinator serves the status page and /metrics; port 0 "
               "picks one (default: 127.0.0.1:7317, or off with --listen)")
           ->type_name("HOST:PORT|off"),
-      command.add_flag(
-          "--insecure", options.insecure,
-          "Allow listening beyond loopback, with no TLS or tokens"),
       command
           .add_option("--state-dir", options.state_dir,
                       "Where a coordinator keeps the ledger (default: "
@@ -55,6 +50,12 @@ Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {
           ->type_name("DIR"),
       AddSeconds(command, "--peer-timeout", options.peer_timeout,
                  "How long a sidecar or a transfer may stall (default: 10)")};
+  for (CLI::Option* flag : AddGateFlags(command, options.access)) {
+    flags.push_back(flag);
+  }
+  AddCredentialFlags(command, &options.access.insecure);
+  flags.push_back(command.get_option("--insecure"));
+  return flags;
 }
 
 Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
@@ -120,67 +121,6 @@ std::vector<std::string> AsTyped(const Flags& flags) {
   return words;
 }
 
-// Gives the flags that were not typed their values from the file.
-void Apply(const ConfigSection& section, CLI::App& command) {
-  for (const ConfigEntry& entry : section.entries) {
-    CLI::Option* flag = command.get_option_no_throw(entry.flag);
-    if (flag == nullptr || flag->get_group().empty() ||
-        entry.flag == "--config" || entry.flag == "--help") {
-      throw CLI::ValidationError(
-          entry.place,
-          fmt::format("{} is no setting of {}", Quoted(entry.flag.substr(2)),
-                      command.get_name()));
-    }
-    if (flag->count() > 0 || entry.values.empty()) continue;
-    try {
-      flag->add_result(entry.values);
-      flag->run_callback();
-    } catch (const CLI::ParseError& error) {
-      throw CLI::ValidationError(entry.place, error.what());
-    }
-  }
-}
-
-ConfigFile Read(const std::string& path) {
-  absl::StatusOr<ConfigFile> file = ReadConfigFile(path);
-  if (!file.ok()) throw CLI::ValidationError(MessageOf(file.status()));
-  return *std::move(file);
-}
-
-void TakeEngines(const ConfigFile& file, ServerOptions& options) {
-  for (const ConfigSection& section : file.engines) {
-    CLI::App flags("", "an engine");
-    v1::EngineSpec& spec = options.engines.emplace_back();
-    AddEngineFlags(flags, "--url", spec);
-    Apply(section, flags);
-    absl::Status status = CompleteSpec(spec).status();
-    if (spec.url().empty()) status = Invalid("this engine has no url");
-    if (!options.join.empty()) {
-      status =
-          Invalid("engines belong in the coordinator's file, not a member's");
-    }
-    if (!status.ok())
-      throw CLI::ValidationError(section.place, MessageOf(status));
-  }
-}
-
-// Returns the file's path, or empty.
-std::string Configure(CLI::App& command, ServerOptions& options) {
-  const CLI::Option* given = command.get_option("--config");
-  if (given->empty()) return "";
-  const ConfigFile file = Read(given->results()[0]);
-  Apply(file.top, command);
-  // The parser has checked only those that were typed.
-  for (const CLI::Option* flag : command.get_options()) {
-    for (const CLI::Option* other : flag->get_excludes()) {
-      if (flag->empty() || other->empty()) continue;
-      throw CLI::ExcludesError(flag->get_name(), other->get_name());
-    }
-  }
-  TakeEngines(file, options);
-  return given->results()[0];
-}
-
 }  // namespace
 
 void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
@@ -189,7 +129,10 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
     CLI::App& added = *app.add_subcommand(name, help);
     added.footer(
         "Prints `listening on ADDR` once it is ready. SIGTERM or Ctrl-C stops "
-        "it.");
+        "it.\nEach flag is also a variable, such as UNSTICK_STATE_DIR, and a "
+        "key of "
+        "--config.");
+    added.add_flag(kSupervisedFlag)->group("");
     added
         .add_option("--exit-with", command.exit_with,
                     "Stop when this process ends")
@@ -231,7 +174,7 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
   coordinator
       .add_option_function<std::string>(
           "--engines-from",
-          [&](const std::string& path) { TakeEngines(Read(path), options); })
+          [&](const std::string& path) { TakeEnginesFrom(path, options); })
       ->group("");
   coordinator.callback([&, start_server] {
     Configure(coordinator, options);
@@ -245,11 +188,13 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
           "--devices", command.options.devices,
           "Such as cuda:0,cuda:2 or cpu,cpu (default: all, for every GPU)")
       ->type_name("LIST");
-  const Flags of_sidecars = AddSidecarFlags(host, options);
+  Flags of_sidecars = AddSidecarFlags(host, options);
+  of_sidecars.push_back(host.get_option("--max-clients"));
   for (CLI::Option* flag : AddStatsFlags(host, options.stats)) {
     of_coordinator.push_back(flag);
   }
-  host.get_option("--join")->excludes("--listen");
+  host.get_option("--join")->excludes("--listen", "--tls-cert", "--tls-key",
+                                      "--tokens-file");
   host.callback([&, of_coordinator, of_sidecars] {
     const std::string config = Configure(host, options);
     command.options.coordinator_flags = AsTyped(of_coordinator);

@@ -15,7 +15,8 @@ void KeepGrpcRunning() {
   std::call_once(once, grpc_init);
 }
 
-std::shared_ptr<grpc::Channel> MakeChannel(const Address& address) {
+std::shared_ptr<grpc::Channel> MakeChannel(const Address& address,
+                                           const Passport& passport) {
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -30,7 +31,34 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Address& address) {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
   }
   return grpc::CreateCustomChannel(
-      address.ToGrpc(), grpc::InsecureChannelCredentials(), arguments);
+      address.ToGrpc(),
+      passport.authorities().empty()
+          ? grpc::InsecureChannelCredentials()
+          : grpc::SslCredentials({passport.authorities(), "", ""}),
+      arguments);
+}
+
+void ShowToken(const Passport& passport, grpc::ClientContext& context) {
+  const std::string token = passport.Token();
+  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
+}
+
+std::string TlsHint(const grpc::Status& status, const Address& address,
+                    const Passport& passport) {
+  const auto says = [&](const char* words) {
+    return status.error_message().find(words) != std::string::npos;
+  };
+  if (address.is_unix() || !says("failed to connect")) return "";
+  if (passport.authorities().empty()) {
+    if (!says("closed") && !says("reset")) return "";
+    return "it hung up at once: if it uses TLS, give --tls-ca (UNSTICK_TLS_CA)";
+  }
+  if (!says("andshake") && !says("certificate")) return "";
+  return fmt::format(
+      "the TLS handshake failed: check that it uses TLS, and that its "
+      "certificate is in date, names {} and is signed by an authority of "
+      "--tls-ca (UNSTICK_TLS_CA)",
+      address.host);
 }
 
 absl::Status FromGrpc(const grpc::Status& status, const std::string& peer) {

@@ -3,11 +3,12 @@
 #define UNSTICK_PROTO_GRPC_CHANNEL_H_
 
 #include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
 
 #include <chrono>
 #include <memory>
 
-#include "base/address.h"
+#include "base/credentials.h"
 #include "proto/relayed.h"
 
 namespace unstick {
@@ -16,7 +17,15 @@ namespace unstick {
 // server, and once a write has blocked, that waits up to ten seconds.
 void KeepGrpcRunning();
 
-std::shared_ptr<grpc::Channel> MakeChannel(const Address& address);
+std::shared_ptr<grpc::Channel> MakeChannel(const Address& address,
+                                           const Passport& passport = {});
+
+// Before each call.
+void ShowToken(const Passport& passport, grpc::ClientContext& context);
+
+// What to check, if a call could not connect and TLS may be why. Else empty.
+std::string TlsHint(const grpc::Status& status, const Address& address,
+                    const Passport& passport);
 
 inline std::chrono::system_clock::time_point GrpcDeadline(double seconds) {
   return std::chrono::system_clock::now() +

@@ -50,7 +50,7 @@ unstick_add_test(checkpoint_test
     SOURCES checkpoint/safetensors_test.cc LIBRARIES unstick_checkpoint)
 unstick_add_test(bridge_test
     SOURCES bridge/delta_choice_test.cc bridge/dispatcher_test.cc bridge/engines_test.cc
-            bridge/weight_store_test.cc
+            bridge/last_words_test.cc bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)
 unstick_add_test(cpp_client_test
     SOURCES cpp_client/client_test.cc cpp_client/gpu_client_test.cc

@@ -1,4 +1,6 @@
 import contextlib
+import os
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -6,11 +8,14 @@ from pathlib import Path
 import pytest
 
 from support import gpu
+from support.access import Secrets
 from support.remote import Remote
 from support.sidecar import Sidecar
 
 # A shell has its background jobs ignore Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_SETTING = re.compile("UNSTICK_(?!TEST_).*")
 
 
 @pytest.fixture
@@ -23,10 +28,10 @@ def short_path():
 @pytest.fixture(autouse=True)
 def _no_real_sidecar(monkeypatch, short_path):
     """Keeps every default away from a sidecar that the developer may be running."""
+    for name in ["TORCHELASTIC_RUN_ID", *filter(_SETTING.fullmatch, os.environ)]:
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("UNSTICK_RUNTIME_DIR", str(short_path / "runtime"))
     monkeypatch.setenv("XDG_STATE_HOME", str(short_path / "state"))
-    for name in ("UNSTICK_ADDRESS", "UNSTICK_LAUNCH", "TORCHELASTIC_RUN_ID", "UNSTICK_NCCL"):
-        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -41,6 +46,11 @@ def serve(short_path):
 def sidecar(serve):
     """Its chunks are small, so that small tensors span several."""
     return serve("--chunk-size", "4096")
+
+
+@pytest.fixture
+def secrets(tmp_path_factory):
+    return Secrets(tmp_path_factory.mktemp("secrets"))
 
 
 @pytest.fixture(params=["shared", "stream"])

@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "bridge/coordinator/sessions.h"
-#include "bridge/server/grpc_status.h"
 #include "unstick/v1/cluster.grpc.pb.h"
 
 namespace unstick {
@@ -17,60 +16,72 @@ Cluster::HangUp HangUpOf(grpc::ServerContext* context) {
 }
 
 template <typename Response, typename Request>
-grpc::Status Converse(Dialogue<Request, Response>& session,
+absl::Status Converse(Dialogue<Request, Response>& session,
                       grpc::ServerContext* context,
                       Stream<Response, Request>* stream) {
   for (Request request; stream->Read(&request);) {
-    const auto response = session.Ask(request, CancelledOf(context));
-    if (!response.ok()) return ToGrpc(response.status());
-    stream->Write(*response);
+    ASSIGN_OR_RETURN(const auto response,
+                     session.Ask(request, CancelledOf(context)));
+    stream->Write(response);
   }
-  return grpc::Status::OK;
+  return absl::OkStatus();
+}
+
+absl::Status Preside(Coordinator& coordinator, grpc::ServerContext* context,
+                     Stream<v1::AttendResponse, v1::AttendRequest>* stream) {
+  AttendSession session(coordinator, /*in_process=*/false, HangUpOf(context));
+  const std::jthread writer([&] {
+    session.orders().Drain(
+        [&](const auto& order) { return stream->Write(order); });
+  });
+  absl::Status status;
+  for (v1::AttendRequest request; status.ok() && stream->Read(&request);) {
+    status = session.Handle(std::exchange(request, {}));
+  }
+  session.Close();
+  return status;
 }
 
 class ClusterCalls final : public v1::ClusterService::Service {
  public:
-  explicit ClusterCalls(Coordinator& coordinator) : coordinator_(coordinator) {}
+  ClusterCalls(Coordinator& coordinator, Door& door)
+      : coordinator_(coordinator), door_(door) {}
 
   grpc::Status Attend(
       grpc::ServerContext* context,
       Stream<v1::AttendResponse, v1::AttendRequest>* stream) override {
-    AttendSession session(coordinator_, /*in_process=*/false,
-                          HangUpOf(context));
-    const std::jthread writer([&] {
-      session.orders().Drain(
-          [&](const auto& order) { return stream->Write(order); });
-    });
-    absl::Status status;
-    for (v1::AttendRequest request; status.ok() && stream->Read(&request);) {
-      status = session.Handle(std::exchange(request, {}));
-    }
-    session.Close();
-    return ToGrpc(status);
+    return door_.Stay(context, Right::kJoin,
+                      [&] { return Preside(coordinator_, context, stream); });
   }
 
   grpc::Status TakeSeat(
       grpc::ServerContext* context,
       Stream<v1::TakeSeatResponse, v1::TakeSeatRequest>* stream) override {
-    return Converse(*MakeSeatSession(coordinator_, HangUpOf(context)), context,
-                    stream);
+    return door_.Stay(context, Right::kJoin, [&] {
+      return Converse(*MakeSeatSession(coordinator_, HangUpOf(context)),
+                      context, stream);
+    });
   }
 
   grpc::Status Follow(
       grpc::ServerContext* context,
       Stream<v1::FollowResponse, v1::FollowRequest>* stream) override {
-    return Converse(*MakeFollowSession(coordinator_, HangUpOf(context)),
-                    context, stream);
+    return door_.Stay(context, Right::kJoin, [&] {
+      return Converse(*MakeFollowSession(coordinator_, HangUpOf(context)),
+                      context, stream);
+    });
   }
 
  private:
   Coordinator& coordinator_;
+  Door& door_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator) {
-  return std::make_unique<ClusterCalls>(coordinator);
+std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator,
+                                                  Door& door) {
+  return std::make_unique<ClusterCalls>(coordinator, door);
 }
 
 }  // namespace unstick

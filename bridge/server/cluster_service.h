@@ -2,17 +2,17 @@
 #ifndef UNSTICK_BRIDGE_SERVER_CLUSTER_SERVICE_H_
 #define UNSTICK_BRIDGE_SERVER_CLUSTER_SERVICE_H_
 
+#include <grpcpp/impl/service_type.h>
+
 #include <memory>
 
 #include "bridge/coordinator/coordinator.h"
-
-namespace grpc {
-class Service;
-}
+#include "bridge/server/door.h"
 
 namespace unstick {
 
-std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator);
+std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator,
+                                                  Door& door);
 
 }  // namespace unstick
 

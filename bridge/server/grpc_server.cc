@@ -1,16 +1,14 @@
 #include "bridge/server/grpc_server.h"
 
-#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <spdlog/spdlog.h>
 
 #include "base/release.h"
 #include "bridge/server/cluster_service.h"
-#include "bridge/server/grpc_status.h"
+#include "bridge/server/door.h"
 #include "bridge/server/options.h"
 #include "bridge/server/stats_service.h"
 #include "bridge/sidecar/publish_session.h"
@@ -22,6 +20,8 @@
 
 namespace unstick {
 namespace {
+
+constexpr int kMostShortCalls = 4096;
 
 template <typename Stream>
 auto SenderTo(Stream* stream) {
@@ -37,123 +37,136 @@ absl::Status NoSidecar() {
       "give the address of one, as `unstick status` lists them");
 }
 
-template <typename Session, typename Response, typename Request>
-grpc::Status RunSession(const Sidecar* sidecar, grpc::ServerContext* context,
-                        grpc::ServerReaderWriter<Response, Request>* stream) {
-  if (sidecar == nullptr) return ToGrpc(NoSidecar());
-  Session session(*sidecar, SenderTo(stream), CancelledOf(context));
-  for (Request request; stream->Read(&request);) {
-    const absl::Status status = session.Handle(request);
-    if (!status.ok()) return ToGrpc(status);
-  }
-  return grpc::Status::OK;
-}
-
 class Weights final : public v1::WeightService::Service {
  public:
-  explicit Weights(const Sidecar* sidecar) : sidecar_(sidecar) {}
+  Weights(const Sidecar* sidecar, Door& door)
+      : sidecar_(sidecar), door_(door) {}
 
   grpc::Status Publish(
       grpc::ServerContext* context,
       grpc::ServerReaderWriter<v1::PublishResponse, v1::PublishRequest>* stream)
       override {
-    return RunSession<PublishSession>(sidecar_, context, stream);
+    return door_.Stay(context, Right::kPublish, [&] {
+      if (sidecar_ == nullptr) return NoSidecar();
+      PublishSession session(*sidecar_, SenderTo(stream), CancelledOf(context));
+      for (v1::PublishRequest request; stream->Read(&request);) {
+        RETURN_IF_ERROR(session.Handle(request));
+      }
+      return absl::OkStatus();
+    });
   }
 
   grpc::Status Subscribe(
       grpc::ServerContext* context,
       grpc::ServerReaderWriter<v1::SubscribeResponse, v1::SubscribeRequest>*
           stream) override {
-    if (sidecar_ == nullptr) return ToGrpc(NoSidecar());
-    return ToGrpc(ServeSubscriber(
-        *sidecar_, [stream](auto& request) { return stream->Read(&request); },
-        SenderTo(stream), CancelledOf(context)));
+    return door_.Stay(context, Right::kRead, [&] {
+      if (sidecar_ == nullptr) return NoSidecar();
+      return ServeSubscriber(
+          *sidecar_, [stream](auto& request) { return stream->Read(&request); },
+          SenderTo(stream), CancelledOf(context));
+    });
   }
 
  private:
   const Sidecar* sidecar_;
+  Door& door_;
 };
 
 class Control final : public v1::ControlService::Service {
  public:
-  explicit Control(const Offered& offered) : offered_(offered) {}
+  Control(const Offered& offered, Door& door)
+      : offered_(offered), door_(door) {}
 
-  grpc::Status GetSidecar(grpc::ServerContext* /*context*/,
+  grpc::Status GetSidecar(grpc::ServerContext* context,
                           const v1::GetSidecarRequest* /*request*/,
                           v1::GetSidecarResponse* response) override {
-    *response->mutable_sidecar() = Describe();
-    return grpc::Status::OK;
+    return door_.Call(context, Right::kSeeStats, [&] {
+      *response->mutable_sidecar() = Describe();
+      return absl::OkStatus();
+    });
   }
 
-  grpc::Status GetRun(grpc::ServerContext* /*context*/,
+  grpc::Status GetRun(grpc::ServerContext* context,
                       const v1::GetRunRequest* request,
                       v1::GetRunResponse* response) override {
-    return ToGrpc(offered_.channel.GetRun(*request, *response));
+    return door_.Call(context, Right::kSeeManifest, [&] {
+      return offered_.channel.GetRun(*request, *response);
+    });
   }
 
-  grpc::Status ListVersions(grpc::ServerContext* /*context*/,
+  grpc::Status ListVersions(grpc::ServerContext* context,
                             const v1::ListVersionsRequest* request,
                             v1::ListVersionsResponse* response) override {
-    return ToGrpc(offered_.channel.ListVersions(*request, *response));
+    return door_.Call(context, Right::kSeeStats, [&] {
+      return offered_.channel.ListVersions(*request, *response);
+    });
   }
 
   grpc::Status WatchVersions(
       grpc::ServerContext* context, const v1::WatchVersionsRequest* request,
       grpc::ServerWriter<v1::WatchVersionsResponse>* stream) override {
-    return ToGrpc(offered_.channel.WatchVersions(*request, SenderTo(stream),
-                                                 CancelledOf(context)));
+    return door_.Stay(context, Right::kSeeStats, [&] {
+      return offered_.channel.WatchVersions(*request, SenderTo(stream),
+                                            CancelledOf(context));
+    });
   }
 
-  grpc::Status GetStatus(grpc::ServerContext* /*context*/,
+  grpc::Status GetStatus(grpc::ServerContext* context,
                          const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
-    const absl::Status status = offered_.channel.GetStatus(*request, *response);
-    *response->mutable_sidecar() = Describe();
-    return ToGrpc(status);
+    return door_.Call(context, Right::kSeeStats, [&] {
+      absl::Status status = offered_.channel.GetStatus(*request, *response);
+      *response->mutable_sidecar() = Describe();
+      return status;
+    });
   }
 
-  grpc::Status FindSidecar(grpc::ServerContext* /*context*/,
+  grpc::Status FindSidecar(grpc::ServerContext* context,
                            const v1::FindSidecarRequest* request,
                            v1::FindSidecarResponse* response) override {
-    return ToGrpc(offered_.channel.FindSidecar(*request, *response));
+    return door_.Call(context, Right::kSeeStats, [&] {
+      return offered_.channel.FindSidecar(*request, *response);
+    });
   }
 
   grpc::Status ReleaseDevice(grpc::ServerContext* context,
                              const v1::ReleaseDeviceRequest* request,
                              v1::ReleaseDeviceResponse* response) override {
-    if (offered_.sidecar == nullptr) return ToGrpc(NoSidecar());
-    const absl::Status status =
-        offered_.sidecar->ReleaseDevice(*request, CancelledOf(context));
-    *response->mutable_sidecar() = Describe();
-    return ToGrpc(status);
+    return door_.Call(context, Right::kPublish, [&] {
+      if (offered_.sidecar == nullptr) return NoSidecar();
+      absl::Status status =
+          offered_.sidecar->ReleaseDevice(*request, CancelledOf(context));
+      *response->mutable_sidecar() = Describe();
+      return status;
+    });
   }
 
   grpc::Status AddEngine(grpc::ServerContext* context,
                          const v1::AddEngineRequest* request,
                          v1::AddEngineResponse* response) override {
-    // Any user of the host can reach a port, and this writes files as ours.
-    if (!request->spec().folder().empty() && !offered_.insecure &&
-        !context->peer().starts_with("unix:")) {
-      return ToGrpc(Refused(
-          "a folder can be given only over the coordinator's Unix socket or in "
-          "its config file, unless it runs with --insecure"));
-    }
-    return ToGrpc(
-        offered_.channel.AddEngine(*request, *response, CancelledOf(context)));
+    return door_.Call(context, Right::kAdminister, [&] {
+      return offered_.channel.AddEngine(*request, *response,
+                                        CancelledOf(context));
+    });
   }
 
   grpc::Status RemoveEngine(grpc::ServerContext* context,
                             const v1::RemoveEngineRequest* request,
                             v1::RemoveEngineResponse* response) override {
-    return ToGrpc(offered_.channel.RemoveEngine(*request, *response,
-                                                CancelledOf(context)));
+    return door_.Call(context, Right::kAdminister, [&] {
+      return offered_.channel.RemoveEngine(*request, *response,
+                                           CancelledOf(context));
+    });
   }
 
   grpc::Status AwaitEngines(grpc::ServerContext* context,
                             const v1::AwaitEnginesRequest* request,
                             v1::AwaitEnginesResponse* response) override {
-    return ToGrpc(offered_.channel.AwaitEngines(*request, *response,
-                                                CancelledOf(context)));
+    return door_.Stay(context, Right::kPublish, [&] {
+      return offered_.channel.AwaitEngines(*request, *response,
+                                           CancelledOf(context));
+    });
   }
 
  private:
@@ -167,16 +180,19 @@ class Control final : public v1::ControlService::Service {
   }
 
   const Offered offered_;
+  Door& door_;
 };
 
 class RunningServer final : public GrpcServer {
  public:
   explicit RunningServer(const Offered& offered)
-      : weights_(offered.sidecar),
-        control_(offered),
-        stats_(MakeStatsService(offered.channel.stats())) {
+      : gate_(offered.gate),
+        door_(gate_),
+        weights_(offered.sidecar, door_),
+        control_(offered, door_),
+        stats_(MakeStatsService(offered.channel.stats(), door_)) {
     if (offered.coordinator != nullptr) {
-      cluster_ = MakeClusterService(*offered.coordinator);
+      cluster_ = MakeClusterService(*offered.coordinator, door_);
     }
   }
 
@@ -189,13 +205,16 @@ class RunningServer final : public GrpcServer {
   }
 
   absl::Status Listen(std::vector<Address>& addresses) {
-    gpr_set_log_function([](gpr_log_func_args* entry) {
-      spdlog::debug("gRPC: {}", entry->message);
-    });
     KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    // Without TLS, gRPC has no way to ask its callers for a token.
+    const AccessOptions& access = gate_.options();
+    if (access.has_tls() || !access.has_tokens()) {
+      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    }
     grpc::ServerBuilder builder;
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(
+        static_cast<int>(access.max_clients) + kMostShortCalls));
     // With it, a second sidecar would silently share the port.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     // Finds clients whose host has vanished, and lets them do the same.
@@ -213,8 +232,9 @@ class RunningServer final : public GrpcServer {
       names.push_back(addresses[i].ToString());
       builder.AddListeningPort(
           addresses[i].is_unix() ? addresses[i].ToGrpc() : names[i],
-          grpc::InsecureServerCredentials(), &ports[i]);
+          door_.CredentialsFor(addresses[i]), &ports[i]);
     }
+    gate_.SetAddresses(addresses);
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) {
       return Unavailable(
@@ -223,6 +243,7 @@ class RunningServer final : public GrpcServer {
           JoinSome(names));
     }
     for (size_t i = 0; i < addresses.size(); ++i) addresses[i].port = ports[i];
+    gate_.SetAddresses(addresses);
     for (const char* service :
          {v1::WeightService::service_full_name(),
           v1::ControlService::service_full_name(), "unstick.v1.StatsService"}) {
@@ -232,6 +253,8 @@ class RunningServer final : public GrpcServer {
   }
 
  private:
+  Gate& gate_;
+  Door door_;
   Weights weights_;
   Control control_;
   std::unique_ptr<grpc::Service> stats_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/address.h"
+#include "bridge/access/gate.h"
 #include "bridge/coordinator/coordinator.h"
 #include "bridge/sidecar/sidecar.h"
 
@@ -16,7 +17,7 @@ struct Offered {
   const Sidecar* sidecar;
   Coordinator* coordinator;
   CoordinatorChannel& channel;
-  bool insecure;  // Whether callers over TCP are trusted as the user is.
+  Gate& gate;
 };
 
 // Serves from Start until it is destroyed.

@@ -37,10 +37,11 @@ class Child {
   Child(std::string name, std::vector<std::string> arguments)
       : name_(std::move(name)), arguments_(std::move(arguments)) {
     arguments_.push_back(fmt::format("--exit-with={}", getpid()));
+    arguments_.emplace_back(kSupervisedFlag);
   }
 
   const std::vector<std::string>& addresses() const { return addresses_; }
-  const std::string& http_address() const { return http_address_; }
+  const std::string& page_url() const { return page_url_; }
 
   // Starts it when that is due. One that was never ready is not tried again.
   absl::Status Tend() {
@@ -91,9 +92,10 @@ class Child {
         addresses_.push_back(line.substr(kListeningOn.size()));
         KeepPort("--listen=", addresses_.back());
       } else if (line.starts_with(kStatusPageAt)) {
-        http_address_ = line.substr(kStatusPageAt.size());
-        http_address_.pop_back();  // The slash.
-        KeepPort("--http=", http_address_);
+        page_url_ = line.substr(kStatusPageAt.size());
+        const size_t host = page_url_.find("//") + 2;
+        KeepPort("--http=",
+                 page_url_.substr(host, page_url_.size() - host - 1));
       }
     }
   }
@@ -110,7 +112,7 @@ class Child {
   std::unique_ptr<Process> process_;
   Descriptor output_;
   std::vector<std::string> addresses_;
-  std::string http_address_;
+  std::string page_url_;
   Clock::time_point due_ = Clock::now();
   double pause_ = kFirstPause / 2;
 };
@@ -147,7 +149,12 @@ class Host final : public Service {
       ready &= !child.addresses().empty();
     }
     if (!ready || devices_.empty()) return ready;
-    AddSidecars(std::string(children_[0].addresses()[0]));
+    // There they need no token.
+    const std::vector<std::string> offered = children_[0].addresses();
+    const auto local = std::ranges::find_if(
+        offered,
+        [](const std::string& one) { return one.starts_with("unix:"); });
+    AddSidecars(local != offered.end() ? *local : offered[0]);
     return false;
   }
 
@@ -159,9 +166,7 @@ class Host final : public Service {
     return all;
   }
 
-  std::string http_address() const override {
-    return children_[0].http_address();
-  }
+  std::string page_url() const override { return children_[0].page_url(); }
 
  private:
   void AddSidecars(const std::string& coordinator) {

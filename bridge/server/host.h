@@ -11,6 +11,9 @@
 
 namespace unstick {
 
+// Tells a child that all its settings are among its flags.
+inline constexpr char kSupervisedFlag[] = "--supervised";
+
 struct HostOptions {
   ServerOptions server;
   std::string devices = "all";  // Or a list with commas.

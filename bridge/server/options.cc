@@ -27,6 +27,7 @@ absl::Status CheckOptions(const ServerOptions& options) {
   }
   if (!options.join.empty())
     RETURN_IF_ERROR(ParseAddress(options.join).status());
+  RETURN_IF_ERROR(CheckAccessOptions(options.access));
   RETURN_IF_ERROR(HttpAddressOf(options).status());
   return options.name.empty() ? absl::OkStatus()
                               : CheckName("--name", options.name);
@@ -40,12 +41,8 @@ absl::StatusOr<std::vector<Address>> AddressesOf(const ServerOptions& options) {
   }
   for (const std::string& text : options.listen) {
     ASSIGN_OR_RETURN(addresses.emplace_back(), ParseAddress(text));
-    if (!addresses.back().IsLoopback() && !options.insecure) {
-      return Refused(
-          "anyone who can reach {} could read and replace the weights: add "
-          "--insecure if that network is trusted",
-          text);
-    }
+    RETURN_IF_ERROR(CheckExposure(options.access, addresses.back(),
+                                  "read and replace the weights"));
   }
   return addresses;
 }
@@ -66,12 +63,8 @@ absl::StatusOr<std::optional<Address>> HttpAddressOf(
   const absl::StatusOr<Address> address = ParseAddress(text);
   if (!address.ok() || address->is_unix())
     return Invalid("--http must be HOST:PORT or off, not {}", Quoted(text));
-  if (!address->IsLoopback() && !options.insecure) {
-    return Refused(
-        "anyone who can reach {} could read the status page and the metrics: "
-        "add --insecure if that network is trusted",
-        text);
-  }
+  RETURN_IF_ERROR(CheckExposure(options.access, *address,
+                                "read the status page and the metrics"));
   return *address;
 }
 

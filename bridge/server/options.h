@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/address.h"
+#include "bridge/access/options.h"
 #include "bridge/stats/settings.h"
 #include "unstick/v1/engines.pb.h"
 
@@ -25,7 +26,7 @@ struct ServerOptions {
   // For the status page and the metrics: HOST:PORT or "off". Absent: a port on
   // loopback if `listen` is empty, and otherwise off.
   std::optional<std::string> http = {};
-  bool insecure = false;  // Allows listening beyond loopback.
+  AccessOptions access = {};
 
   // The coordinator to join. If empty, there is one in this process.
   std::string join = {};

@@ -18,13 +18,30 @@ constexpr double kPollSeconds = 0.05;
 constexpr double kCallSeconds = 2.5;  // Below the clients' grace.
 constexpr double kStatsSeconds = 20;
 
+// What an attendance shares with its dialogues, which may outlive it.
+struct Line {
+  // Why a stream has ended.
+  absl::Status Explain(const grpc::Status& status) const {
+    const std::string hint = TlsHint(status, address, passport);
+    if (hint.empty())
+      return FromGrpc(status.ok() ? grpc::Status::CANCELLED : status, peer);
+    return Unavailable("{} does not answer: {}", peer, hint);
+  }
+
+  std::string peer;
+  Address address;
+  Passport passport;
+  std::unique_ptr<v1::ClusterService::Stub> stub;
+  std::atomic<bool> closed = false;
+};
+
 // A stream between two mailboxes, so that no caller blocks in gRPC.
 template <typename Request, typename Response>
 class Duplex {
  public:
-  template <typename Open>
-  Duplex(const std::string& peer, const Open& open)
-      : reader_([this, peer, open] { Pump(peer, open); }) {}
+  template <typename Method>
+  Duplex(const std::shared_ptr<Line>& line, Method method)
+      : reader_([this, line, method] { Pump(*line, method); }) {}
 
   ~Duplex() { Close(); }
 
@@ -41,9 +58,10 @@ class Duplex {
   void Close() { context_.TryCancel(); }
 
  private:
-  template <typename Open>
-  void Pump(const std::string& peer, const Open& open) {
-    const auto stream = open(&context_);
+  template <typename Method>
+  void Pump(const Line& line, Method method) {
+    ShowToken(line.passport, context_);
+    const auto stream = (*line.stub.*method)(&context_);
     {
       const std::jthread writer([&] {
         outbox_.Drain([&](const Request& item) { return stream->Write(item); });
@@ -54,9 +72,7 @@ class Duplex {
       }
       outbox_.Close(absl::CancelledError());
     }
-    const grpc::Status status = stream->Finish();
-    inbox_.Close(
-        FromGrpc(status.ok() ? grpc::Status::CANCELLED : status, peer));
+    inbox_.Close(line.Explain(stream->Finish()));
   }
 
   grpc::ClientContext context_;
@@ -65,21 +81,12 @@ class Duplex {
   std::jthread reader_;
 };
 
-// What an attendance shares with its dialogues, which may outlive it.
-struct Line {
-  std::string peer;
-  std::unique_ptr<v1::ClusterService::Stub> stub;
-  std::atomic<bool> closed = false;
-};
-
 template <typename Request, typename Response>
 class RemoteDialogue final : public Dialogue<Request, Response> {
  public:
   template <typename Method>
   RemoteDialogue(const std::shared_ptr<Line>& line, Method method)
-      : line_(line), stream_(line->peer, [line, method](auto* context) {
-          return (*line->stub.*method)(context);
-        }) {}
+      : line_(line), stream_(line, method) {}
 
   ~RemoteDialogue() override {
     if (!asking_ && !line_->closed) stream_.Finish();
@@ -111,9 +118,7 @@ using Members = v1::ClusterService::Stub;
 class RemoteAttendance final : public Attendance {
  public:
   explicit RemoteAttendance(const std::shared_ptr<Line>& line)
-      : line_(line), stream_(line->peer, [line](auto* context) {
-          return line->stub->Attend(context);
-        }) {}
+      : line_(line), stream_(line, &Members::Attend) {}
 
   void Send(v1::AttendRequest request) override {
     stream_.Send(std::move(request));
@@ -159,8 +164,10 @@ std::jthread Watchdog(grpc::ClientContext& context,
 
 class RemoteChannel final : public CoordinatorChannel, private StatsApi {
  public:
-  explicit RemoteChannel(Address address)
-      : address_(std::move(address)), channel_(MakeChannel(address_)) {}
+  RemoteChannel(Address address, Passport passport)
+      : address_(std::move(address)),
+        passport_(std::move(passport)),
+        channel_(MakeChannel(address_, passport_)) {}
 
   std::string Name() const override {
     return "the coordinator at " + address_.ToString();
@@ -175,8 +182,10 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
   std::shared_ptr<Attendance> Attend() override {
     const auto line = std::make_shared<Line>();
     line->peer = Name();
+    line->address = address_;
+    line->passport = passport_;
     const std::lock_guard lock(mutex_);
-    channel_ = MakeChannel(address_);
+    channel_ = MakeChannel(address_, passport_);
     line->stub = v1::ClusterService::NewStub(channel_);
     return std::make_shared<RemoteAttendance>(line);
   }
@@ -219,6 +228,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
                              const Cancelled& cancelled) override {
     const std::unique_ptr<ControlStub> stub = Stub();
     grpc::ClientContext context;
+    ShowToken(passport_, context);
     const auto stream = stub->WatchVersions(&context, request);
     const std::jthread watchdog = Watchdog(context, cancelled);
     for (v1::WatchVersionsResponse event; stream->Read(&event);) {
@@ -253,6 +263,9 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
   // The mark tells clients that it is not their sidecar that is lost.
   absl::Status Relayed(const grpc::Status& status) const {
     absl::Status result = FromGrpc(status, Name());
+    if (absl::IsUnauthenticated(result) || absl::IsPermissionDenied(result)) {
+      return WithContext(Name() + " refuses this sidecar", result);
+    }
     if (!absl::IsUnavailable(result) && !absl::IsDeadlineExceeded(result)) {
       return result;
     }
@@ -264,6 +277,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
   absl::Status Call(Method method, const Request& request, Response& response,
                     double seconds = kCallSeconds) {
     grpc::ClientContext context;
+    ShowToken(passport_, context);
     context.set_deadline(GrpcDeadline(seconds));
     return Relayed((*Stub<Service>().*method)(&context, request, &response));
   }
@@ -273,6 +287,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
   absl::Status LongCall(Method method, const Request& request,
                         Response& response, const Cancelled& cancelled) {
     grpc::ClientContext context;
+    ShowToken(passport_, context);
     const std::jthread watchdog = Watchdog(context, cancelled);
     const grpc::Status status = (*Stub().*method)(&context, request, &response);
     if (status.error_code() != grpc::DEADLINE_EXCEEDED) return Relayed(status);
@@ -280,14 +295,16 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
   }
 
   const Address address_;
+  const Passport passport_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
 };
 
 }  // namespace
 
-std::unique_ptr<CoordinatorChannel> MakeRemoteChannel(const Address& address) {
-  return std::make_unique<RemoteChannel>(address);
+std::unique_ptr<CoordinatorChannel> MakeRemoteChannel(const Address& address,
+                                                      Passport passport) {
+  return std::make_unique<RemoteChannel>(address, std::move(passport));
 }
 
 }  // namespace unstick

@@ -4,12 +4,13 @@
 
 #include <memory>
 
-#include "base/address.h"
+#include "base/credentials.h"
 #include "bridge/coordinator/channel.h"
 
 namespace unstick {
 
-std::unique_ptr<CoordinatorChannel> MakeRemoteChannel(const Address& address);
+std::unique_ptr<CoordinatorChannel> MakeRemoteChannel(const Address& address,
+                                                      Passport passport);
 
 }  // namespace unstick
 

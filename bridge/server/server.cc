@@ -31,20 +31,22 @@ class Server final : public Service {
   absl::Status Start() {
     RETURN_IF_ERROR(CheckOptions(options_));
     ASSIGN_OR_RETURN(addresses_, AddressesOf(options_));
+    ASSIGN_OR_RETURN(gate_, Gate::Open(options_.access));
     if (options_.device != kNoDevice || !options_.join.empty()) {
       ASSIGN_OR_RETURN(device_, ChooseDevice(options_.device, options_.threads,
                                              options_.device_timeout));
     }
     RETURN_IF_ERROR(FindCoordinator());
     if (addresses_.empty()) RETURN_IF_ERROR(ChooseMemberAddresses());
+    RETURN_IF_ERROR(AddOwnSocket());
     for (const Address& address : addresses_) {
       if (address.is_unix()) RETURN_IF_ERROR(paths_.Claim(address.path));
     }
     if (device_ != nullptr) RETURN_IF_ERROR(BuildSidecar());
     ASSIGN_OR_RETURN(
-        grpc_, GrpcServer::Start({sidecar_.get(), coordinator_.get(), *channel_,
-                                  options_.insecure},
-                                 addresses_));
+        grpc_, GrpcServer::Start(
+                   {sidecar_.get(), coordinator_.get(), *channel_, *gate_},
+                   addresses_));
     RETURN_IF_ERROR(ServeHttp());
     if (sidecar_ != nullptr) RETURN_IF_ERROR(Join());
     if (fleet_ == nullptr) return absl::OkStatus();
@@ -60,6 +62,7 @@ class Server final : public Service {
   }
 
   absl::StatusOr<bool> Check() override {
+    gate_->Refresh();
     if (sidecar_ == nullptr) return true;
     RETURN_IF_ERROR(WithContext("the GPU has failed", device_->Health()));
     const absl::Status state = membership_->State();
@@ -79,15 +82,17 @@ class Server final : public Service {
     return texts;
   }
 
-  std::string http_address() const override {
-    return web_ == nullptr ? "" : web_->address().ToString();
+  std::string page_url() const override {
+    if (web_ == nullptr) return "";
+    return fmt::format("{}://{}/", options_.access.has_tls() ? "https" : "http",
+                       web_->address().ToString());
   }
 
  private:
   absl::Status ServeHttp() {
     ASSIGN_OR_RETURN(const auto address, HttpAddressOf(options_));
     if (!address) return absl::OkStatus();
-    auto web = web::StartWebServer(*address, *channel_);
+    auto web = web::StartWebServer(*address, *channel_, *gate_);
     if (!web.ok()) {
       return Unavailable(
           "{}: give the status page another address with --http, or use --http "
@@ -95,6 +100,19 @@ class Server final : public Service {
           MessageOf(web.status()));
     }
     web_ = *std::move(web);
+    return absl::OkStatus();
+  }
+
+  // A coordinator's own children, such as a host's sidecars, have no token. Its
+  // name must outlast a restart.
+  absl::Status AddOwnSocket() {
+    if (coordinator_ == nullptr ||
+        std::ranges::any_of(addresses_, &Address::is_unix) ||
+        (!options_.access.has_tls() && !options_.access.has_tokens())) {
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(addresses_.emplace_back(),
+                     DefaultAddress(coordinator_->ledger_id().substr(0, 12)));
     return absl::OkStatus();
   }
 
@@ -110,7 +128,8 @@ class Server final : public Service {
   absl::Status FindCoordinator() {
     if (!options_.join.empty()) {
       ASSIGN_OR_RETURN(const Address address, ParseAddress(options_.join));
-      channel_ = MakeRemoteChannel(address);
+      ASSIGN_OR_RETURN(Passport passport, Passport::For(address, {}));
+      channel_ = MakeRemoteChannel(address, std::move(passport));
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(const std::filesystem::path state_dir,
@@ -235,6 +254,7 @@ class Server final : public Service {
   std::vector<Address> addresses_;
 
   // In the order of their dependencies, so they end in the reverse.
+  std::unique_ptr<Gate> gate_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Statistics> statistics_;
   std::unique_ptr<Coordinator> coordinator_;
@@ -258,8 +278,8 @@ std::string ReadyLines(const Service& service) {
   std::string lines;
   for (const std::string& address : service.addresses())
     lines += fmt::format("{}{}\n", kListeningOn, address);
-  if (const std::string address = service.http_address(); !address.empty())
-    lines += fmt::format("{}{}/\n", kStatusPageAt, address);
+  if (const std::string url = service.page_url(); !url.empty())
+    lines += fmt::format("{}{}\n", kStatusPageAt, url);
   return lines;
 }
 

@@ -14,9 +14,8 @@ namespace unstick {
 
 // Starts each line that a service prints once it is ready.
 inline constexpr std::string_view kListeningOn = "listening on ";
-// Starts one more line after those, if it serves HTTP. Then come the address
-// and a slash.
-inline constexpr std::string_view kStatusPageAt = "status page at http://";
+// Starts one more line after those, if it serves HTTP.
+inline constexpr std::string_view kStatusPageAt = "status page at ";
 
 // What `main` keeps running until it is told to stop.
 class Service {
@@ -27,8 +26,8 @@ class Service {
   virtual absl::StatusOr<bool> Check() = 0;
   // Once it is ready. With the real port wherever 0 was asked for.
   virtual std::vector<std::string> addresses() const = 0;
-  // Likewise, of the status page. Empty if it serves none.
-  virtual std::string http_address() const = 0;
+  // Likewise. Empty if it serves no status page.
+  virtual std::string page_url() const = 0;
 };
 
 // The lines that it prints once it is ready.

@@ -1,6 +1,5 @@
 #include "bridge/server/stats_service.h"
 
-#include "bridge/server/grpc_status.h"
 #include "bridge/stats/api.h"
 #include "unstick/v1/stats.grpc.pb.h"
 
@@ -9,34 +8,38 @@ namespace {
 
 class Stats final : public v1::StatsService::Service {
  public:
-  explicit Stats(StatsApi& api) : api_(api) {}
+  Stats(StatsApi& api, Door& door) : api_(api), door_(door) {}
 
-  grpc::Status GetStats(grpc::ServerContext* /*context*/,
+  grpc::Status GetStats(grpc::ServerContext* context,
                         const v1::GetStatsRequest* request,
                         v1::GetStatsResponse* response) override {
-    return ToGrpc(api_.GetStats(*request, *response));
+    return door_.Call(context, Right::kSeeStats,
+                      [&] { return api_.GetStats(*request, *response); });
   }
 
-  grpc::Status GetAlarms(grpc::ServerContext* /*context*/,
+  grpc::Status GetAlarms(grpc::ServerContext* context,
                          const v1::GetAlarmsRequest* request,
                          v1::GetAlarmsResponse* response) override {
-    return ToGrpc(api_.GetAlarms(*request, *response));
+    return door_.Call(context, Right::kSeeStats,
+                      [&] { return api_.GetAlarms(*request, *response); });
   }
 
-  grpc::Status ReportMismatch(grpc::ServerContext* /*context*/,
+  grpc::Status ReportMismatch(grpc::ServerContext* context,
                               const v1::ReportMismatchRequest* request,
                               v1::ReportMismatchResponse* response) override {
-    return ToGrpc(api_.ReportMismatch(*request, *response));
+    return door_.Call(context, Right::kPublish,
+                      [&] { return api_.ReportMismatch(*request, *response); });
   }
 
  private:
   StatsApi& api_;
+  Door& door_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api) {
-  return std::make_unique<Stats>(api);
+std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api, Door& door) {
+  return std::make_unique<Stats>(api, door);
 }
 
 }  // namespace unstick

@@ -2,17 +2,15 @@
 #ifndef UNSTICK_BRIDGE_SERVER_STATS_SERVICE_H_
 #define UNSTICK_BRIDGE_SERVER_STATS_SERVICE_H_
 
-#include <memory>
+#include <grpcpp/impl/service_type.h>
 
-namespace grpc {
-class Service;
-}
+#include <memory>
 
 namespace unstick {
 
 class StatsApi;
 
-std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api);
+std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api, Door& door);
 
 }  // namespace unstick
 

@@ -83,7 +83,11 @@ absl::StatusOr<v1::Welcome> Membership::Greet(Attendance& attendance,
   const Clock::time_point deadline = After(kGreetingSeconds);
   while (Clock::now() < deadline && !stop.stop_requested()) {
     const auto answer = attendance.Receive(After(kStopSeconds));
-    if (absl::IsUnavailable(answer.status())) break;
+    if (absl::IsUnavailable(answer.status())) {
+      // Any other message has a hint at the cause.
+      if (MessageOf(answer.status()).starts_with("lost ")) break;
+      return answer.status();
+    }
     if (absl::IsUnimplemented(answer.status())) {
       return Refused("cannot join {}: it is a member, not a coordinator",
                      channel_.Name());

@@ -1,5 +1,6 @@
 #include "bridge/transport/link.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -129,7 +130,10 @@ void Link::Write(const std::stop_token& stop) {
     absl::Status status = UnmapFreed();
     if (task) status.Update((*task)());
     // If the process has gone, the reader knows better why.
-    if (!status.ok() && !process_->Outcome()) return Break(MessageOf(status));
+    pollfd hung_up = {socket_.get(), POLLRDHUP, 0};
+    if (!status.ok() && poll(&hung_up, 1, 0) <= 0) {
+      return Break(MessageOf(status));
+    }
   }
 }
 

@@ -36,9 +36,10 @@ const addrinfo* Preferred(const addrinfo* list) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Address address,
+                                                          SSL_CTX* tls,
                                                           Answer answer) {
   std::unique_ptr<Listener> listener(
-      new Listener(std::move(address), std::move(answer)));
+      new Listener(std::move(address), tls, std::move(answer)));
   RETURN_IF_ERROR(listener->Bind());
   listener->thread_ =
       std::jthread(std::bind_front(&Listener::Serve, listener.get()));
@@ -90,9 +91,7 @@ void Listener::Serve(const std::stop_token& stop) {
     std::vector<pollfd> watched = {{wake_.get(), POLLIN, 0},
                                    {socket_.get(), POLLIN, 0}};
     for (const Client& client : clients_) {
-      watched.push_back({client.socket.get(), POLLIN, 0});
-      if (client.phase == Client::Phase::kWriting)
-        watched.back().events = POLLOUT;
+      watched.push_back(client.wire.awaited());
     }
     if (poll(watched.data(), watched.size(),
              clients_.empty() ? -1 : kSweepMilliseconds) < 0) {
@@ -121,16 +120,16 @@ void Listener::Accept() {
     if (errno != EAGAIN) std::this_thread::sleep_for(Seconds(0.05));
     return;
   }
-  clients_.push_back({std::move(socket), After(kReadSeconds)});
+  clients_.push_back({Wire(std::move(socket), tls_), After(kReadSeconds)});
   if (clients_.size() > kMostClients) clients_.pop_front();
 }
 
 bool Listener::Read(Client& client) {
-  char bytes[8192];
-  const ssize_t size = recv(client.socket.get(), bytes, sizeof(bytes), 0);
-  if (size <= 0) return size < 0 && errno == EAGAIN;
+  char bytes[Wire::kReadSize];
+  const std::optional<size_t> size = client.wire.Read(bytes);
+  if (!size) return false;
   if (client.phase == Client::Phase::kDraining) return true;
-  client.bytes.append(bytes, size);
+  client.bytes.append(bytes, *size);
   if (client.bytes.size() < kLongestHead && !IsWhole(client.bytes)) return true;
   client.bytes =
       answer_(std::string_view(client.bytes).substr(0, kLongestHead));
@@ -140,13 +139,12 @@ bool Listener::Read(Client& client) {
 }
 
 bool Listener::Write(Client& client) {
-  const ssize_t size =
-      send(client.socket.get(), client.bytes.data() + client.sent,
-           client.bytes.size() - client.sent, MSG_NOSIGNAL);
-  if (size < 0) return errno == EAGAIN;
-  client.sent += size;
+  const std::optional<size_t> size =
+      client.wire.Write(std::string_view(client.bytes).substr(client.sent));
+  if (!size) return false;
+  client.sent += *size;
   if (client.sent == client.bytes.size()) {
-    shutdown(client.socket.get(), SHUT_WR);
+    client.wire.EndWriting();
     client.phase = Client::Phase::kDraining;
   }
   return true;

@@ -15,6 +15,7 @@
 #include "base/address.h"
 #include "base/file.h"
 #include "base/wait.h"
+#include "bridge/web/wire.h"
 
 namespace unstick::web {
 
@@ -23,7 +24,9 @@ class Listener {
   // A head that is too long arrives cut off.
   using Answer = std::function<std::string(std::string_view head)>;
 
+  // `tls` may be null.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(Address address,
+                                                         SSL_CTX* tls,
                                                          Answer answer);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
@@ -38,15 +41,15 @@ class Listener {
     // answer. So the rest of a request is drained.
     enum class Phase : uint8_t { kReading, kWriting, kDraining };
 
-    Descriptor socket;
+    Wire wire;
     Clock::time_point deadline;
     Phase phase = Phase::kReading;
     std::string bytes = {};  // The head, and then the answer.
     size_t sent = 0;
   };
 
-  Listener(Address address, Answer answer)
-      : address_(std::move(address)), answer_(std::move(answer)) {}
+  Listener(Address address, SSL_CTX* tls, Answer answer)
+      : address_(std::move(address)), tls_(tls), answer_(std::move(answer)) {}
 
   absl::Status Bind();
   void Serve(const std::stop_token& stop);
@@ -56,6 +59,7 @@ class Listener {
   static bool Write(Client& client);
 
   Address address_;
+  SSL_CTX* const tls_;
   const Answer answer_;
   Descriptor socket_;
   Descriptor wake_;

@@ -14,7 +14,7 @@ namespace {
 // Trusted Types make the browser refuse any string as markup.
 constexpr char kContentPolicy[] =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "connect-src 'self'; base-uri 'none'; form-right 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 // One request and its answer, in memory.
@@ -87,8 +87,8 @@ void Refuse(httplib::Response& response, int code, const std::string& why) {
 
 class Site final : public httplib::Server {
  public:
-  Site(CoordinatorChannel& channel, bool on_loopback)
-      : channel_(channel), on_loopback_(on_loopback) {
+  Site(CoordinatorChannel& channel, Gate& gate, bool on_loopback)
+      : channel_(channel), gate_(gate), on_loopback_(on_loopback) {
     set_default_headers({{"Cache-Control", "no-store"},
                          {"Content-Security-Policy", kContentPolicy},
                          {"Cross-Origin-Resource-Policy", "same-origin"},
@@ -121,13 +121,27 @@ class Site final : public httplib::Server {
                  Quoted(host));
       return;
     }
+    // For probes, which get no more from it than from connecting.
+    const bool probe = request.path == "/healthz";
+    if (!probe && !gate_
+                       .Check({}, request.get_header_value("Authorization"),
+                              Right::kSeeStats)
+                       .ok()) {
+      // With Basic a browser asks for it, and sends it with each request.
+      response.set_header("WWW-Authenticate", R"(Basic realm="Unstick")");
+      Refuse(response, 401,
+             "a known token is needed: send it as a bearer token, or as the "
+             "password of any user name");
+      return;
+    }
     if (request.method != "GET" && request.method != "HEAD") {
       response.set_header("Allow", "GET, HEAD");
       Refuse(response, 405, "this server is read-only: use GET or HEAD");
       return;
     }
     const absl::StatusOr<Content> content =
-        web::Get(channel_, {request.path, request.params});
+        probe ? Content{"text/plain", "ok\n"}
+              : web::Get(channel_, {request.path, request.params});
     if (!content.ok()) {
       Refuse(response, CodeOf(content.status()), MessageOf(content.status()));
       return;
@@ -137,16 +151,19 @@ class Site final : public httplib::Server {
   }
 
   CoordinatorChannel& channel_;
+  Gate& gate_;
   const bool on_loopback_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
-    const Address& address, CoordinatorChannel& channel) {
-  const auto site = std::make_shared<Site>(channel, address.IsLoopback());
+    const Address& address, CoordinatorChannel& channel, Gate& gate) {
+  const auto site = std::make_shared<Site>(channel, gate, address.IsLoopback());
+  const Certificate* certificate = gate.certificate();
   return Listener::Start(
-      address, [site](std::string_view head) { return site->Answer(head); });
+      address, certificate != nullptr ? certificate->context.get() : nullptr,
+      [site](std::string_view head) { return site->Answer(head); });
 }
 
 }  // namespace unstick::web

@@ -4,14 +4,15 @@
 
 #include <memory>
 
+#include "bridge/access/gate.h"
 #include "bridge/coordinator/channel.h"
 #include "bridge/web/listener.h"
 
 namespace unstick::web {
 
-// It serves for as long as the result lives, which `channel` must outlive.
+// It serves for as long as the result lives, which the arguments must outlive.
 absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
-    const Address& address, CoordinatorChannel& channel);
+    const Address& address, CoordinatorChannel& channel, Gate& gate);
 
 }  // namespace unstick::web
 

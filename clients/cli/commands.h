@@ -56,6 +56,7 @@ absl::Status Push(const Arguments& arguments);
 absl::Status Pull(const Arguments& arguments);
 absl::Status Round(const Arguments& arguments);
 
+absl::Status Ping(const Arguments& arguments);
 absl::Status Status(const Arguments& arguments);
 absl::Status Versions(const Arguments& arguments);
 absl::Status Watch(const Arguments& arguments);

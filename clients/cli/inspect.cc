@@ -1,4 +1,4 @@
-// The commands that read the control plane: status, versions and watch.
+// The commands that read the control plane: ping, status, versions and watch.
 #include "clients/cli/commands.h"
 #include "clients/cli/console.h"
 #include "clients/cli/json_output.h"
@@ -15,6 +15,12 @@ absl::StatusOr<std::unique_ptr<Connection>> Connect(
 }
 
 }  // namespace
+
+absl::Status Ping(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto connection, Connect(arguments));
+  const v1::Sidecar& sidecar = connection->sidecar();
+  return Print(arguments.json ? SidecarJson(sidecar) : SidecarLine(sidecar));
+}
 
 absl::Status Status(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto connection, Connect(arguments));

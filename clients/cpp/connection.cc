@@ -34,6 +34,7 @@ struct Connection::State {
                                                  const Request&, Response*),
                     const Request& request, Response& response) {
     grpc::ClientContext context;
+    ShowToken(passport, context);
     context.set_deadline(GrpcDeadline(options.timeout + kGraceSeconds));
     return FromGrpc((Stub(channel).*method)(&context, request, &response),
                     peer());
@@ -57,9 +58,41 @@ struct Connection::State {
     return response.sidecar();
   }
 
+  grpc::Status Greet(bool patient) {
+    grpc::ClientContext context;
+    ShowToken(passport, context);
+    context.set_wait_for_ready(patient);
+    context.set_deadline(GrpcDeadline(patient ? options.connect_timeout : 0.1));
+    v1::GetSidecarResponse response;
+    grpc::Status status = control->GetSidecar(&context, {}, &response);
+    sidecar = response.sidecar();
+    return status;
+  }
+
+  absl::Status Connect(const Address& address) {
+    // A sidecar may be starting just now.
+    grpc::Status status = Greet(/*patient=*/true);
+    // Only a call that does not wait is told why there is no connection.
+    if (status.error_code() == grpc::DEADLINE_EXCEEDED && !address.is_unix()) {
+      status = Greet(/*patient=*/false);
+    }
+    if (status.ok()) return absl::OkStatus();
+    if (status.error_code() == grpc::UNAUTHENTICATED ||
+        status.error_code() == grpc::RESOURCE_EXHAUSTED) {
+      return WithContext(peer(), FromGrpc(status, peer()));
+    }
+    const std::string hint = TlsHint(status, address, passport);
+    return Unavailable(
+        "no sidecar answered at {} within {} s: {}", name,
+        options.connect_timeout,
+        hint.empty() ? "start one with `unstick serve`, or check the address"
+                     : hint);
+  }
+
   std::string peer() const { return "the sidecar at " + name; }
 
   ConnectOptions options;
+  Passport passport;
   std::string name;
   std::string buffer_socket;
   v1::Sidecar sidecar;
@@ -83,22 +116,11 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(
   State& state = *connection->state_;
   state.options = options;
   state.name = address.ToString();
-  state.channel = MakeChannel(address);
+  ASSIGN_OR_RETURN(state.passport, Passport::For(address, options.credentials));
+  state.channel = MakeChannel(address, state.passport);
   state.control = v1::ControlService::NewStub(state.channel);
   state.weights = v1::WeightService::NewStub(state.channel);
-
-  grpc::ClientContext context;
-  context.set_wait_for_ready(true);  // A sidecar may be starting just now.
-  context.set_deadline(GrpcDeadline(options.connect_timeout));
-  v1::GetSidecarResponse response;
-  if (!state.control->GetSidecar(&context, {}, &response).ok()) {
-    return Unavailable(
-        "no sidecar answered at {} within {} s: start one with `unstick "
-        "serve`, "
-        "or check the address",
-        state.name, options.connect_timeout);
-  }
-  state.sidecar = response.sidecar();
+  RETURN_IF_ERROR(state.Connect(address));
   state.buffer_socket = address.is_unix()
                             ? address.path + std::string(kBufferSocketSuffix)
                             : "@" + state.sidecar.buffer_socket();
@@ -263,6 +285,7 @@ absl::Status Connection::WatchVersions(
   ASSIGN_OR_RETURN(*request.mutable_run(), RunName(run));
   if (after) request.set_after(*after);
   grpc::ClientContext context;
+  ShowToken(state_->passport, context);
   if (timeout) {
     RETURN_IF_ERROR(CheckSeconds("the timeout", *timeout));
     context.set_deadline(GrpcDeadline(*timeout));
@@ -325,6 +348,7 @@ absl::StatusOr<MappedBuffer> Connection::Map(const v1::SharedBuffer& buffer,
 std::unique_ptr<PublishStream> Connection::StartPublish() {
   return std::make_unique<GrpcSession<v1::PublishRequest, v1::PublishResponse>>(
       state_->peer(), [&](auto* context, auto* queue) {
+        ShowToken(state_->passport, *context);
         return state_->weights->PrepareAsyncPublish(context, queue);
       });
 }
@@ -333,6 +357,7 @@ std::unique_ptr<SubscribeStream> Connection::StartSubscribe() {
   return std::make_unique<
       GrpcSession<v1::SubscribeRequest, v1::SubscribeResponse>>(
       state_->peer(), [&](auto* context, auto* queue) {
+        ShowToken(state_->passport, *context);
         return state_->weights->PrepareAsyncSubscribe(context, queue);
       });
 }

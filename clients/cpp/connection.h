@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "base/status.h"
+#include "base/credentials.h"
 #include "clients/cpp/mapped_buffer.h"
 #include "unstick/v1/control.pb.h"
 #include "unstick/v1/stats.pb.h"
@@ -29,6 +29,7 @@ struct ConnectOptions {
   double connect_timeout = 3;  // Seconds, like all times here.
   double timeout = 120;        // For each later wait.
   std::function<void(const std::string&)> on_warning = PrintWarning;
+  Credentials credentials = {};
 };
 
 // One stream of WeightService. After an error it is of no further use.
@@ -50,7 +51,7 @@ inline constexpr double kGraceSeconds = 3;
 
 class Connection {
  public:
-  // kUnavailable if no sidecar answers.
+  // kUnavailable if no sidecar answers, and kUnauthenticated for a bad token.
   static absl::StatusOr<std::unique_ptr<Connection>> Open(
       const ConnectOptions& options);
   // The same, but goes on to the sidecar of the GPU with this UUID if it has

@@ -13,7 +13,7 @@ from support.weights import BF16, masters, publish
 
 W = {"w": masters(1000)}
 COMMANDS = ["serve", "coordinator", "host", "push", "pull", "round", "status", "versions", "watch"]
-COMMANDS += ["stats", "doctor", "release", "reclaim"]
+COMMANDS += ["ping", "stats", "doctor", "release", "reclaim"]
 COMMANDS += ["engines add", "engines list", "engines remove", "engines wait"]
 
 
@@ -70,7 +70,8 @@ def test_every_flag_in_the_help_is_in_the_manual(command):
     assert words[-1] in succeeds(*words[:-1], "--help")
     flags = set(re.findall(r"^  (--[a-z0-9-]+)", succeeds(*words, "--help"), re.MULTILINE))
     assert flags
-    assert flags <= set(re.findall(r"--[a-z0-9-]+", (ROOT / "docs/cli.md").read_text()))
+    page = "docs/settings.md" if command in COMMANDS[:3] else "docs/cli.md"
+    assert flags <= set(re.findall(r"--[a-z0-9-]+", (ROOT / page).read_text()))
 
 
 def test_no_command_prints_the_help_and_the_release_is_the_packages():

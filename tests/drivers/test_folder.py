@@ -8,7 +8,7 @@ import pytest
 
 import unstick
 from support import weights
-from support.sidecar import eventually, fails
+from support.sidecar import eventually
 
 
 @pytest.fixture
@@ -106,8 +106,3 @@ def test_a_users_folder_or_another_runs_is_not_overwritten(client, other, publis
     (tmp_path / ".run").write_text("theirs")
     eventually(lambda: "versions of run 'theirs'" in client.engines()[0].error)
     assert ((tmp_path / "version-1/thesis.tex").read_text(), other.reloads) == ("mine", [])
-
-
-def test_a_caller_over_tcp_cannot_name_a_folder(sidecar, other, tmp_path):
-    words = ["--folder", tmp_path, "--reload-path", "/reload", "--address", sidecar.tcp]
-    assert "Unix socket" in fails("engines", "add", other.url, *words)

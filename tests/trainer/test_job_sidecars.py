@@ -21,12 +21,12 @@ from unstick.trainer.options import Options
 from unstick.trainer.sidecars import Seat, gpus_to_serve, listen_address, reachable
 
 SCRIPT = """
-import pathlib, sys, time, torch, torch.distributed as dist, unstick
+import os, pathlib, sys, time, torch, torch.distributed as dist, unstick
 
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.AdamW(model.parameters())
-unstick.attach(model, optimizer, insecure=True)
+unstick.attach(model, optimizer, insecure="UNSTICK_TOKEN" not in os.environ)
 model(torch.ones(4)).sum().backward()
 optimizer.step()
 while not pathlib.Path(sys.argv[1]).exists():
@@ -61,13 +61,15 @@ def assert_ended(pids):
     eventually(lambda: not any(map(command_of, pids)))
 
 
-def holders(inside, address):
+def holders(inside, address, env):
     words = [*inside, EXECUTABLE, "status", "--json", "--address", address]
-    runs = json.loads(subprocess.check_output(words))["runs"]
+    runs = json.loads(subprocess.check_output(words, env=env))["runs"]
     return [one for run in runs for one in run["subscribers"] if one["held"] == 2]
 
 
-def test_a_torchrun_job_on_two_hosts_that_never_closes_its_bridge(tmp_path):
+@pytest.mark.parametrize("secure", [True, False])
+def test_a_torchrun_job_on_two_hosts_that_never_closes_its_bridge(tmp_path, secrets, secure):
+    env = os.environ | (secrets.of_server() | secrets.of_client("read,publish") if secure else {})
     script, done = tmp_path / "train.py", tmp_path / "done"
     script.write_text(SCRIPT)
     logs, nodes = [tmp_path / f"log-{node}" for node in range(2)], []
@@ -80,15 +82,15 @@ def test_a_torchrun_job_on_two_hosts_that_never_closes_its_bridge(tmp_path):
             process = subprocess.Popen(
                 [*inside, *named, *torchrun, str(node), script, done],
                 stderr=network.enter_context(logs[node].open("w")),
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "eth0"},
+                env=env | {"GLOO_SOCKET_IFNAME": "eth0"},
             )
             nodes.append(network.enter_context(process))
             network.callback(process.terminate)
 
         address = eventually(lambda: re.search(r"UNSTICK_ADDRESS=(\S+)\n", logs[0].read_text()))[1]
         assert address.startswith(f"{hosts[0][0]}:")
-        eventually(lambda: len(holders(hosts[1][1], address)) == 2)
-        ranks = holders(hosts[1][1], address)
+        eventually(lambda: len(holders(hosts[1][1], address, env)) == 2)
+        ranks = holders(hosts[1][1], address, env)
         assert [one["transport"] for one in ranks] == ["shared", "shared"]
         assert len({one["sidecar"] for one in ranks}) == 2
         started = [sidecars_under(node.pid) for node in nodes]

@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 from unstick.client import Client
+from unstick.credentials import Credentials
 from unstick.errors import (
     DeadlineError,
+    DeniedError,
     ExhaustedError,
     NotFoundError,
     RefusedError,
@@ -54,8 +56,10 @@ __all__ = [
     "Alarm",
     "Client",
     "Counts",
+    "Credentials",
     "DeadlineError",
     "Deltas",
+    "DeniedError",
     "EngineStatus",
     "ExhaustedError",
     "Lag",

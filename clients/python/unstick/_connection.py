@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing.util
 import queue
+import re
 import socket
 import sys
 import threading
@@ -16,6 +17,7 @@ import grpc
 from google.protobuf.message import Message
 
 from unstick import errors
+from unstick.credentials import Credentials, Passport
 from unstick.v1 import control_pb2
 
 Response = TypeVar("Response", bound=Message)
@@ -28,6 +30,8 @@ _HEARTBEAT_SECONDS = 1.0
 # These start a sidecar's own message under a code that gRPC also uses.
 _OWN_MARKS = ("the sidecar is up, but ", "waited ")
 
+_TURNED_AWAY = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
 _OPTIONS = (
     ("grpc.max_receive_message_length", 512 << 20),
     # Weights must not go to whatever http_proxy names.
@@ -37,7 +41,6 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.default_authority", "localhost"),
 )
 
 
@@ -45,28 +48,68 @@ def _serialize(message: Message) -> bytes:
     return message.SerializeToString()
 
 
+def _open_channel(address: str, passport: Passport) -> grpc.Channel:
+    if address.startswith("unix:"):
+        target = urllib.parse.quote(address, safe="/:", errors="surrogateescape")
+        return grpc.insecure_channel(target, (*_OPTIONS, ("grpc.default_authority", "localhost")))
+    if passport.authorities is None:
+        return grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+    tls = grpc.ssl_channel_credentials(passport.authorities)
+    return grpc.secure_channel(f"dns:///{address}", tls, _OPTIONS)
+
+
+def _advice(address: str, passport: Passport, said: str) -> str:
+    """`said` is gRPC's reason for having no connection."""
+    if passport.authorities is not None and re.search("andshake|certificate|Hostname", said):
+        return (
+            "the TLS handshake failed: check that it uses TLS, and that its certificate is in "
+            f"date, names {address.rpartition(':')[0]} and is signed by an authority of "
+            "UNSTICK_TLS_CA"
+        )
+    if passport.authorities is None and re.search("failed to connect.*(closed|reset)", said):
+        return "it hung up at once: if it uses TLS, set UNSTICK_TLS_CA"
+    return "start one with `unstick serve`, or check the address"
+
+
 class Connection:
-    def __init__(self, address: str, connect_timeout: float) -> None:
+    def __init__(
+        self, address: str, connect_timeout: float, credentials: Credentials | None = None
+    ) -> None:
         self.address = address
-        if address.startswith("unix:"):
-            target = urllib.parse.quote(address, safe="/:", errors="surrogateescape")
-        else:
-            target = f"dns:///{address}"
-        self._channel: grpc.Channel | None = grpc.insecure_channel(target, _OPTIONS)
+        self._connect_timeout, self._credentials = connect_timeout, credentials
+        self.passport = Passport(address, credentials)
+        self._channel: grpc.Channel | None = _open_channel(address, self.passport)
         try:
-            self.sidecar = self.call(
-                "GetSidecar",
-                control_pb2.GetSidecarRequest(),
-                control_pb2.GetSidecarResponse,
-                connect_timeout,
-                wait_for_ready=True,  # A sidecar may be starting just now.
-            ).sidecar
-        except errors.UnstickError:
+            self.sidecar = self._greet()
+        except BaseException:
             self.close()
-            raise errors.UnavailableError(
-                f"no sidecar answered at {address} within {connect_timeout:g} s: "
-                "start one with `unstick serve`, or check the address"
-            ) from None
+            raise
+
+    def another(self, address: str | None = None) -> "Connection":
+        """With the same settings, and by default to the same address."""
+        return Connection(address or self.address, self._connect_timeout, self._credentials)
+
+    def _greet(self) -> control_pb2.Sidecar:
+        path = "/unstick.v1.ControlService/GetSidecar"
+        stub = self.channel.unary_unary(path, _serialize, control_pb2.GetSidecarResponse.FromString)
+        # A sidecar may be starting just now. But only a call that does not wait is told why there
+        # is no connection.
+        tries = [(True, self._connect_timeout)]
+        tries += [] if self.address.startswith("unix:") else [(False, 0.1)]
+        said = ""
+        for patient, timeout in tries:
+            try:
+                request, metadata = control_pb2.GetSidecarRequest(), self.passport.metadata()
+                return stub(request, timeout, metadata, wait_for_ready=patient).sidecar
+            except grpc.RpcError as error:
+                said = error.details() or ""
+                if error.code() in _TURNED_AWAY:
+                    code = error.code().value[0]
+                    raise errors.from_code(code, f"the sidecar at {self.address}: {said}") from None
+        raise errors.UnavailableError(
+            f"no sidecar answered at {self.address} within {self._connect_timeout:g} s: "
+            + _advice(self.address, self.passport, said)
+        )
 
     @property
     def channel(self) -> grpc.Channel:
@@ -86,13 +129,12 @@ class Connection:
         response: type[Response],
         timeout: float,
         *,
-        wait_for_ready: bool = False,
         service: str = "ControlService",
     ) -> Response:
         path = f"/unstick.v1.{service}/{method}"
         try:
             stub = self.channel.unary_unary(path, _serialize, response.FromString)
-            return stub(request, timeout=timeout, wait_for_ready=wait_for_ready)
+            return stub(request, timeout, self.passport.metadata())
         except grpc.RpcError as error:
             raise self.translate(error) from None
 
@@ -115,7 +157,8 @@ class Connection:
     ) -> Iterator[control_pb2.WatchVersionsResponse]:
         path = "/unstick.v1.ControlService/WatchVersions"
         parse = control_pb2.WatchVersionsResponse.FromString
-        call = self.channel.unary_stream(path, _serialize, parse)(request, timeout=timeout)
+        stub = self.channel.unary_stream(path, _serialize, parse)
+        call = stub(request, timeout, self.passport.metadata())
         try:
             yield from call
         except grpc.RpcError as error:
@@ -141,9 +184,11 @@ class Connection:
         return errors.from_code(error.code().value[0], error.details() or error.code().name)
 
 
-def connect_near(address: str, gpu: str, connect_timeout: float) -> Connection:
+def connect_near(
+    address: str, gpu: str, connect_timeout: float, credentials: Credentials | None = None
+) -> Connection:
     """Connects, and goes on to a better sidecar if there is one."""
-    first = Connection(address, connect_timeout)
+    first = Connection(address, connect_timeout, credentials)
     try:
         better = first.better_address(gpu)
     except BaseException:
@@ -152,7 +197,7 @@ def connect_near(address: str, gpu: str, connect_timeout: float) -> Connection:
     if better is None:
         return first
     first.close()
-    return Connection(better, connect_timeout)
+    return first.another(better)
 
 
 class Pulse(NamedTuple):
@@ -175,9 +220,10 @@ class Session(Generic[Response]):
         path = f"/unstick.v1.WeightService/{method}"
         stub = connection.channel.stream_stream(path, _serialize, response.FromString)
         if pulse is None:
-            call = stub(cast(Iterator[Message], iter(self._requests.get, None)))
+            requests = cast(Iterator[Message], iter(self._requests.get, None))
         else:
-            call = stub(_with_pulse(self._requests, pulse))
+            requests = _with_pulse(self._requests, pulse)
+        call = stub(requests, metadata=connection.passport.metadata())
         # gRPC cannot put a deadline on one read, but a queue can.
         self._room = threading.Semaphore(4)
         self._reader = threading.Thread(

@@ -11,6 +11,7 @@ from unstick._buffers import choose_transport
 from unstick._connection import GRACE_SECONDS, Pulse, Response, Session, connect_near
 from unstick._native import uuid_of
 from unstick._shards import Shards
+from unstick.credentials import Credentials
 from unstick.errors import UnavailableError, UnstickError, UnstickWarning
 from unstick.records import Transport
 from unstick.v1 import model_pb2
@@ -27,9 +28,15 @@ class Endpoint(abc.ABC, Generic[Response]):
     _PULSE: ClassVar[Pulse | None] = None
 
     def __init__(
-        self, address: str | None, transport: Transport, timeout: float, connect_timeout: float
+        self,
+        address: str | None,
+        transport: Transport,
+        timeout: float,
+        connect_timeout: float,
+        credentials: Credentials | None,
     ) -> None:
         self._address = _address.resolve(address)
+        self._credentials = credentials
         self._asked_transport = transport
         self._timeout = _checks.seconds("timeout", timeout)
         self._patience = self._timeout + GRACE_SECONDS
@@ -83,7 +90,9 @@ class Endpoint(abc.ABC, Generic[Response]):
 
     def _connect(self) -> Session[Response]:
         self._check_open()
-        connection = connect_near(self._address, self._gpu, self._connect_timeout)
+        connection = connect_near(
+            self._address, self._gpu, self._connect_timeout, self._credentials
+        )
         session = self._session = Session(connection, self._METHOD, self._RESPONSE, self._PULSE)
         try:
             self._check_open()  # Again, since connecting takes time.

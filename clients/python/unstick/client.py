@@ -11,6 +11,7 @@ from unstick._connection import GRACE_SECONDS, Connection
 from unstick._memory import current_gpu
 from unstick._mismatch import PerToken, Report, RolloutVersion
 from unstick._native import uuid_of
+from unstick.credentials import Credentials
 from unstick.errors import NotFoundError, RefusedError, UnavailableError
 from unstick.records import (
     EngineStatus,
@@ -49,11 +50,12 @@ class Client:
         run: str = "default",
         timeout: float = 10.0,
         connect_timeout: float = 3.0,
+        credentials: Credentials | None = None,
     ) -> None:
         self._run = _checks.text("run", run) or "default"
         self._timeout = _checks.seconds("timeout", timeout)
-        self._connect_timeout = _checks.seconds("connect_timeout", connect_timeout)
-        self._connection = Connection(_address.resolve(address), self._connect_timeout)
+        connect_timeout = _checks.seconds("connect_timeout", connect_timeout)
+        self._connection = Connection(_address.resolve(address), connect_timeout, credentials)
 
     def close(self) -> None:
         self._connection.close()
@@ -188,7 +190,7 @@ class Client:
         with contextlib.ExitStack() as stack:
             connection = self._connection
             if uuid and (better := connection.better_address(uuid)):
-                connection = Connection(better, self._connect_timeout)
+                connection = connection.another(better)
                 stack.callback(connection.close)
             if uuid and connection.sidecar.gpu not in ("", uuid):
                 raise NotFoundError(f"no sidecar serves the GPU {uuid}")
@@ -348,6 +350,6 @@ class Client:
             try:
                 send(self._connection, request)
             except UnavailableError:
-                again = Connection(self._connection.address, self._connect_timeout)
+                again = self._connection.another()
                 with contextlib.closing(again):
                     send(again, request)

@@ -25,12 +25,16 @@ class UnavailableError(UnstickError, ConnectionError):
     """No sidecar or coordinator answers. The next call connects again."""
 
 
+class DeniedError(UnstickError, PermissionError):
+    """The token is missing or not known, or lacks the scope."""
+
+
 class WrongWeightsError(UnstickError):
     """The loaded tensors do not have the version's digests."""
 
 
 class ExhaustedError(UnstickError):
-    """The memory budget, the disk or the process's descriptors ran out."""
+    """The memory budget, the disk, the places for clients or the process's descriptors ran out."""
 
 
 class UnstickWarning(UserWarning):
@@ -41,11 +45,13 @@ _BY_GRPC_CODE: dict[int, type[UnstickError]] = {
     3: RefusedError,
     4: DeadlineError,
     5: NotFoundError,
+    7: DeniedError,
     8: ExhaustedError,
     9: RefusedError,
     10: ShutOutError,
     14: UnavailableError,
     15: WrongWeightsError,
+    16: DeniedError,
 }
 
 

@@ -15,6 +15,7 @@ from unstick._connection import Session
 from unstick._endpoint import Endpoint
 from unstick._model_files import model_files_of
 from unstick._shards import Shards
+from unstick.credentials import Credentials
 from unstick.prepared import Describer
 from unstick.records import Mode, Transport, Version, mode_number, version_of
 from unstick.shard import Tensors
@@ -64,6 +65,7 @@ class Publisher(Endpoint[PublishResponse]):
         transport: "auto" shares memory if it can, and otherwise warns and streams.
         timeout: The longest wait for the other ranks, in seconds.
         connect_timeout: The longest wait for the sidecar to answer at all.
+        credentials: The token and the authorities for TCP. Default: from the environment.
     """
 
     _METHOD = "Publish"
@@ -87,6 +89,7 @@ class Publisher(Endpoint[PublishResponse]):
         transport: Transport = "auto",
         timeout: float = 120.0,
         connect_timeout: float = 3.0,
+        credentials: Credentials | None = None,
     ) -> None:
         if launch is None:
             launch = os.environ.get("UNSTICK_LAUNCH") or os.environ.get("TORCHELASTIC_RUN_ID", "")
@@ -111,7 +114,7 @@ class Publisher(Endpoint[PublishResponse]):
         self._ties = [_checks.texts("a tie", names) for names in ties or ()]
         self._stream: _Stream | None = None
         self._describer = Describer(writable=False)
-        super().__init__(address, transport, timeout, connect_timeout)
+        super().__init__(address, transport, timeout, connect_timeout, credentials)
 
     def publish(self, tensors: Tensors, step: int) -> Version:
         """Publishes this rank's tensors, which are only read. All ranks give the same step.

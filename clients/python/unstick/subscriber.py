@@ -13,6 +13,7 @@ from unstick._connection import GRACE_SECONDS, Pulse, Session
 from unstick._endpoint import Endpoint
 from unstick._memory import mark_written
 from unstick._shards import Shards
+from unstick.credentials import Credentials
 from unstick.prepared import Describer
 from unstick.records import Deltas, Transport, Version, version_of
 from unstick.shard import Tensors
@@ -38,6 +39,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             saves time, "always" or "never".
         timeout: The longest wait for a version, in seconds.
         connect_timeout: The longest wait for the sidecar to answer at all.
+        credentials: The token and the authorities for TCP. Default: from the environment.
     """
 
     _METHOD = "Subscribe"
@@ -60,6 +62,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         deltas: Deltas = "auto",
         timeout: float = 120.0,
         connect_timeout: float = 3.0,
+        credentials: Credentials | None = None,
     ) -> None:
         self._open = weights_pb2.Open(
             run=_checks.text("run", run),
@@ -74,7 +77,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._held: Version | None = None
         self._of_parts: Version | None = None
         self._describer = Describer(writable=True)
-        super().__init__(address, transport, timeout, connect_timeout)
+        super().__init__(address, transport, timeout, connect_timeout, credentials)
 
     @property
     def held(self) -> Version | None:

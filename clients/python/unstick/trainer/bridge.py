@@ -76,7 +76,7 @@ class Bridge:
         self._rounding = terms.rounding
         self._channel = open_channel(setup.pieces(), options, terms, ranks, stack)
         self._entries = whole_tensors.entries_of(setup.pieces(), ranks)
-        self._monitor = Monitor(self._channel.address, options.run)
+        self._monitor = Monitor(self._channel.address, options.run, options.credentials)
         stack.callback(self._monitor.close)
         self._stack = stack.pop_all()
         self._closed = False
@@ -350,13 +350,13 @@ class Bridge:
             )
 
     def _all_within(self, ahead: int) -> bool:
-        return not self._ranks.from_first(lambda: self._look(0, ahead, math.inf, False)).awaited
+        return not self._shared_look(0, ahead, math.inf, False).awaited
 
     def _await(self, count: int, ahead: int, timeout: float, *, patient: bool) -> list[str]:
         """Returns who did not come in time. Only if `patient` does it wait out an outage."""
         deadline = time.monotonic() + timeout
         while True:
-            look = self._ranks.from_first(lambda: self._look(count, ahead, deadline, patient))
+            look = self._shared_look(count, ahead, deadline, patient)
             if look.weights_lost and not patient:
                 return []
             if not look.awaited or look.too_late:
@@ -364,6 +364,9 @@ class Bridge:
             if look.weights_lost:
                 self.publish()
             time.sleep(_POLL_SECONDS)
+
+    def _shared_look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
+        return _Look(*self._ranks.from_first(lambda: self._look(count, ahead, deadline, patient)))
 
     def _look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
         too_late = time.monotonic() >= deadline

@@ -95,7 +95,10 @@ class Channel:
     def _control(self) -> Client:
         if self._client is None:
             self._client = Client(
-                self.address, run=self._options.run, connect_timeout=_RECONNECT_SECONDS
+                self.address,
+                run=self._options.run,
+                connect_timeout=_RECONNECT_SECONDS,
+                credentials=self._options.credentials,
             )
         return self._client
 
@@ -147,6 +150,7 @@ class Channel:
             afresh=self._afresh,
             launch=f"{self._name}-{self._launches}",
             timeout=options.timeout,
+            credentials=options.credentials,
             connect_timeout=patience,
         )
         self._subscriber = self.subscriber(SUBSCRIBER, patience)
@@ -159,6 +163,7 @@ class Channel:
             rank=0 if alone else self._ranks.rank,
             world_size=1 if alone else self._ranks.size,
             timeout=self._options.timeout,
+            credentials=self._options.credentials,
             connect_timeout=patience,
         )
 

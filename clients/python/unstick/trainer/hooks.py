@@ -156,7 +156,8 @@ def attach(
             pass, they must then be written only by the optimizer or through a state dict.
         timeout: The longest wait for the sidecars or the engines, in seconds.
         listen, insecure: Where sidecars that attach starts listen, and whether that may be beyond
-            loopback. Default: a private socket.
+            loopback without TLS and tokens. Default: a private socket.
+        credentials: As for Publisher.
         http: HOST:PORT at which sidecars that attach starts serve the status page and /metrics.
         process_group: The trainer's ranks, if they are not the whole world.
     """

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 
@@ -35,7 +35,8 @@ def given_address(options: Options) -> str | None:
 
 
 def terms_of(options: Options, ranks: Ranks) -> Terms:
-    run = ranks.from_first(lambda: _terms_of_run(options))
+    inherited, keep = ranks.from_first(lambda: astuple(_terms_of_run(options)))
+    run = Terms(Rounding(*inherited), keep)
     rounding = Rounding(
         run.rounding.seed if options.seed is None else options.seed,
         options.mode or run.rounding.mode,
@@ -49,7 +50,9 @@ def terms_of(options: Options, ranks: Ranks) -> Terms:
 def _terms_of_run(options: Options) -> Terms:
     if (address := given_address(options)) is not None and not options.afresh:
         with (
-            Client(address, run=options.run, connect_timeout=10) as client,
+            Client(
+                address, run=options.run, connect_timeout=10, credentials=options.credentials
+            ) as client,
             contextlib.suppress(NotFoundError),
         ):
             if (current := client.status().current) is not None:
@@ -73,7 +76,7 @@ def open_channel(
         address = sidecars.address
     kept = {p.name for p in pieces if p.forward is None and p.master.dtype == torch.float32}
     # Ranks may hold different tensors, but must declare the same patterns.
-    patterns = {pattern_for(name) for names in ranks.gather(kept) for name in names}
+    patterns = {pattern_for(name) for names in ranks.gather(sorted(kept)) for name in names}
     ties = list({piece.names: None for piece in pieces if len(piece.names) > 1})
     channel = Channel(ranks, address, options, terms.rounding, sorted(patterns), ties)
     stack.callback(channel.close)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from unstick import errors
 from unstick.client import Client
+from unstick.credentials import Credentials
 
 T = TypeVar("T")
 
@@ -16,8 +17,8 @@ _REST = 10
 
 
 class Monitor:
-    def __init__(self, address: str, run: str) -> None:
-        self._address, self._run = address, run
+    def __init__(self, address: str, run: str, credentials: Credentials | None) -> None:
+        self._address, self._run, self._credentials = address, run, credentials
         self._client: Client | None = None
         self._failing = False
         self._resting_until = 0.0
@@ -34,7 +35,10 @@ class Monitor:
         try:
             if self._client is None:
                 self._client = Client(
-                    self._address, run=self._run, connect_timeout=_CONNECT_SECONDS
+                    self._address,
+                    run=self._run,
+                    connect_timeout=_CONNECT_SECONDS,
+                    credentials=self._credentials,
                 )
             answer = call(self._client)
         except errors.RefusedError:

@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TypedDict, get_args
 
 from torch.distributed import ProcessGroup
 
+from unstick.credentials import Credentials
 from unstick.errors import RefusedError
 from unstick.records import Mode
 
@@ -32,6 +33,7 @@ class Keywords(TypedDict, total=False):
     listen: str | None
     http: str | None
     insecure: bool
+    credentials: Credentials | None
     process_group: ProcessGroup | None
 
 
@@ -53,6 +55,7 @@ class Options:
     insecure: bool = False
     process_group: ProcessGroup | None = None
     http: str | None = None
+    credentials: Credentials | None = None
 
     def __post_init__(self) -> None:
         for name, least in {
@@ -70,6 +73,11 @@ class Options:
             raise RefusedError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
         if isinstance(self.keep, str) or not all(isinstance(p, str) for p in self.keep or ()):
             raise RefusedError(f"keep must be a list of patterns, not {self.keep!r}")
+        if not isinstance(self.credentials, Credentials | None):
+            raise RefusedError("credentials must be an unstick.Credentials")
+        if self.insecure:
+            lenient = replace(self.credentials or Credentials(), insecure=True)
+            object.__setattr__(self, "credentials", lenient)
 
 
 def options_of(keywords: Keywords) -> Options:

@@ -1,10 +1,10 @@
 """The trainer's ranks, and how they agree. Every method is collective."""
 
 import contextlib
-import pickle
+import json
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,6 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _get_process_group_store
 
 from unstick.errors import RefusedError, UnstickError
-
-T = TypeVar("T")
 
 _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
@@ -23,6 +21,13 @@ def _gloo_beside(group: dist.ProcessGroup) -> object:
     _made[group] = _made.get(group, 0) + 1
     store = PrefixStore(f"unstick/{_made[group]}", _get_process_group_store(group))
     return dist.ProcessGroupGloo(store, group.rank(), group.size())
+
+
+def _kinds_under(base: type[UnstickError]) -> dict[str, type[UnstickError]]:
+    kinds = {base.__name__: base}
+    for kind in base.__subclasses__():
+        kinds |= _kinds_under(kind)
+    return kinds
 
 
 class Ranks:
@@ -41,10 +46,12 @@ class Ranks:
     def close(self) -> None:
         self._gloo = None
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: object) -> list[Any]:
+        """As JSON, since anyone on the network could feed a pickle to Gloo. Tuples become lists."""
+        text = json.dumps(value)
         if self.size == 1:
-            return [value]
-        mine = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+            return [json.loads(text)]
+        mine = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         sizes = torch.zeros(self.size, dtype=torch.int64, device="cpu")
         sizes[self.rank] = len(mine)
         self.combine(sizes)
@@ -52,7 +59,7 @@ class Ranks:
         parts = torch.split(data, sizes.tolist())
         parts[self.rank].copy_(mine)
         self.combine(data)
-        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+        return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def combine(self, data: torch.Tensor) -> None:
         """Bitwise or, in place, of a tensor in host memory."""
@@ -81,10 +88,14 @@ class Ranks:
             return {}
         if error is not None and not isinstance(error, UnstickError):
             error = UnstickError(repr(error))
-        return {rank: one for rank, one in enumerate(self.gather(error)) if one is not None}
+        kinds = _kinds_under(UnstickError)
+        told = self.gather(None if error is None else (type(error).__name__, str(error)))
+        return {
+            rank: kinds.get(one[0], UnstickError)(one[1]) for rank, one in enumerate(told) if one
+        }
 
-    def from_first(self, compute: Callable[[], T]) -> T:
-        """What `compute` returns, or raises, on rank 0."""
+    def from_first(self, compute: Callable[[], object]) -> Any:  # noqa: ANN401
+        """What `compute` raises on rank 0, or returns there, as by `gather`."""
         with self.together():
             value = compute() if self.rank == 0 else None
-        return cast(T, self.gather(value)[0])
+        return self.gather(value)[0]

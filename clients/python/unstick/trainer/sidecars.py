@@ -7,20 +7,23 @@ import socket
 import subprocess
 import sys
 import tempfile
+import urllib.parse
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from unstick._executable import find_executable
+from unstick.credentials import Credentials, insecure_by_default
 from unstick.errors import RefusedError, UnavailableError
 from unstick.trainer.options import Options
 from unstick.trainer.ranks import Ranks
 
 _START_SECONDS = 60.0
-_PAGE_AT = "status page at http://"
+_OF_THE_JOB = ("UNSTICK_CONFIG", "UNSTICK_HTTP", "UNSTICK_JOIN", "UNSTICK_LISTEN")
+_PAGE_AT = "status page at "
 
 
 class Seat(NamedTuple):
@@ -41,11 +44,11 @@ def listen_address(options: Options, hosts: int) -> str | None:
     """None stands for a private socket."""
     if options.listen is not None or (hosts == 1 and not options.insecure):
         return options.listen
-    if not options.insecure:
+    if not (options.insecure or insecure_by_default() or os.environ.get("UNSTICK_TLS_CERT")):
         raise RefusedError(
-            f"this job spans {hosts} hosts, so its sidecars must listen on the network, and they "
-            "have no TLS or authentication: pass insecure=True if you trust the network, or the "
-            "address= of sidecars that you run"
+            f"this job spans {hosts} hosts, so its sidecars must listen on the network: give them "
+            "TLS and tokens through UNSTICK_TLS_CERT and its kin, or pass insecure=True if you "
+            "trust the network, or the address= of sidecars that you run"
         )
     return "0.0.0.0:0"
 
@@ -57,6 +60,17 @@ def reachable(address: str) -> str:
         host = os.environ.get("MASTER_ADDR") or socket.getfqdn()
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     return address
+
+
+def environment_for(ours: Mapping[str, str], credentials: Credentials) -> dict[str, str]:
+    """The sidecars take their settings from it, but not their place, which is the job's own."""
+    variables = {name: value for name, value in ours.items() if name not in _OF_THE_JOB}
+    if credentials.token or credentials.token_file:
+        variables["UNSTICK_TOKEN"] = credentials.token or ""
+        variables["UNSTICK_TOKEN_FILE"] = os.fspath(credentials.token_file or "")
+    if credentials.tls_ca:
+        variables["UNSTICK_TLS_CA"] = os.fspath(credentials.tls_ca)
+    return variables
 
 
 class JobSidecars:
@@ -72,11 +86,12 @@ class JobSidecars:
             else None
         )
         # torchrun numbers its nodes, which tells apart containers that share a host name.
-        seats = ranks.gather(Seat(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", gpu))
+        mine = Seat(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", gpu)
+        seats = [Seat(*one) for one in ranks.gather(mine)]
         listen = listen_address(options, len({seat.host for seat in seats}))
         gpus = gpus_to_serve(seats, ranks.rank)
         try:
-            self.address = ranks.from_first(
+            self.address: str = ranks.from_first(
                 lambda: reachable(self._start(gpus or [], listen=listen))
             )
             with ranks.together():
@@ -110,7 +125,8 @@ class JobSidecars:
             command += [] if self._options.http is None else ["--http", self._options.http]
         else:
             command += ["--join", join]
-        variables = os.environ | {"UNSTICK_RUNTIME_DIR": str(folder)}
+        variables = environment_for(os.environ, self._options.credentials or Credentials())
+        variables["UNSTICK_RUNTIME_DIR"] = str(folder)
         if gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         with (folder / "log").open("w") as log:
@@ -134,7 +150,8 @@ class JobSidecars:
         if join is None and self._options.http not in (None, "off"):
             # All lines come in one write, so this does not wait.
             page = next(later for later in process.stdout if later.startswith(_PAGE_AT))
-            self._page = f"http://{reachable(page.removeprefix(_PAGE_AT).strip().rstrip('/'))}/"
+            url = urllib.parse.urlsplit(page.removeprefix(_PAGE_AT).strip())
+            self._page = f"{url.scheme}://{reachable(url.netloc)}/"
         return line.removeprefix("listening on ").strip()
 
 

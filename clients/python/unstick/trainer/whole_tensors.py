@@ -35,10 +35,15 @@ class Interruption(NamedTuple):
 def entries_of(pieces: Iterable[Piece], ranks: Ranks) -> list[Entry]:
     """Collective. All ranks' tensors as they are served, in the model's order."""
     mine = [
-        Entry(p.names, p.shape, p.master.dtype if p.forward is None else p.forward.dtype)
+        (p.names, p.shape, str((p.master if p.forward is None else p.forward).dtype))
         for p in pieces
     ]
-    return list({entry: None for entries in ranks.gather(mine) for entry in entries})
+    dtypes = {str(one): one for one in vars(torch).values() if type(one) is torch.dtype}
+    entries = (
+        Entry(tuple(names), tuple(shape), dtypes[dtype])
+        for names, shape, dtype in itertools.chain(*ranks.gather(mine))
+    )
+    return list(dict.fromkeys(entries))
 
 
 def buckets_of(entries: Iterable[Entry], limit: int) -> Iterator[list[Entry]]:

@@ -1,0 +1,110 @@
+#include "bridge/access/gate.h"
+
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "base/credentials.h"
+#include "base/text.h"
+#include "bridge/access/local_user.h"
+
+namespace unstick {
+namespace {
+
+constexpr double kRefreshSeconds = 1;
+constexpr double kSecondsBetweenWarnings = 10;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(AccessOptions options) {
+  std::unique_ptr<Gate> gate(new Gate(std::move(options)));
+  const AccessOptions& given = gate->options_;
+  if (given.has_tls()) {
+    ASSIGN_OR_RETURN(gate->certificate_,
+                     Certificate::Read(given.tls_cert, given.tls_key));
+  }
+  if (given.has_tokens()) RETURN_IF_ERROR(gate->TakeTokens());
+  return gate;
+}
+
+void Gate::SetAddresses(std::vector<Address> addresses) {
+  const std::lock_guard lock(mutex_);
+  addresses_ = std::move(addresses);
+}
+
+absl::Status Gate::TakeTokens() {
+  const std::string& path = options_.tokens_file;
+  std::string text = options_.tokens;
+  if (!path.empty()) {
+    ASSIGN_OR_RETURN(text, ReadSecretFile(path));
+  }
+  if (text == tokens_text_) return absl::OkStatus();
+  const std::string source = path.empty() ? "UNSTICK_TOKENS" : Printable(path);
+  absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
+  RETURN_IF_ERROR(WithContext(source, tokens.status()));
+  spdlog::info("{} from {}", Counted(tokens->size(), "token"), source);
+  tokens_text_ = std::move(text);
+  const std::lock_guard lock(mutex_);
+  tokens_ = *std::move(tokens);
+  return absl::OkStatus();
+}
+
+void Gate::Refresh() {
+  if (options_.tokens_file.empty() || Clock::now() < next_refresh_) return;
+  next_refresh_ = After(kRefreshSeconds);
+  const absl::Status status = TakeTokens();
+  if (std::exchange(tokens_problem_, status) != status && !status.ok()) {
+    spdlog::warn("the earlier tokens stay in force: {}", MessageOf(status));
+  }
+}
+
+absl::Status Gate::Check(const Address& caller, std::string_view authorization,
+                         Right right) {
+  const std::lock_guard lock(mutex_);
+  absl::Status verdict;
+  if (options_.has_tokens()) {
+    verdict = CheckScopes(authorization, right);
+  } else if (right != Right::kSeeStats && !options_.insecure) {
+    verdict = CheckUser(caller);
+  }
+  if (!verdict.ok() && Clock::now() >= next_warning_) {
+    next_warning_ = After(kSecondsBetweenWarnings);
+    spdlog::warn("refused a caller{}: {}",
+                 caller.host.empty() ? "" : " at " + caller.ToString(),
+                 MessageOf(verdict));
+  }
+  return verdict;
+}
+
+absl::Status Gate::CheckScopes(std::string_view authorization,
+                               Right right) const {
+  const std::string token = TokenOfHeader(authorization);
+  if (token.empty()) {
+    return absl::UnauthenticatedError(
+        "a token is needed: give --token-file, UNSTICK_TOKEN_FILE or "
+        "UNSTICK_TOKEN");
+  }
+  const std::optional<Scopes> scopes = tokens_.ScopesOf(token);
+  if (!scopes) return absl::UnauthenticatedError("the token is not known");
+  if (Allows(*scopes, right)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      fmt::format("this needs a token with {}", NeededFor(right)));
+}
+
+absl::Status Gate::CheckUser(const Address& caller) const {
+  for (const Address& address : addresses_) {
+    if (address.is_unix()) continue;
+    const std::optional<uid_t> user = UserBehind(caller, address);
+    if (!user) continue;
+    if (*user == geteuid() || *user == 0) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        "this server is another user's and has no tokens, so it shows only "
+        "statistics");
+  }
+  return absl::PermissionDeniedError(
+      "this server cannot tell which user is calling: use its Unix socket, or "
+      "give it tokens");
+}
+
+}  // namespace unstick

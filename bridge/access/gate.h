@@ -1,0 +1,60 @@
+// Decides on each caller, for gRPC and HTTP. Thread-safe.
+#ifndef UNSTICK_BRIDGE_ACCESS_GATE_H_
+#define UNSTICK_BRIDGE_ACCESS_GATE_H_
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/wait.h"
+#include "bridge/access/certificate.h"
+#include "bridge/access/options.h"
+#include "bridge/access/tokens.h"
+
+namespace unstick {
+
+class Gate {
+ public:
+  static absl::StatusOr<std::unique_ptr<Gate>> Open(AccessOptions options);
+
+  const AccessOptions& options() const { return options_; }
+  // Null for no TLS.
+  const Certificate* certificate() const {
+    return certificate_ ? &*certificate_ : nullptr;
+  }
+
+  // Where callers come in, which is needed to find out their user.
+  void SetAddresses(std::vector<Address> addresses);
+
+  // Takes up changes to the file of tokens. Call it often, from one thread.
+  void Refresh();
+
+  // For a caller over TCP, whose address need not be known for kSeeStats.
+  // `authorization` is the value of that header.
+  absl::Status Check(const Address& caller, std::string_view authorization,
+                     Right right);
+
+ private:
+  explicit Gate(AccessOptions options) : options_(std::move(options)) {}
+
+  absl::Status TakeTokens();
+  absl::Status CheckUser(const Address& caller) const;
+  absl::Status CheckScopes(std::string_view authorization, Right right) const;
+
+  const AccessOptions options_;
+  std::optional<Certificate> certificate_;
+  std::optional<std::string> tokens_text_;
+  absl::Status tokens_problem_;
+  Clock::time_point next_refresh_;
+
+  std::mutex mutex_;
+  Tokens tokens_;
+  std::vector<Address> addresses_;
+  Clock::time_point next_warning_;
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_ACCESS_GATE_H_

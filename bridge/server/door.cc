@@ -1,0 +1,86 @@
+#include "bridge/server/door.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_replace.h>
+#include <grpcpp/security/auth_metadata_processor.h>
+
+namespace unstick {
+namespace {
+
+using Metadata = grpc::AuthMetadataProcessor::InputMetadata;
+
+std::string_view ValueOf(const Metadata& metadata, const char* key) {
+  const auto found = metadata.find(key);
+  if (found == metadata.end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
+// From such as "ipv6:%5B::1%5D:5000".
+Address CallerOf(const std::string& peer) {
+  return ParseAddress(absl::StrReplaceAll(peer.substr(peer.find(':') + 1),
+                                          {{"%5B", "["}, {"%5D", "]"}}))
+      .value_or(Address());
+}
+
+// Turns strangers away before a message is read, and also from reflection.
+// gRPC offers this only under TLS.
+class Porter final : public grpc::AuthMetadataProcessor {
+ public:
+  explicit Porter(Gate& gate) : gate_(gate) {}
+
+  bool IsBlocking() const override { return false; }
+
+  grpc::Status Process(const InputMetadata& metadata,
+                       grpc::AuthContext* /*context*/,
+                       OutputMetadata* /*consumed*/,
+                       OutputMetadata* /*response*/) override {
+    if (ValueOf(metadata, ":path") == "/grpc.health.v1.Health/Check") {
+      return grpc::Status::OK;
+    }
+    return ToGrpc(
+        gate_.Check({}, ValueOf(metadata, "authorization"), Right::kSeeStats));
+  }
+
+ private:
+  Gate& gate_;
+};
+
+}  // namespace
+
+std::shared_ptr<grpc::ServerCredentials> Door::CredentialsFor(
+    const Address& address) const {
+  const Certificate* certificate = gate_.certificate();
+  if (address.is_unix() || certificate == nullptr) {
+    return grpc::InsecureServerCredentials();
+  }
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({certificate->key, certificate->chain});
+  auto credentials = grpc::SslServerCredentials(options);
+  credentials->SetAuthMetadataProcessor(std::make_shared<Porter>(gate_));
+  return credentials;
+}
+
+grpc::Status Door::Call(const grpc::ServerContext* context, Right right,
+                        const Handler& handler) const {
+  // Only its user can open a Unix socket.
+  if (const std::string peer = context->peer(); !peer.starts_with("unix:")) {
+    const absl::Status allowed = gate_.Check(
+        CallerOf(peer), ValueOf(context->client_metadata(), "authorization"),
+        right);
+    if (!allowed.ok()) return ToGrpc(allowed);
+  }
+  return ToGrpc(handler());
+}
+
+grpc::Status Door::Stay(const grpc::ServerContext* context, Right right,
+                        const Handler& handler) {
+  return Call(context, right, [&] {
+    const uint64_t most = gate_.options().max_clients;
+    const absl::Cleanup leave = [this] { --clients_; };
+    if (++clients_ <= most) return handler();
+    return Exhausted("the server has {} already, which is its --max-clients",
+                     Counted(most, "client"));
+  });
+}
+
+}  // namespace unstick
