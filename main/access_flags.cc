@@ -67,6 +67,10 @@ void AddCredentialFlags(CLI::App& command, bool* insecure) {
           insecure != nullptr
               ? "Allow addresses beyond loopback without TLS and tokens"
               : "Allow a token to leave this host without TLS")
+      ->check(
+          CLI::IsMember({"true", "false", "1", "0", "yes", "no", "on", "off"},
+                        CLI::ignore_case)
+              .description(""))
       ->group(kAccessGroup);
 }
 

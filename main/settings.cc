@@ -67,11 +67,12 @@ ConfigSection OfEnvironment(const CLI::App& command, bool member) {
   ConfigSection section;
   const CLI::Option* join = command.get_option_no_throw("--join");
   for (const CLI::Option* flag : command.get_options()) {
+    if (!IsSetting(*flag)) continue;
     const std::string name = flag->get_name();
     const std::string variable = VariableOf(name);
     const std::string value = Environment(variable.c_str());
     const auto excluded = flag->get_excludes();
-    if (value.empty() || !IsSetting(*flag) || name == "--config" ||
+    if (value.empty() || name == "--config" ||
         (member &&
          (name == "--http" || std::ranges::count(excluded, join) > 0))) {
       continue;

@@ -183,6 +183,18 @@ class Control final : public v1::ControlService::Service {
   Door& door_;
 };
 
+// Without TLS, gRPC has no way to ask reflection's callers for a token.
+class NoReflection final : public grpc::ServerBuilderOption {
+ public:
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>*
+                         plugins) override {
+    std::erase_if(*plugins, [](const auto& plugin) {
+      return plugin->name() == "proto_server_reflection";
+    });
+  }
+};
+
 class RunningServer final : public GrpcServer {
  public:
   explicit RunningServer(const Offered& offered)
@@ -207,12 +219,12 @@ class RunningServer final : public GrpcServer {
   absl::Status Listen(std::vector<Address>& addresses) {
     KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);
-    // Without TLS, gRPC has no way to ask its callers for a token.
-    const AccessOptions& access = gate_.options();
-    if (access.has_tls() || !access.has_tokens()) {
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    }
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
+    const AccessOptions& access = gate_.options();
+    if (access.has_tokens() && !access.has_tls()) {
+      builder.SetOption(std::make_unique<NoReflection>());
+    }
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(
         static_cast<int>(access.max_clients) + kMostShortCalls));
     // With it, a second sidecar would silently share the port.

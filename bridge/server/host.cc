@@ -21,6 +21,8 @@ namespace {
 constexpr double kFirstPause = 0.25;
 constexpr double kLongestPause = 30;
 constexpr double kStopSeconds = 10;
+// A sidecar first gets its current versions onto the disk.
+constexpr double kStopSecondsWithDisk = 610;
 
 absl::StatusOr<std::vector<std::string>> DevicesOf(const std::string& list) {
   if (list != "all") return std::vector<std::string>(absl::StrSplit(list, ','));
@@ -132,7 +134,9 @@ class Host final : public Service {
 
   // The sidecars first, so that they do not miss their coordinator.
   ~Host() override {
-    const Clock::time_point deadline = After(kStopSeconds);
+    const Clock::time_point deadline =
+        After(options_.server.weights_dir.empty() ? kStopSeconds
+                                                  : kStopSecondsWithDisk);
     const auto stop = [&](std::span<Child> some) {
       for (Child& child : some) child.AskToStop();
       for (Child& child : some)

@@ -96,7 +96,7 @@ def test_a_token_does_not_leave_the_host_unencrypted(secrets):
     with Network() as network:
         inside = network.add_host()[1]
         for words in ([EXECUTABLE, "ping"], [sys.executable, "-c", python]):
-            for consent, said in (("0", "unencrypted"), ("1", "no sidecar answered")):
+            for consent, said in (("0", "unencrypted"), ("yes", "no sidecar answered")):
                 env = variables | {"UNSTICK_INSECURE": consent}
                 result = subprocess.run([*inside, *words], env=env, capture_output=True, text=True)
                 assert said in result.stderr

@@ -1,5 +1,6 @@
 """Flags, the environment and the config file set the same things."""
 
+import json
 import os
 import re
 import subprocess
@@ -68,7 +69,7 @@ def test_one_environment_serves_a_whole_cluster(short_path):
                 ready = output.read1().decode()
             assert ready.startswith("listening on ")
             assert ("status page at" in ready) == (not extra)
-        assert succeeds("status", "--json", "--address", first).count('"link": "Gloo"') == 2
+        assert len(json.loads(succeeds("status", "--json", "--address", first))["members"]) == 2
     finally:
         for host in reversed(hosts):
             host.terminate()

@@ -114,6 +114,18 @@ def page(browser, server):
     assert [url for url in requests if not url.startswith(server.url)] == []
 
 
+def test_a_browser_gives_the_token_as_a_password(browser, serve, secrets):
+    page = Page(browser, serve(*ANY_PORT, *secrets.token_flags))
+    weights.publish(page.server, web.masters(1))
+    # In place of the dialog. The browser then remembers it.
+    login = page.server.url.replace("//", f"//me:{secrets.tokens['stats']}@")
+    browser.get(f"{login}metrics")
+    page.open()
+    page.shows("#headline", "Version 1")
+    browser.get("about:blank")
+    page.complaints(), page.requests()  # They are not the next test's.
+
+
 def test_it_follows_a_run_from_nothing(page, server):
     page.open()
     page.shows("#no-run", "No runs yet")
