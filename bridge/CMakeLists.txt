@@ -2,6 +2,7 @@ add_subdirectory(access)
 add_subdirectory(web)
 
 add_library(unstick_bridge STATIC
+    coordinator/assembly.cc coordinator/restorer.cc
     coordinator/attend_session.cc coordinator/cluster.cc
     coordinator/coordinator.cc coordinator/dispatcher.cc
     coordinator/follow_session.cc coordinator/holdings.cc coordinator/lag.cc
@@ -9,6 +10,7 @@ add_library(unstick_bridge STATIC
     coordinator/seat_session.cc coordinator/sqlite.cc coordinator/subscribers.cc
     device/choose_device.cc device/cpu_device.cc device/cuda_device.cc
     device/host_memory.cc device/staging.cc
+    disk/keeper.cc disk/weights_dir.cc disk/weights_file.cc
     engines/driver.cc engines/engine_server.cc engines/fleet.cc
     engines/folder_route.cc engines/http.cc engines/leased_update.cc
     engines/name_map.cc
@@ -37,7 +39,8 @@ target_link_libraries(unstick_bridge
            spdlog::spdlog
     PRIVATE unstick_grpc gRPC::grpc++_reflection SQLite::SQLite3 ${GLOO}
             unstick_checkpoint unstick_stock absl::cleanup nlohmann_json::nlohmann_json
-            PkgConfig::httplib PkgConfig::xxhash re2::re2 unstick_web)
+            PkgConfig::httplib PkgConfig::xxhash re2::re2 unstick_web
+            unstick_weights_file_proto)
 
 # What the nccl route needs that knows nothing of HTTP or the coordinator.
 add_library(unstick_stock STATIC

@@ -16,6 +16,8 @@ absl::Status AttendSession::Handle(v1::AttendRequest request) {
     coordinator_.Remind(id);
   } else if (request.has_eviction()) {
     coordinator_.NoteEviction(member_->id(), request.eviction());
+  } else if (request.has_restored()) {
+    coordinator_.TakeRestored(member_->id(), request.restored());
   } else {
     cluster.Take(member_->id(), *orders_, std::move(request));
   }

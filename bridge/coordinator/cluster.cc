@@ -22,6 +22,14 @@ const std::string& NameOf(const v1::Hello& hello) {
   return hello.member().sidecar().name();
 }
 
+v1::Holder HolderOf(const std::string& id, const v1::Hello& hello) {
+  v1::Holder holder;
+  holder.set_id(id);
+  holder.set_name(NameOf(hello));
+  holder.set_bucket_size(hello.bucket_size());
+  return holder;
+}
+
 // A client on its host can share memory through a Unix socket.
 std::string BestAddress(const v1::MemberStatus& member) {
   for (const std::string& address : member.addresses()) {
@@ -106,7 +114,7 @@ absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
     return Exhausted("there are {} sidecars already", kMostMembers);
   }
   const std::string name = TakeName(NameOf(hello));
-  Member& member = members_[id] = {hello, in_process, orders, {}};
+  Member& member = members_[id] = {hello, in_process, orders, {}, ++changes_};
   member.hello.mutable_member()->mutable_sidecar()->set_name(name);
   Hear(member);
   dispatcher_.Add(id, name,
@@ -163,6 +171,7 @@ void Cluster::Drop(const std::string& id, const std::string& why) {
       Unavailable("sidecar {} is lost: {}", Quoted(NameOf(member.hello)), why);
   if (!member.in_process) spdlog::warn("{}", MessageOf(reason));
   member.hello.mutable_member()->set_lost(why);
+  ++changes_;
   std::exchange(member.orders, nullptr)->Close(reason);
   for (const auto& [owner, hang_up] : tethers_) {
     if (owner == id) hang_up();
@@ -175,10 +184,7 @@ absl::StatusOr<Cluster::Tether> Cluster::Tie(const std::string& id,
   const std::lock_guard lock(mutex_);
   const Member* member = Live(id);
   if (member == nullptr) return Unavailable("this sidecar is not a member");
-  auto holder = std::make_shared<v1::Holder>();
-  holder->set_id(id);
-  holder->set_name(NameOf(member->hello));
-  holder->set_bucket_size(member->hello.bucket_size());
+  auto holder = std::make_shared<v1::Holder>(HolderOf(id, member->hello));
   const auto entry = tethers_.emplace(tethers_.end(), id, std::move(hang_up));
   return Tether(holder.get(), [this, entry, holder](const v1::Holder*) {
     const std::lock_guard erasing(mutex_);
@@ -189,6 +195,17 @@ absl::StatusOr<Cluster::Tether> Cluster::Tie(const std::string& id,
 bool Cluster::IsMember(const std::string& id) {
   const std::lock_guard lock(mutex_);
   return Live(id) != nullptr;
+}
+
+std::map<std::string, Cluster::KeepingMember> Cluster::KeepingMembers() {
+  const std::lock_guard lock(mutex_);
+  std::map<std::string, KeepingMember> found;
+  for (const auto& [id, member] : members_) {
+    if (member.orders != nullptr && member.hello.keeps_weights()) {
+      found[id] = {HolderOf(id, member.hello), member.admission};
+    }
+  }
+  return found;
 }
 
 void Cluster::Post(const std::string& id, v1::AttendResponse order) {

@@ -26,7 +26,15 @@ class Cluster {
   // While it lives, the loss of its member hangs up.
   using Tether = std::shared_ptr<const v1::Holder>;
 
+  // A member that keeps weights on disk.
+  struct KeepingMember {
+    v1::Holder holder;
+    uint64_t admission = 0;  // New each time that it joins.
+  };
+
   Cluster(std::string ledger_id, double peer_timeout);
+
+  const std::string& ledger_id() const { return ledger_id_; }
 
   // For drafts and revisions. They grow, and no other term has them.
   uint64_t NextNumber() { return ++number_; }
@@ -43,6 +51,9 @@ class Cluster {
   absl::StatusOr<Tether> Tie(const std::string& id, HangUp hang_up);
 
   bool IsMember(const std::string& id);
+  std::map<std::string, KeepingMember> KeepingMembers();  // By id.
+  // Grows whenever a member joins or is lost.
+  uint64_t changes() const { return changes_; }
   // Only a member gets it.
   void Post(const std::string& id, v1::AttendResponse order);
 
@@ -58,6 +69,7 @@ class Cluster {
     bool in_process = false;
     std::shared_ptr<Orders> orders;  // Null once it is lost.
     Clock::time_point heard;
+    uint64_t admission = 0;
   };
 
   // These need the lock.
@@ -73,6 +85,7 @@ class Cluster {
   const std::string ledger_id_;
   const double peer_timeout_;
   std::atomic<uint64_t> number_;
+  std::atomic<uint64_t> changes_ = 0;
 
   std::mutex mutex_;
   std::map<std::string, Member> members_;  // By id.

@@ -11,6 +11,10 @@
 namespace unstick {
 namespace {
 
+// A load that would not wait at all gives the disk this long. It is below the
+// clients' grace.
+constexpr double kDiskGraceSeconds = 2;
+
 bool IsLastToArrive(const Place& place) {
   // From the back, since ranks tend to come in order.
   const auto& seats = place.launch->seats();
@@ -98,7 +102,10 @@ void Coordinator::KeepTime(const std::stop_token& stop) {
     // Planning a large model must not hold up the next tick.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock.owns_lock()) continue;
-    for (auto& [name, run] : runs_) run.holdings().EndLeases(0);
+    for (auto& [name, run] : runs_) {
+      run.holdings().EndLeases(0);
+      run.restorer().Tend();
+    }
   }
 }
 
@@ -146,8 +153,24 @@ absl::Status Coordinator::Gone(const std::string& run, uint64_t version) const {
               : fmt::format("sidecar {} held some and is lost", JoinSome(lost));
     why += ", so publish that step again";
   }
+  if (const Restoration* tried = runs_.at(run).restorer().Find(version)) {
+    const std::string shortfall = tried->Shortfall();
+    if (!shortfall.empty())
+      why += "; they did not come from disk: " + shortfall;
+  }
   return NotFound("the weights of version {} of run {} are gone: {}", version,
                   Quoted(run), why);
+}
+
+absl::Status Coordinator::StillOnDisk(const std::string& run,
+                                      uint64_t version) const {
+  const Restoration* restoration = runs_.at(run).restorer().Find(version);
+  return TimedOut(
+      "version {} of run {} waits for {} from disk: give it a longer timeout",
+      version, Quoted(run),
+      restoration == nullptr ? "another version to come"
+                             : fmt::format("sidecar {} to read it",
+                                           JoinSome(restoration->Awaited())));
 }
 
 void Coordinator::MarkHeld(v1::Version& version) {
@@ -199,6 +222,15 @@ void Coordinator::NoteEviction(const std::string& member,
   run->second.holdings().NoteEviction(member, eviction.draft());
 }
 
+void Coordinator::TakeRestored(const std::string& member,
+                               const v1::Restored& answer) {
+  const std::lock_guard lock(mutex_);
+  const auto run = runs_.find(answer.run());
+  if (run == runs_.end()) return;
+  run->second.restorer().Take(member, answer);
+  changed_.notify_all();
+}
+
 void Coordinator::Remind(const std::string& member) {
   const std::lock_guard lock(mutex_);
   for (auto& [name, run] : runs_) run.holdings().Remind(member);
@@ -210,17 +242,28 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
   std::unique_lock lock(mutex_);
   uint64_t number = 0;
   bool exists = false;
+  bool on_its_way = false;
   // The current version's weights can come back, with a sidecar or a trainer
-  // that reconnects. Those of an older one cannot.
-  Await(lock, changed_, After(timeout), cancelled, [&] {
+  // that reconnects. Those of an older one can come only from disk.
+  const auto settled = [&] {
     const uint64_t current = CurrentNumber(run);
     number = wanted.version > 0 ? wanted.version : current;
     exists = number <= current && number > wanted.newer_than;
-    return exists && (number < current || FindHeld(run, number) != nullptr);
-  });
+    on_its_way = exists && runs_.at(run).restorer().Seek(number);
+    return exists && ((number < current && !on_its_way) ||
+                      FindHeld(run, number) != nullptr);
+  };
+  const Clock::time_point grace = After(kDiskGraceSeconds);
+  if (!Await(lock, changed_, After(timeout), cancelled, settled) &&
+      timeout < kDiskGraceSeconds) {
+    Await(
+        lock, changed_, grace, [&] { return !on_its_way; }, settled);
+  }
   if (exists) {
     const HeldVersion* held = FindHeld(run, number);
-    if (held == nullptr) return Gone(run, number);
+    if (held == nullptr) {
+      return on_its_way ? StillOnDisk(run, number) : Gone(run, number);
+    }
     Holdings& holdings = runs_.at(run).holdings();
     return Leased{holdings.Lease(held->draft, After(lease_seconds)),
                   held->draft,

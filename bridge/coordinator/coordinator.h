@@ -81,6 +81,7 @@ class Coordinator {
                                const Cancelled& cancelled);
   void EndLease(const std::string& run, uint64_t lease);
   void NoteEviction(const std::string& member, const v1::Eviction& eviction);
+  void TakeRestored(const std::string& member, const v1::Restored& answer);
   // Tells a member that has just joined what to keep.
   void Remind(const std::string& member);
 
@@ -122,6 +123,7 @@ class Coordinator {
   const HeldVersion* FindHeld(const std::string& run, uint64_t version) const;
   absl::Status NoVersions(const std::string& run) const;
   absl::Status Gone(const std::string& run, uint64_t version) const;
+  absl::Status StillOnDisk(const std::string& run, uint64_t version) const;
   void MarkHeld(v1::Version& version);
   void NoteIfGone(const std::string& run);
   std::optional<v1::Lag> Lag(const std::string& run, uint64_t from,

@@ -32,14 +32,63 @@ void Holdings::InstallDraft(const v1::Version& record, std::string digests) {
   held_[draft] = {draft, record, open_, std::move(digests)};
   held_[draft].record.set_weights_held(true);
   retain_.set_current(draft);
+  *retain_.mutable_label() = LabelOf(record);
   // Its holders learn of it with their ranks' verdicts.
   for (const v1::Holder& holder : open_->holders) told_.erase(holder.id());
   DiscardDraft();
 }
 
+v1::WeightsLabel Holdings::LabelOf(const v1::Version& record) const {
+  v1::WeightsLabel label;
+  label.set_ledger_id(cluster_.ledger_id());
+  label.set_run(record.run());
+  label.set_number(record.number());
+  label.set_digest(record.digest());
+  return label;
+}
+
+uint64_t Holdings::BeginRestore() {
+  const uint64_t draft = cluster_.NextNumber();
+  restoring_.insert(draft);
+  Announce();
+  return draft;
+}
+
+void Holdings::OrderRestore(const std::string& member,
+                            const v1::Restore& order) {
+  readers_[order.draft()].insert(member);
+  told_.insert(member);
+  Remind(member);
+  v1::AttendResponse message;
+  *message.mutable_restore() = order;
+  cluster_.Post(member, std::move(message));
+}
+
+void Holdings::InstallRestored(HeldVersion version, bool current) {
+  version.record.set_weights_held(true);
+  held_.try_emplace(version.draft, version).first->second.placed =
+      version.placed;
+  if (!current || retain_.current() == version.draft) return;
+  retain_.set_current(version.draft);
+  retain_.clear_label();
+  Announce();
+}
+
+void Holdings::EndRestore(uint64_t draft) {
+  restoring_.erase(draft);
+  Announce();
+}
+
+bool Holdings::IsWanted(const HeldVersion& held) const {
+  return held.draft == retain_.current() || !held.leases.empty() ||
+         restoring_.contains(held.draft);
+}
+
 void Holdings::Announce() {
-  std::erase_if(held_, [&](const auto& entry) {
-    return entry.first != retain_.current() && entry.second.leases.empty();
+  std::erase_if(held_,
+                [&](const auto& entry) { return !IsWanted(entry.second); });
+  std::erase_if(readers_, [&](const auto& entry) {
+    return !held_.contains(entry.first) && !restoring_.contains(entry.first);
   });
   retain_.set_revision(cluster_.NextNumber());
   retain_.clear_leased();
@@ -48,7 +97,13 @@ void Holdings::Announce() {
     if (draft != retain_.current()) retain_.add_leased(draft);
     in_use.insert(held.placed.get());
   }
+  for (const uint64_t draft : restoring_) {
+    if (!held_.contains(draft)) retain_.add_leased(draft);
+  }
   for (const std::string& member : std::exchange(told_, {})) Remind(member);
+  for (const auto& [draft, members] : readers_) {
+    told_.insert(members.begin(), members.end());
+  }
   in_use.erase(nullptr);
   for (const Placed* placed : in_use) {
     for (const v1::Holder& holder : placed->holders) told_.insert(holder.id());
@@ -85,7 +140,7 @@ const HeldVersion* Holdings::Find(uint64_t version) const {
 
 std::vector<std::string> Holdings::LostHolders() const {
   std::vector<std::string> names;
-  if (held_.empty()) return names;
+  if (retain_.current() == 0) return names;
   for (const v1::Holder& holder : held_.at(retain_.current()).placed->holders) {
     if (!cluster_.IsMember(holder.id())) names.push_back(Quoted(holder.name()));
   }
@@ -104,7 +159,7 @@ void Holdings::EndLeases(uint64_t lease) {
     std::erase_if(held.leases, [&](const auto& entry) {
       return entry.first == lease || entry.second <= now;
     });
-    freed |= held.leases.empty() && draft != retain_.current();
+    freed |= !IsWanted(held);
   }
   if (freed) Announce();
 }

@@ -1,6 +1,6 @@
 // Where one run's weights are: the open draft, the current version, and older
-// versions that are leased. The sidecars keep what this tells them to.
-// The coordinator's lock guards it.
+// versions that are leased or come from disk. The sidecars keep what this tells
+// them to. The coordinator's lock guards it.
 #ifndef UNSTICK_BRIDGE_COORDINATOR_HOLDINGS_H_
 #define UNSTICK_BRIDGE_COORDINATOR_HOLDINGS_H_
 
@@ -42,6 +42,14 @@ class Holdings {
   void DiscardDraft();
   void InstallDraft(const v1::Version& record, std::string digests);
 
+  // A draft that sidecars fill from disk. It is kept until EndRestore, and then
+  // like any other. It may be installed again, as its holders change.
+  uint64_t BeginRestore();
+  void OrderRestore(const std::string& member, const v1::Restore& order);
+  void InstallRestored(HeldVersion version, bool current);
+  void EndRestore(uint64_t draft);
+  v1::WeightsLabel LabelOf(const v1::Version& record) const;
+
   // Null unless the version can be loaded now.
   const HeldVersion* Find(uint64_t version) const;
   std::vector<bool> Usable(const HeldVersion& held) const;
@@ -60,12 +68,16 @@ class Holdings {
 
  private:
   void Announce();
+  bool IsWanted(const HeldVersion& held) const;
 
   Cluster& cluster_;
   v1::Retain retain_;
   std::shared_ptr<const Placed> open_;
   std::map<uint64_t, HeldVersion> held_;  // By draft.
   std::set<std::string> told_;            // The holders at the last change.
+  std::set<uint64_t> restoring_;          // Drafts.
+  // By draft, the members that were ordered to restore it. Any may have a part.
+  std::map<uint64_t, std::set<std::string>> readers_;
   uint64_t last_lease_ = 0;
 };
 

@@ -48,8 +48,9 @@ absl::StatusOr<Ledger> Ledger::Open(const std::filesystem::path& directory) {
   absl::StatusOr<Descriptor> lock = LockFile(directory / "ledger.lock");
   if (absl::IsAlreadyExists(lock.status())) {
     return Refused(
-        "another sidecar is using the state directory {}: stop it, or choose "
-        "another --state-dir",
+        "another coordinator, or another sidecar with one inside, is using the "
+        "state directory {}: stop it, join it with --join, or choose another "
+        "--state-dir",
         directory.native());
   }
   RETURN_IF_ERROR(lock.status());

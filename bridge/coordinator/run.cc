@@ -186,6 +186,7 @@ absl::Status RunState::OpenDraft(Launch& launch, uint64_t step) {
     RefuseDraft(*older, Unavailable("a newer launch has begun to publish"));
   }
 
+  restorer_.Yield();
   draft_opened_ = Clock::now();
   launch.Open({holdings_.OpenDraft(placed), step, placed});
   return absl::OkStatus();

@@ -15,6 +15,7 @@
 #include "base/wait.h"
 #include "bridge/coordinator/launch.h"
 #include "bridge/coordinator/ledger.h"
+#include "bridge/coordinator/restorer.h"
 
 namespace unstick {
 
@@ -42,10 +43,13 @@ class RunState {
       : record_(std::move(record)),
         ledger_(ledger),
         statistics_(statistics),
-        holdings_(record_.name, cluster) {}
+        holdings_(record_.name, cluster),
+        restorer_(record_, ledger, holdings_) {}
 
   Holdings& holdings() { return holdings_; }
   const Holdings& holdings() const { return holdings_; }
+  Restorer& restorer() { return restorer_; }
+  const Restorer& restorer() const { return restorer_; }
   const RunRecord& record() const { return record_; }
   bool HasPublishers() const { return !launches_.empty(); }
   v1::RunStatus Describe() const;
@@ -75,6 +79,7 @@ class RunState {
   Ledger& ledger_;
   Statistics& statistics_;
   Holdings holdings_;
+  Restorer restorer_;
   std::map<uint64_t, std::shared_ptr<Launch>> launches_;  // By epoch.
 
   Clock::time_point draft_opened_;

@@ -1,6 +1,8 @@
 #include "bridge/coordinator/sqlite.h"
 
+#include <spdlog/spdlog.h>
 #include <sqlite3.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 
@@ -20,6 +22,22 @@ int Bind(sqlite3_stmt* statement, int position, const Database::Value& value) {
   const std::string_view bytes = std::get<Database::Blob>(value).bytes;
   return sqlite3_bind_blob64(statement, position, bytes.data(), bytes.size(),
                              SQLITE_STATIC);
+}
+
+// A copy from a backup may be open to others, and SQLite would pass that on to
+// the files that it makes beside it.
+void MakePrivate(const std::filesystem::path& database) {
+  for (const char* suffix : {"", "-wal", "-shm"}) {
+    const std::string path = database.native() + suffix;
+    struct stat info = {};
+    if (stat(path.c_str(), &info) != 0 ||
+        (info.st_mode & (S_IRWXG | S_IRWXO)) == 0 ||
+        chmod(path.c_str(), info.st_mode & S_IRWXU) == 0) {
+      continue;
+    }
+    spdlog::warn(
+        "{}", MessageOf(SystemError("cannot keep other users out of", path)));
+  }
 }
 
 }  // namespace
@@ -46,6 +64,7 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& path,
   const int result = sqlite3_open(path.c_str(), &handle);
   database.handle_.reset(handle);
   if (result != SQLITE_OK) return database.LastError();
+  MakePrivate(path);
   // Outlasts someone's look with the sqlite3 shell.
   sqlite3_busy_timeout(handle, 2000);
   return database;

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "bridge/device/choose_device.h"
+#include "bridge/disk/keeper.h"
 #include "bridge/server/grpc_server.h"
 #include "bridge/server/local_channel.h"
 #include "bridge/server/remote_channel.h"
@@ -211,7 +212,13 @@ class Server final : public Service {
                            store_->Access(run, draft));
           return std::shared_ptr<const SharedBuffer>(pin, pin->buffer.get());
         });
-    membership_ = std::make_unique<Membership>(*channel_, *store_, *links_);
+    if (!options_.weights_dir.empty()) {
+      ASSIGN_OR_RETURN(
+          keeper_, Keeper::Start(options_.weights_dir, options_.weights_kept,
+                                 *device_, *staging_, *store_));
+    }
+    membership_ = std::make_unique<Membership>(*channel_, *store_, *links_,
+                                               keeper_.get());
     sidecar_ = std::make_unique<Sidecar>(Sidecar{
         id,
         options_.name.empty() ? Printable(HostName()) + "/" + device_->Name()
@@ -265,6 +272,7 @@ class Server final : public Service {
   std::unique_ptr<BufferServer> buffers_;
   std::unique_ptr<Staging> staging_;
   std::unique_ptr<WeightStore> store_;
+  std::unique_ptr<Keeper> keeper_;
   std::unique_ptr<Links> links_;
   std::unique_ptr<Membership> membership_;
   std::unique_ptr<Sidecar> sidecar_;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "bridge/disk/keeper.h"
 
 namespace unstick {
 namespace {
@@ -21,6 +22,7 @@ constexpr double kEngageSeconds = 2.5;
 
 void Membership::Start(v1::Hello hello, Figures figures) {
   hello_ = std::move(hello);
+  hello_.set_keeps_weights(keeper_ != nullptr);
   figures_ = std::move(figures);
   thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
 }
@@ -104,11 +106,11 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
   ASSIGN_OR_RETURN(const v1::Welcome welcome, Greet(*attendance, stop));
   const double timeout = welcome.peer_timeout_seconds();
   store_.StartTerm(welcome.term());
-  links_.Resume(
-      [attendance](v1::AttendRequest news) {
-        attendance->Send(std::move(news));
-      },
-      hello_.ip(), timeout);
+  const auto tell = [attendance](v1::AttendRequest news) {
+    attendance->Send(std::move(news));
+  };
+  links_.Resume(tell, hello_.ip(), timeout);
+  if (keeper_ != nullptr) keeper_->NoteLedger(welcome.ledger_id());
   {
     const std::lock_guard lock(mutex_);
     state_ = absl::OkStatus();
@@ -146,6 +148,9 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     if (!order) continue;
     unanswered = 0;
     if (order->has_retain()) store_.Apply(order->retain());
+    if (order->has_restore() && keeper_ != nullptr) {
+      keeper_->Restore(order->restore(), tell);
+    }
     links_.Obey(*order);
   }
   return Unavailable("this sidecar is stopping");

@@ -15,12 +15,16 @@
 
 namespace unstick {
 
+class Keeper;
+
 class Membership {
  public:
   using Figures = std::function<v1::MemberStatus()>;
 
-  Membership(CoordinatorChannel& channel, WeightStore& store, Links& links)
-      : channel_(channel), store_(store), links_(links) {}
+  // `keeper` is null if weights live in memory alone.
+  Membership(CoordinatorChannel& channel, WeightStore& store, Links& links,
+             Keeper* keeper)
+      : channel_(channel), store_(store), links_(links), keeper_(keeper) {}
 
   // `hello` lacks only the member's figures and its IP address.
   void Start(v1::Hello hello, Figures figures);
@@ -48,6 +52,7 @@ class Membership {
   CoordinatorChannel& channel_;
   WeightStore& store_;
   Links& links_;
+  Keeper* const keeper_;
   v1::Hello hello_;
   Figures figures_;
 

@@ -1,6 +1,7 @@
 #include "bridge/sidecar/weight_store.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -22,6 +23,10 @@ absl::Status CopyBuffer(Device& device, const SharedBuffer& from,
   ASSIGN_OR_RETURN(const auto read, device.RunPass({&job, 1}, {}));
   if (read == written) return absl::OkStatus();
   return WrongBits("a version was damaged between the GPU and the host");
+}
+
+absl::Status NoLongerWanted() {
+  return absl::AbortedError("its buffer was needed for a step");
 }
 
 }  // namespace
@@ -57,6 +62,11 @@ struct WeightStore::Pool {
     return slab.pins == 0 && !IsKept(slab);
   }
 
+  bool IsOwedToDisk(const Slab& slab) const {
+    return slab.draft != 0 &&
+           (slab.draft == saving || (unsaved && slab.draft == unsaved->draft));
+  }
+
   uint64_t Bytes() const {
     uint64_t bytes = 0;
     for (const auto& slab : slabs) bytes += slab->size();
@@ -67,7 +77,8 @@ struct WeightStore::Pool {
   void Trim(const Storage* wanted, Location location) {
     std::erase_if(slabs, [&](const auto& slab) {
       return IsFree(*slab) &&
-             (wanted == nullptr || slab->size() != wanted->holding.size ||
+             ((wanted == nullptr ? !IsOwedToDisk(*slab)
+                                 : slab->size() != wanted->holding.size) ||
               slab->buffer->location() != location);
     });
   }
@@ -81,15 +92,18 @@ struct WeightStore::Pool {
   // A slab for a draft, perhaps with no buffer yet. Null if all are busy.
   std::shared_ptr<Slab> Take(const Storage& storage, Location location) {
     Trim(&storage, location);
-    std::shared_ptr<Slab> oldest_spared;
+    const auto worth = [&](const Slab& slab) {
+      return std::pair(IsOwedToDisk(slab), slab.draft);
+    };
+    std::shared_ptr<Slab> least_missed;
     for (const auto& slab : slabs) {
       if (!IsFree(*slab)) continue;
-      if (!spared.contains(slab->draft)) return slab;
-      if (oldest_spared == nullptr || slab->draft < oldest_spared->draft) {
-        oldest_spared = slab;
+      if (!spared.contains(slab->draft) && !IsOwedToDisk(*slab)) return slab;
+      if (least_missed == nullptr || worth(*slab) < worth(*least_missed)) {
+        least_missed = slab;
       }
     }
-    if (slabs.size() >= kBuffersPerRun) return oldest_spared;
+    if (slabs.size() >= kBuffersPerRun) return least_missed;
     return slabs.emplace_back(std::make_shared<Slab>());
   }
 
@@ -109,6 +123,9 @@ struct WeightStore::Pool {
   // The host buffer of the last release, since pinning another takes seconds.
   std::shared_ptr<SharedBuffer> parked;
   std::multiset<uint64_t> spared;  // Drafts.
+  std::optional<Unsaved> unsaved;
+  uint64_t saving = 0;     // A draft.
+  uint64_t restoring = 0;  // Likewise.
   uint32_t publishers = 0;
   uint64_t reserved = 0;
 };
@@ -160,6 +177,12 @@ void WeightStore::Apply(const v1::Retain& retain) {
       retain.revision() <= pool.retain.revision()) {
     return;
   }
+  if (tracks_unsaved_ && retain.has_label() &&
+      retain.current() != pool.retain.current()) {
+    if (const std::shared_ptr<Slab> slab = pool.Find(retain.current())) {
+      pool.unsaved = {retain.label(), slab->draft, slab->storage};
+    }
+  }
   pool.retain = retain;
   pool.Trim(location_);
   changed_.notify_all();
@@ -184,6 +207,73 @@ std::shared_ptr<const void> WeightStore::Spare(const std::string& run,
             const std::lock_guard ending(mutex_);
             of->spared.erase(entry);
           }};
+}
+
+void WeightStore::TrackUnsaved() {
+  const std::lock_guard lock(mutex_);
+  tracks_unsaved_ = true;
+}
+
+std::vector<WeightStore::Unsaved> WeightStore::ListUnsaved() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Unsaved> all;
+  for (const auto& [run, pool] : pools_) {
+    if (const std::optional<Unsaved>& one = pool->unsaved) all.push_back(*one);
+  }
+  return all;
+}
+
+std::shared_ptr<const void> WeightStore::Saving(const std::string& run,
+                                                uint64_t draft) {
+  const std::lock_guard lock(mutex_);
+  Pool& pool = PoolOf(run);
+  pool.saving = draft;
+  return {&pool, [this](Pool* of) {
+            const std::lock_guard ending(mutex_);
+            of->saving = 0;
+            of->Trim(location_);
+          }};
+}
+
+void WeightStore::Settle(const std::string& run, uint64_t draft) {
+  const std::lock_guard lock(mutex_);
+  Pool& pool = PoolOf(run);
+  if (pool.unsaved && pool.unsaved->draft == draft) pool.unsaved.reset();
+  pool.Trim(location_);
+}
+
+absl::Status WeightStore::BeginRestore(
+    const std::string& run, uint64_t draft,
+    const std::shared_ptr<const Storage>& storage) {
+  std::unique_lock lock(mutex_);
+  Pool& pool = PoolOf(run);
+  if (!pool.IsKept({draft, nullptr, nullptr})) return NoLongerWanted();
+  RETURN_IF_ERROR(Reserve(run, storage->holding.size));
+  if (pool.publishers == 0) pool.reserved = 0;
+  const std::shared_ptr<Slab> taken = pool.Take(*storage, location_);
+  if (taken == nullptr) return Unavailable("all its buffers are in use");
+  taken->draft = pool.restoring = draft;
+  taken->storage = storage;
+  return GiveBuffer(lock, pool, taken);
+}
+
+absl::StatusOr<WeightStore::Pin> WeightStore::AccessRestore(
+    const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  const Pool& pool = PoolOf(run);
+  const std::shared_ptr<Slab> slab = pool.Find(pool.restoring);
+  if (slab == nullptr || !pool.IsKept(*slab)) return NoLongerWanted();
+  return PinSlab(slab);
+}
+
+void WeightStore::EndRestore(const std::string& run, bool whole) {
+  const std::lock_guard lock(mutex_);
+  Pool& pool = PoolOf(run);
+  const std::shared_ptr<Slab> slab =
+      pool.Find(std::exchange(pool.restoring, 0));
+  if (slab != nullptr && !whole) slab->draft = 0;
+  pool.Trim(location_);
+  changed_.notify_all();
 }
 
 absl::Status WeightStore::Reserve(const std::string& run, uint64_t size) {
@@ -235,7 +325,14 @@ absl::Status WeightStore::PrepareDraft(
   const std::shared_ptr<Slab> current = pool.Find(pool.retain.current());
   taken->draft = draft;
   taken->storage = storage;
-  taken->comparable = current && current->storage->IsLaidOutLike(*storage);
+  taken->comparable = current && current->draft != pool.restoring &&
+                      current->storage->IsLaidOutLike(*storage);
+  return GiveBuffer(lock, pool, taken);
+}
+
+absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
+                                     Pool& pool,
+                                     const std::shared_ptr<Slab>& taken) {
   if (taken->buffer != nullptr) return absl::OkStatus();
 
   // Allocation takes long, and readers must not wait for it.
@@ -271,8 +368,11 @@ absl::StatusOr<WeightStore::DraftAccess> WeightStore::AccessDraft(
 absl::StatusOr<WeightStore::Pin> WeightStore::Access(const std::string& run,
                                                      uint64_t draft) {
   const std::lock_guard lock(mutex_);
-  const std::shared_ptr<Slab> slab = PoolOf(run).Find(draft);
-  if (slab != nullptr && slab->buffer != nullptr) return PinSlab(slab);
+  const Pool& pool = PoolOf(run);
+  const std::shared_ptr<Slab> slab = pool.Find(draft);
+  if (slab != nullptr && slab->buffer != nullptr && draft != pool.restoring) {
+    return PinSlab(slab);
+  }
   return TimedOut(
       "the load lost its lease: that ran out, or the trainer had waited long "
       "enough for the buffer");
@@ -288,6 +388,7 @@ absl::Status WeightStore::MoveTo(Location location) {
       pool->Trim(location);
       for (const auto& slab : pool->slabs) {
         if (pool->IsKept(*slab) && slab->draft != pool->retain.open() &&
+            slab->draft != pool->restoring &&
             slab->buffer->location() != location) {
           misplaced.emplace_back(pool.get(), slab, PinSlab(slab));
         }

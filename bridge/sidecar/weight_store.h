@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "base/wait.h"
 #include "bridge/device/device.h"
@@ -40,6 +41,12 @@ class WeightStore {
     Location location = Location::kHost;
     uint64_t budget = 0;
     uint64_t ring_bytes = 0;  // Reckoned for each publisher.
+  };
+  // A committed draft that is not on disk yet.
+  struct Unsaved {
+    v1::WeightsLabel label;
+    uint64_t draft = 0;
+    std::shared_ptr<const Storage> storage;
   };
   using OnEviction = std::function<void(uint64_t draft)>;
 
@@ -75,6 +82,22 @@ class WeightStore {
   // no other, and may not have more.
   std::shared_ptr<const void> Spare(const std::string& run, uint64_t draft);
 
+  // From now on, each run's newest commit is unsaved until it is settled. Such
+  // a draft outlasts its coordinator, and its buffer is the last that a new
+  // draft takes. So is one that is being saved, while the result lives.
+  void TrackUnsaved();
+  std::vector<Unsaved> ListUnsaved();
+  std::shared_ptr<const void> Saving(const std::string& run, uint64_t draft);
+  void Settle(const std::string& run, uint64_t draft);
+
+  // Gives a draft that comes from disk a buffer, which only AccessRestore can
+  // reach until EndRestore. One at a time. kUnavailable if all are busy, and
+  // kAborted once the coordinator no longer wants it.
+  absl::Status BeginRestore(const std::string& run, uint64_t draft,
+                            const std::shared_ptr<const Storage>& storage);
+  absl::StatusOr<Pin> AccessRestore(const std::string& run);
+  void EndRestore(const std::string& run, bool whole);
+
   // New buffers go there. Versions that are elsewhere are moved, except for a
   // draft that is open, which a later call moves.
   absl::Status MoveTo(Location location);
@@ -87,6 +110,8 @@ class WeightStore {
   Pool& PoolOf(const std::string& run);
   Pin PinSlab(const std::shared_ptr<Slab>& slab);
   absl::Status Reserve(const std::string& run, uint64_t size);
+  absl::Status GiveBuffer(std::unique_lock<std::mutex>& lock, Pool& pool,
+                          const std::shared_ptr<Slab>& taken);
 
   Device& device_;
   const Settings settings_;
@@ -95,6 +120,7 @@ class WeightStore {
   std::condition_variable changed_;
   Location location_;
   uint32_t term_ = 0;
+  bool tracks_unsaved_ = false;
   std::map<std::string, std::unique_ptr<Pool>> pools_;
 };
 

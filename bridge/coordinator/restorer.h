@@ -1,0 +1,99 @@
+// Brings one run's versions back from the sidecars' disks: the current one
+// whenever it is not in memory and no step is under way, and an older one while
+// somebody asks for it. The coordinator's lock guards it.
+#ifndef UNSTICK_BRIDGE_COORDINATOR_RESTORER_H_
+#define UNSTICK_BRIDGE_COORDINATOR_RESTORER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bridge/coordinator/assembly.h"
+#include "bridge/coordinator/holdings.h"
+#include "bridge/coordinator/ledger.h"
+
+namespace unstick {
+
+// One try at one version. Sidecars may come and go while it lasts.
+class Restoration {
+ public:
+  Restoration(Holdings& holdings, v1::Version record,
+              std::shared_ptr<const Definition> definition, bool current);
+
+  uint64_t number() const { return record_.number(); }
+  uint64_t draft() const { return draft_; }
+  bool installed() const { return installed_; }
+
+  // Asks whoever has not been asked, and installs the version once it is whole.
+  void Advance();
+  void Take(const std::string& member, const v1::Restored& answer);
+
+  // The quoted names of the sidecars that have yet to answer.
+  std::vector<std::string> Awaited() const;
+  // Why the answers so far do not make the version. Empty if they do.
+  std::string Shortfall() const;
+
+ private:
+  struct Reader {
+    Cluster::KeepingMember member;
+    std::optional<RestoredPart> part = {};
+    absl::Status failure = {};
+  };
+
+  void AskMembers();
+  absl::Status Install();
+
+  Holdings& holdings_;
+  const v1::Version record_;
+  const std::shared_ptr<const Definition> definition_;
+  const bool current_;
+  const uint64_t draft_;
+
+  std::map<std::string, Reader> readers_;  // By id.
+  std::set<uint64_t> older_;
+  std::optional<uint64_t> changes_seen_;
+  std::optional<Clock::time_point> ask_again_at_;
+  bool news_ = false;
+  bool installed_ = false;
+  absl::Status verdict_;
+};
+
+class Restorer {
+ public:
+  Restorer(const RunRecord& run, Ledger& ledger, Holdings& holdings)
+      : run_(run), ledger_(ledger), holdings_(holdings) {}
+
+  // Call it many times a second.
+  void Tend();
+  // Somebody wants this version. Returns whether it is on its way from disk.
+  bool Seek(uint64_t number);
+  void Take(const std::string& member, const v1::Restored& answer);
+  // A step begins, and needs the buffers.
+  void Yield() { End(current_); }
+
+  // Null unless that version is being tried, or has just been.
+  const Restoration* Find(uint64_t number) const;
+
+ private:
+  void TendCurrent();
+  void End(std::optional<Restoration>& restoration);
+  bool IsReading(const Restoration& restoration) const;
+
+  const RunRecord& run_;
+  Ledger& ledger_;
+  Holdings& holdings_;
+  std::optional<Restoration> current_;
+  std::optional<Restoration> older_;
+  Clock::time_point older_wanted_;
+  Clock::time_point older_read_;        // When it was last seen being read.
+  std::pair<uint64_t, uint64_t> seen_;  // The cluster's changes, the revision.
+};
+
+}  // namespace unstick
+
+#endif  // UNSTICK_BRIDGE_COORDINATOR_RESTORER_H_
