@@ -79,7 +79,7 @@ void Restoration::Advance() {
   if (verdict_.ok() && !served) {
     spdlog::info("run {}: version {} is back from disk", Quoted(record_.run()),
                  number());
-  } else if (!verdict_.ok() && Awaited().empty()) {
+  } else if (!verdict_.ok() && !readers_.empty() && Awaited().empty()) {
     spdlog::warn("run {}: version {} is not back from disk: {}",
                  Quoted(record_.run()), number(), Shortfall());
   }

@@ -155,7 +155,7 @@ absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
                   size);
   };
   RETURN_IF_ERROR(directory_.CheckRoom(0));
-  return directory_.Put(version.label, [&](const File& file) {
+  return directory_.Put(version.label, version.draft, [&](const File& file) {
     return WriteWeightsFile(file, version.label, version.draft,
                             *version.storage,
                             {{window->host_data(), kWindow}, fill});

@@ -13,6 +13,7 @@
 #include <string_view>
 
 #include "base/text.h"
+#include "bridge/disk/weights_file.h"
 #include "bridge/fault_point.h"
 
 namespace unstick {
@@ -113,14 +114,21 @@ fs::path WeightsDir::OwnPart(const fs::path& run) {
   return {};
 }
 
-absl::StatusOr<fs::path> WeightsDir::ClaimPart(const fs::path& run) {
-  if (fs::path own = OwnPart(run); !own.empty()) return own;
+absl::StatusOr<fs::path> WeightsDir::ClaimPart(const v1::WeightsLabel& label,
+                                               uint64_t origin) {
+  const fs::path run = FolderOf(label);
+  // Another sidecar may have written its share of this commit, and stopped.
+  const auto is_used = [&](const fs::path& part) {
+    return HasOrigin(VersionPath(part, label.number()), origin);
+  };
+  if (fs::path own = OwnPart(run); !own.empty() && !is_used(own)) return own;
   for (uint64_t number = 0;; ++number) {
     fs::path part = PartPath(run, number);
     RETURN_IF_ERROR(MakeFolder(part));
     absl::StatusOr<Descriptor> lock = LockFile(part / kLockName);
     if (absl::IsAlreadyExists(lock.status())) continue;
     RETURN_IF_ERROR(lock.status());
+    if (is_used(part)) continue;
     for (const fs::path& folder : {run, run.parent_path(), root_}) {
       RETURN_IF_ERROR(SyncFolder(folder));
     }
@@ -144,9 +152,9 @@ absl::Status WeightsDir::CheckRoom(uint64_t bytes) const {
 }
 
 absl::Status WeightsDir::Put(
-    const v1::WeightsLabel& label,
+    const v1::WeightsLabel& label, uint64_t origin,
     const std::function<absl::Status(const File&)>& write) {
-  ASSIGN_OR_RETURN(const fs::path part, ClaimPart(FolderOf(label)));
+  ASSIGN_OR_RETURN(const fs::path part, ClaimPart(label, origin));
   const fs::path partial = part / "partial";
   const fs::path path = VersionPath(part, label.number());
   unlink(partial.c_str());  // Left by a crash.
@@ -162,12 +170,12 @@ absl::Status WeightsDir::Put(
   return absl::OkStatus();
 }
 
-// Files above `newest` are from before the ledger was put back from a backup.
+// Files above `newest` do not count: the ledger may be back from a backup.
 void WeightsDir::Prune(const fs::path& part, uint64_t newest) const {
   const std::set<uint64_t> numbers = NumbersIn(part, VersionPath);
   uint64_t kept = 0;
   for (auto number = numbers.rbegin(); number != numbers.rend(); ++number) {
-    if (*number <= newest && ++kept <= kept_) continue;
+    if (*number > newest || ++kept <= kept_) continue;
     const fs::path path = VersionPath(part, *number);
     if (unlink(path.c_str()) == 0) continue;
     spdlog::warn("{}", MessageOf(SystemError("cannot remove", path.native())));

@@ -27,7 +27,7 @@ class WeightsDir {
                                          uint64_t kept);
 
   // The file appears whole or not at all, and only then do older ones go.
-  absl::Status Put(const v1::WeightsLabel& label,
+  absl::Status Put(const v1::WeightsLabel& label, uint64_t origin,
                    const std::function<absl::Status(const File&)>& write);
   // Fails unless that much can be written and still leave room for a ledger.
   absl::Status CheckRoom(uint64_t bytes) const;
@@ -55,8 +55,8 @@ class WeightsDir {
   std::filesystem::path FolderOf(const v1::WeightsLabel& label) const;
   // Empty if it has none.
   std::filesystem::path OwnPart(const std::filesystem::path& run);
-  absl::StatusOr<std::filesystem::path> ClaimPart(
-      const std::filesystem::path& run);
+  absl::StatusOr<std::filesystem::path> ClaimPart(const v1::WeightsLabel& label,
+                                                  uint64_t origin);
   void Prune(const std::filesystem::path& part, uint64_t newest) const;
 
   std::filesystem::path root_;

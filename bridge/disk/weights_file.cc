@@ -147,6 +147,13 @@ absl::Status WriteWeightsFile(const File& file, const v1::WeightsLabel& label,
   return file.Sync();
 }
 
+bool HasOrigin(const std::filesystem::path& path, uint64_t origin) {
+  const absl::StatusOr<File> file = File::OpenToRead(path);
+  v1::WeightsHeader header;
+  return file.ok() && ReadHeader(*file, header).ok() &&
+         header.origin() == origin;
+}
+
 absl::StatusOr<WeightsFile> WeightsFile::Open(const std::filesystem::path& path,
                                               const v1::WeightsLabel& label,
                                               const Definition& definition) {

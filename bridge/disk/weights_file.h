@@ -26,6 +26,9 @@ absl::Status WriteWeightsFile(const File& file, const v1::WeightsLabel& label,
                               uint64_t origin, const Storage& storage,
                               const Pieces& pieces);
 
+// Whether there is a file with a sound header that has this origin.
+bool HasOrigin(const std::filesystem::path& path, uint64_t origin);
+
 class WeightsFile {
  public:
   // Checks all but the data. `definition` has no files.
