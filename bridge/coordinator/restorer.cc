@@ -80,8 +80,11 @@ void Restoration::Advance() {
     spdlog::info("run {}: version {} is back from disk", Quoted(record_.run()),
                  number());
   } else if (!verdict_.ok() && !readers_.empty() && Awaited().empty()) {
-    spdlog::warn("run {}: version {} is not back from disk: {}",
-                 Quoted(record_.run()), number(), Shortfall());
+    spdlog::warn("run {}: version {} {}: {}", Quoted(record_.run()), number(),
+                 holdings_.Find(number()) == nullptr
+                     ? "is not back from disk"
+                     : "is served without the parts that were read last",
+                 Shortfall());
   }
 }
 

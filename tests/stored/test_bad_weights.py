@@ -7,6 +7,7 @@ import pytest
 import xxhash
 
 import unstick
+from support.sidecar import eventually
 from support.stored import files, loads, model, publish_from, refusal
 from support.weights import publish
 
@@ -91,14 +92,31 @@ def test_a_ledger_from_a_backup_takes_no_file_of_the_history_it_lost(keeping, fo
     assert "it holds version 2 of run 'default'" in refusal(sidecar.address, version=1)
 
 
-@pytest.mark.parametrize("replica", [0, 1])
-def test_a_replica_stands_in_for_a_damaged_one(keeping, folder, replica):
+@pytest.fixture
+def replicas(keeping):
+    """Two sidecars that have each written the whole of version 1, and have stopped."""
     head = keeping()
     member = keeping("--join", head.address)
     publish_from([head.address, member.address], 1, lambda w, _: unstick.Shard(w, w.shape, start=0))
     member.stop()
     head.stop()
-    path = files(folder)[replica]
+    return head, member
+
+
+def test_a_replica_stands_in_for_a_damaged_one(replicas, folder):
+    head, _ = replicas
+    path, _ = files(folder)
     path.write_bytes(flip(path.read_bytes(), 1000))
     head.start()
     assert loads(head.address, 1)
+
+
+def test_a_replica_with_other_weights_is_left_out(replicas, folder, capfd):
+    head, member = replicas
+    _, path = files(folder)
+    path.write_bytes(with_other_weights(path.read_bytes()))
+    head.start()
+    assert loads(head.address, 1)
+    member.start()
+    eventually(lambda: "the parts disagree on tensor 'a'" in capfd.readouterr().err)
+    assert loads(member.address, 1)
