@@ -35,7 +35,7 @@ DAMAGE = {
 }
 
 
-def test_each_kind_of_damage_is_refused_and_logged(keeping, folder, capfd):
+def test_each_kind_of_damage_is_refused_and_logged(keeping, folder, log):
     sidecar = keeping()
     for number in range(len(DAMAGE)):
         publish(sidecar, model(1), 1, run=str(number))
@@ -45,8 +45,7 @@ def test_each_kind_of_damage_is_refused_and_logged(keeping, folder, capfd):
     sidecar.start()
     for number, cause in enumerate(DAMAGE):
         assert cause in refusal(sidecar.address, run=str(number))
-    log = capfd.readouterr().err
-    assert [cause for cause in DAMAGE if cause not in log] == []
+    assert [cause for cause in DAMAGE if cause not in log()] == []
 
     assert publish(sidecar, model(1), 1, run="0") == 1  # Which also replaces the file.
     sidecar.stop()
@@ -54,15 +53,15 @@ def test_each_kind_of_damage_is_refused_and_logged(keeping, folder, capfd):
     assert loads(sidecar.address, 1, run="0")
 
 
-def test_another_ledgers_files_are_neither_served_nor_removed(keeping, folder, capfd):
+def test_another_ledgers_files_are_neither_served_nor_removed(keeping, folder, log):
     first = keeping()
     publish(first, model(1), 1)
     first.stop()
     (theirs,) = files(folder)
     second = keeping()
     publish(second, model(1), 1)
+    eventually(lambda: f"{theirs.parents[2]} belongs to another ledger" in log())
     second.stop()
-    assert f"{theirs.parents[2]} belongs to another ledger" in capfd.readouterr().err
     (ours,) = set(files(folder)) - {theirs}
     shutil.copy(theirs, ours)
     second.start()
@@ -111,12 +110,12 @@ def test_a_replica_stands_in_for_a_damaged_one(replicas, folder):
     assert loads(head.address, 1)
 
 
-def test_a_replica_with_other_weights_is_left_out(replicas, folder, capfd):
+def test_a_replica_with_other_weights_is_left_out(replicas, folder, log):
     head, member = replicas
     _, path = files(folder)
     path.write_bytes(with_other_weights(path.read_bytes()))
     head.start()
     assert loads(head.address, 1)
     member.start()
-    eventually(lambda: "the parts disagree on tensor 'a'" in capfd.readouterr().err)
+    eventually(lambda: "the parts disagree on tensor 'a'" in log())
     assert loads(member.address, 1)

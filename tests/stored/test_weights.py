@@ -130,14 +130,13 @@ def test_no_older_version_stands_in_for_one_that_a_crash_lost(keeping, folder, g
     assert not list(folder.rglob("partial"))
 
 
-def test_a_full_disk_fails_no_commit_and_is_tried_again(serve, small_disk, capfd):
+def test_a_full_disk_fails_no_commit_and_is_tried_again(serve, small_disk, log):
     sidecar = serve("--weights-dir", small_disk.path, prefix=small_disk.prefix)
     publish_and_keep(sidecar, small_disk.outside, 1)
     small_disk.fill(leaving=1 << 20)  # That much is left for a ledger.
     assert publish(sidecar, model(2), 2) == 2
-    log = []
-    eventually(lambda: log.append(capfd.readouterr().err) or " is full" in "".join(log))
-    assert "error run 'default': version 2 is NOT on disk" in "".join(log)
+    eventually(lambda: " is full" in log())
+    assert "error run 'default': version 2 is NOT on disk" in log()
     assert loads(sidecar.address, 2)
     assert versions_in(small_disk.outside) == [1]
     small_disk.clear()
