@@ -17,6 +17,8 @@ from support.sidecar import ROOT
 from support.weights import fetch, masters, publish, same
 
 pytestmark = pytest.mark.timeout(3600)  # Without ccache's help, everything is compiled.
+# They share build-wheel/, so one worker runs them all.
+in_the_checkout = pytest.mark.xdist_group("checkout")
 
 RELEASE = re.search(r'kRelease\[\] = "(.+)"', (ROOT / "base/release.h").read_text())[1]
 # The manylinux standard leaves zlib to the system too.
@@ -107,11 +109,13 @@ def check_the_readmes_example(environment, sidecar):
     assert {one["verification"] for one in subscribers} == {"read-back"}
 
 
+@in_the_checkout
 def test_the_wheel_runs_the_readmes_example(from_wheel, use, serve):
     use(from_wheel)
     check_the_readmes_example(from_wheel, serve())
 
 
+@in_the_checkout
 def test_the_wheel_is_for_any_python_and_has_the_plugins(wheel, from_wheel):
     assert re.fullmatch(rf"unstick-{RELEASE}-py3-none-manylinux_2_\d+_\w+\.whl", wheel.name)
     points = (from_wheel.site / f"unstick-{RELEASE}.dist-info/entry_points.txt").read_text()
@@ -119,6 +123,7 @@ def test_the_wheel_is_for_any_python_and_has_the_plugins(wheel, from_wheel):
     assert "[sglang.srt.plugins]" in points
 
 
+@in_the_checkout
 def test_the_wheel_brings_its_libraries(from_wheel):
     for binary in ("bin/unstick", "libunstick_kernels_c.so"):
         listed = re.findall(r"(\S+) => (.*)", succeeds("ldd", from_wheel.package / binary))
@@ -127,6 +132,7 @@ def test_the_wheel_brings_its_libraries(from_wheel):
         assert [name for name, _ in listed if name not in inside and not RUNTIME.match(name)] == []
 
 
+@in_the_checkout
 def test_the_wheel_has_a_notice_for_each_library(from_wheel):
     # auditwheel lists the packages that it took libraries from.
     bill = from_wheel.site / f"unstick-{RELEASE}.dist-info/sboms/auditwheel.cdx.json"
@@ -137,6 +143,7 @@ def test_the_wheel_has_a_notice_for_each_library(from_wheel):
         assert "copyright" in (from_wheel.package / f"notices/{name}.txt").read_text().lower()
 
 
+@in_the_checkout
 def test_attach_starts_the_wheels_executable(from_wheel):
     output = from_wheel.python("""
 import contextlib, os, pathlib, torch, unstick
@@ -150,6 +157,7 @@ with unstick.attach(model, torch.optim.SGD(model.parameters())):
     assert output == f"{from_wheel.package}/bin/unstick\n"
 
 
+@in_the_checkout
 def test_the_wheels_sidecars_start_links(from_wheel, use, serve):
     use(from_wheel)
     head = serve()
@@ -178,6 +186,7 @@ def test_the_git_install_runs_the_readmes_example(tmp_path, use, serve):
     "UNSTICK_TEST_ALL" not in os.environ,
     reason="the wheel's build goes the same way; scripts/test-packages --all runs it",
 )
+@in_the_checkout
 def test_pip_install_dot_runs_the_readmes_example(tmp_path, use, serve):
     built = ROOT / "clients/python/unstick/libunstick_kernels_c.so"
     before = built.stat().st_mtime_ns
