@@ -7,9 +7,11 @@ DEVICE ?= cuda:0
 
 BIN := .venv/bin
 BUILD := cmake --build build --parallel $(JOBS)
+PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo test test-engines bench study gpu-bundle gpu-check lint format clean
+.PHONY: all configure demo wheel test test-programs test-engines soak sanitize fuzz bench study \
+  gpu-bundle gpu-check lint format clean
 .NOTPARALLEL:
 
 all: configure .venv/.dev
@@ -31,6 +33,9 @@ demo: all
 	@$(BIN)/python examples/demo/demo.py --model "$$MODEL"
 export MODEL
 
+wheel:
+	scripts/make-wheel
+
 # Apart, since transformers imports it wherever it finds it, slowly and with warnings.
 build/torchao: | .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --target $@ torchao
@@ -39,11 +44,27 @@ test: all build/torchao
 	@scripts/install-packages test
 	$(BUILD)
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
-	$(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
+	$(PYTEST) --ignore tests/programs
+
+test-programs: all build/torchao
+	@scripts/install-packages test
+	$(BUILD)
+	$(PYTEST) tests/programs
 
 test-engines: all
 	$(BUILD)
 	scripts/test-engines
+
+soak: all
+	@scripts/install-packages test
+	$(BUILD) --target fault_points
+	PYTHONPATH=tests $(BIN)/python -m faults build/soak
+
+sanitize: all
+	scripts/sanitize
+
+fuzz: configure
+	scripts/fuzz
 
 bench: all
 	$(BUILD) --target commit_scale delta_speed plan_table
