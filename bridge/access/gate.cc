@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/credentials.h"
@@ -30,7 +31,10 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(AccessOptions options) {
 
 void Gate::SetAddresses(std::vector<Address> addresses) {
   const std::lock_guard lock(mutex_);
-  addresses_ = std::move(addresses);
+  if (std::exchange(addresses_, std::move(addresses)).empty() && IsOpen()) {
+    spdlog::warn(
+        "--insecure: anyone who can reach this server may do anything");
+  }
 }
 
 absl::Status Gate::TakeTokens() {
@@ -65,7 +69,7 @@ absl::Status Gate::Check(const Address& caller, std::string_view authorization,
   absl::Status verdict;
   if (options_.has_tokens()) {
     verdict = CheckScopes(authorization, right);
-  } else if (right != Right::kSeeStats && !options_.insecure) {
+  } else if (right != Right::kSeeStats && !IsOpen()) {
     verdict = CheckUser(caller);
   }
   if (!verdict.ok() && Clock::now() >= next_warning_) {
@@ -92,16 +96,26 @@ absl::Status Gate::CheckScopes(std::string_view authorization,
       fmt::format("this needs a token with {}", NeededFor(right)));
 }
 
+// Not by --insecure alone, which a client may have put in the environment.
+bool Gate::IsOpen() const {
+  return !options_.has_tokens() &&
+         !std::ranges::all_of(addresses_, &Address::IsLoopback);
+}
+
+// gRPC does not say at which address the call came in, so all must agree.
 absl::Status Gate::CheckUser(const Address& caller) const {
+  bool known = false;
   for (const Address& address : addresses_) {
     if (address.is_unix()) continue;
     const std::optional<uid_t> user = UserBehind(caller, address);
     if (!user) continue;
-    if (*user == geteuid() || *user == 0) return absl::OkStatus();
+    known = true;
+    if (*user == geteuid() || *user == 0) continue;
     return absl::PermissionDeniedError(
         "this server is another user's and has no tokens, so it shows only "
         "statistics");
   }
+  if (known) return absl::OkStatus();
   return absl::PermissionDeniedError(
       "this server cannot tell which user is calling: use its Unix socket, or "
       "give it tokens");

@@ -40,6 +40,7 @@ class Gate {
   explicit Gate(AccessOptions options) : options_(std::move(options)) {}
 
   absl::Status TakeTokens();
+  bool IsOpen() const;
   absl::Status CheckUser(const Address& caller) const;
   absl::Status CheckScopes(std::string_view authorization, Right right) const;
 

@@ -22,8 +22,8 @@ Address CallerOf(const std::string& peer) {
       .value_or(Address());
 }
 
-// Turns strangers away before a message is read, and also from reflection.
-// gRPC offers this only under TLS.
+// Turns strangers away before a message is read, also from health and
+// reflection. gRPC offers this only under TLS.
 class Porter final : public grpc::AuthMetadataProcessor {
  public:
   explicit Porter(Gate& gate) : gate_(gate) {}
@@ -34,9 +34,6 @@ class Porter final : public grpc::AuthMetadataProcessor {
                        grpc::AuthContext* /*context*/,
                        OutputMetadata* /*consumed*/,
                        OutputMetadata* /*response*/) override {
-    if (ValueOf(metadata, ":path") == "/grpc.health.v1.Health/Check") {
-      return grpc::Status::OK;
-    }
     return ToGrpc(
         gate_.Check({}, ValueOf(metadata, "authorization"), Right::kSeeStats));
   }
@@ -74,10 +71,13 @@ grpc::Status Door::Call(const grpc::ServerContext* context, Right right,
 
 grpc::Status Door::Stay(const grpc::ServerContext* context, Right right,
                         const Handler& handler) {
+  // Apart, so that those who only look cannot crowd out training.
+  std::atomic<uint64_t>& count =
+      right == Right::kSeeStats ? watchers_ : clients_;
   return Call(context, right, [&] {
     const uint64_t most = gate_.options().max_clients;
-    const absl::Cleanup leave = [this] { --clients_; };
-    if (++clients_ <= most) return handler();
+    const absl::Cleanup leave = [&] { --count; };
+    if (++count <= most) return handler();
     return Exhausted("the server has {} already, which is its --max-clients",
                      Counted(most, "client"));
   });

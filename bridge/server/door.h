@@ -33,6 +33,7 @@ class Door {
  private:
   Gate& gate_;
   std::atomic<uint64_t> clients_ = 0;
+  std::atomic<uint64_t> watchers_ = 0;
 };
 
 }  // namespace unstick

@@ -226,7 +226,7 @@ class RunningServer final : public GrpcServer {
       builder.SetOption(std::make_unique<NoReflection>());
     }
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(
-        static_cast<int>(access.max_clients) + kMostShortCalls));
+        2 * static_cast<int>(access.max_clients) + kMostShortCalls));
     // With it, a second sidecar would silently share the port.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     // Finds clients whose host has vanished, and lets them do the same.

@@ -125,7 +125,10 @@ class RemoteAttendance final : public Attendance {
   }
   absl::StatusOr<std::optional<v1::AttendResponse>> Receive(
       Clock::time_point deadline) override {
-    return stream_.Receive(deadline);
+    auto order = stream_.Receive(deadline);
+    // A full coordinator may have room later, and giving up loses the weights.
+    if (!absl::IsResourceExhausted(order.status())) return order;
+    return Unavailable("{}: {}", line_->peer, MessageOf(order.status()));
   }
   void Close() override {
     line_->closed = true;

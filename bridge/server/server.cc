@@ -104,12 +104,13 @@ class Server final : public Service {
     return absl::OkStatus();
   }
 
-  // A coordinator's own children, such as a host's sidecars, have no token. Its
-  // name must outlast a restart.
+  // A coordinator's own children, such as a host's sidecars, have no token, and
+  // may expect TLS. Its name must outlast a restart.
   absl::Status AddOwnSocket() {
     if (coordinator_ == nullptr ||
         std::ranges::any_of(addresses_, &Address::is_unix) ||
-        (!options_.access.has_tls() && !options_.access.has_tokens())) {
+        (!options_.access.has_tls() && !options_.access.has_tokens() &&
+         Environment("UNSTICK_TLS_CA").empty())) {
       return absl::OkStatus();
     }
     ASSIGN_OR_RETURN(addresses_.emplace_back(),

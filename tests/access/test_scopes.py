@@ -9,7 +9,6 @@ import ssl
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support.access import SCOPES, Secrets
 from support.sidecar import ROOT, Sidecar
@@ -142,8 +141,9 @@ def test_reflection_needs_a_token_or_is_off(server):
 
 
 def test_only_probes_need_no_token(server):
-    reply = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
-    assert reply.status == health_pb2.HealthCheckResponse.SERVING
+    health = "/grpc.health.v1.Health/Check"
+    assert server.call(health, None) == (Code.UNAUTHENTICATED if server.tls else Code.OK)
+    assert server.call(health, f"Bearer {server.tokens['stats']}") == Code.OK
     assert server.get("/healthz").data == b"ok\n"
     assert {server.get(path).status for path in ("/healthz/../metrics", "/nothing")} == {401}
 

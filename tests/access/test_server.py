@@ -79,7 +79,7 @@ def test_a_bad_certificate_or_key_is_named(refusal, secrets, tmp_path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.7", "localhost"])
 def test_without_tokens_another_user_gets_only_statistics(serve, short_path, host):
-    sidecar = serve("--listen", f"{host}:0")
+    sidecar = serve("--listen", f"{host}:0", env={"UNSTICK_INSECURE": "1"})  # A client's consent.
     address = sidecar.json("status")["members"][0]["addresses"][-1]
     assert address.startswith(f"{host}:")
     for folder in (short_path, sidecar.directory):
@@ -123,6 +123,7 @@ def test_past_the_limit_on_clients_it_refuses_and_still_answers(serve, tmp_path)
             unstick.Subscriber(sidecar.address, name="third")
         assert "--max-clients" in sidecar.fails("pull", tmp_path / "out.safetensors")
         assert trainer.publish(W, 1) == 1
+        assert sidecar.json("watch", "--count", 1)["version"] == 1
         assert len(sidecar.run_status()["subscribers"]) == 1
 
     def has_room():
@@ -132,3 +133,16 @@ def test_past_the_limit_on_clients_it_refuses_and_still_answers(serve, tmp_path)
             return False
 
     eventually(has_room)
+
+
+def test_a_member_waits_for_room_at_a_full_coordinator(serve, capfd):
+    head = serve("--max-clients", "1")
+    words = ["serve", "--device", "cpu", "--join", head.address, "--exit-with", str(os.getpid())]
+    with unstick.Subscriber(head.address):
+        member = subprocess.Popen([EXECUTABLE, *words], stdout=subprocess.PIPE, text=True)
+        eventually(lambda: "--max-clients; trying again" in capfd.readouterr().err)
+    with member:
+        try:
+            assert member.stdout.readline().startswith("listening on ")
+        finally:
+            member.terminate()

@@ -102,6 +102,7 @@ def test_every_answer_forbids_outside_content_and_sniffing(server):
     for path in ("/", "/assets/main.js", "/metrics", "/api/status", "/<b>"):
         headers = request(server, path).headers
         assert headers["Content-Security-Policy"].startswith("default-src 'none';")
+        assert "form-action 'none'" in headers["Content-Security-Policy"]
         assert "unsafe" not in headers["Content-Security-Policy"]
         assert headers["X-Content-Type-Options"] == "nosniff"
 

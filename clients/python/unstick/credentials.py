@@ -54,7 +54,9 @@ class Passport:
             self.authorities = _read(Path(tls_ca))
             if b"-----BEGIN CERTIFICATE-----" not in self.authorities:
                 raise RefusedError(f"{tls_ca} holds no certificate in PEM")
-        elif self._token and not (is_loopback(address) or given.insecure or insecure_by_default()):
+        elif self._token and not (
+            _is_loopback(address) or given.insecure or _insecure_by_default()
+        ):
             raise RefusedError(
                 f"the token would travel to {address} unencrypted: set UNSTICK_TLS_CA, or "
                 "UNSTICK_INSECURE=1 if that network is trusted"
@@ -67,11 +69,11 @@ class Passport:
         return (("authorization", f"Bearer {self._token}"),) if self._token else ()
 
 
-def insecure_by_default() -> bool:
+def _insecure_by_default() -> bool:
     return os.getenv("UNSTICK_INSECURE", "").lower() in ("1", "true", "yes", "on")
 
 
-def is_loopback(address: str) -> bool:
+def _is_loopback(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
         return ipaddress.ip_address(host).is_loopback

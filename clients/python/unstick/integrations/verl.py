@@ -20,6 +20,7 @@ from verl.workers.engine import BaseEngine, EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
+from unstick.credentials import Credentials
 from unstick.errors import RefusedError
 from unstick.integrations._verl_mismatch import Batch, MismatchReporter
 from unstick.records import Version
@@ -66,6 +67,7 @@ class _Offer:
     """All that a rollout worker needs in order to fetch a version."""
 
     address: str
+    insecure: bool
     run: str
     version: int
     entries: list[whole_tensors.Entry]
@@ -135,7 +137,10 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         bridge = self.bridge
         version = bridge.publish() or bridge.wait_for_engines(0, ahead=sys.maxsize)
         self._offered = version
-        return _Offer(bridge.address, bridge.run, int(version), bridge.entries, self._naming)
+        insecure = bool(_keywords().get("insecure"))
+        return _Offer(
+            bridge.address, insecure, bridge.run, int(version), bridge.entries, self._naming
+        )
 
 
 class UnstickCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
@@ -185,7 +190,12 @@ class UnstickCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         offer = self._offer
         assert offer is not None
         with Subscriber(
-            offer.address, run=offer.run, name=_FEEDER, rank=self._rank, world_size=self._world_size
+            offer.address,
+            run=offer.run,
+            name=_FEEDER,
+            rank=self._rank,
+            world_size=self._world_size,
+            credentials=Credentials(insecure=offer.insecure),
         ) as subscriber:
             stream = whole_tensors.from_sidecar(
                 subscriber, offer.entries, offer.version, _device(), self._bucket_size

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from unstick._executable import find_executable
-from unstick.credentials import Credentials, insecure_by_default
+from unstick.credentials import Credentials
 from unstick.errors import RefusedError, UnavailableError
 from unstick.trainer.options import Options
 from unstick.trainer.ranks import Ranks
@@ -44,11 +44,12 @@ def listen_address(options: Options, hosts: int) -> str | None:
     """None stands for a private socket."""
     if options.listen is not None or (hosts == 1 and not options.insecure):
         return options.listen
-    if not (options.insecure or insecure_by_default() or os.environ.get("UNSTICK_TLS_CERT")):
+    tokens = os.environ.get("UNSTICK_TOKENS_FILE") or os.environ.get("UNSTICK_TOKENS")
+    if not (options.insecure or (tokens and os.environ.get("UNSTICK_TLS_CERT"))):
         raise RefusedError(
             f"this job spans {hosts} hosts, so its sidecars must listen on the network: give them "
-            "TLS and tokens through UNSTICK_TLS_CERT and its kin, or pass insecure=True if you "
-            "trust the network, or the address= of sidecars that you run"
+            "UNSTICK_TLS_CERT, UNSTICK_TLS_KEY and UNSTICK_TOKENS_FILE, or pass insecure=True if "
+            "you trust the network, or the address= of sidecars that you run"
         )
     return "0.0.0.0:0"
 
