@@ -10,8 +10,8 @@ BUILD := cmake --build build --parallel $(JOBS)
 PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo wheel test test-programs test-engines soak sanitize fuzz bench study \
-  gpu-bundle gpu-check lint format clean
+.PHONY: all configure demo wheel test test-programs test-engines test-packages test-deploy \
+  soak sanitize fuzz bench study gpu-bundle gpu-check lint format clean
 .NOTPARALLEL:
 
 all: configure .venv/.dev
@@ -34,7 +34,7 @@ demo: all
 export MODEL
 
 wheel:
-	scripts/make-wheel
+	CMAKE_FLAGS='$(CMAKE_FLAGS)' scripts/make-wheel
 
 # Apart, since transformers imports it wherever it finds it, slowly and with warnings.
 build/torchao: | .venv/.dev
@@ -59,6 +59,13 @@ soak: all
 	@scripts/install-packages test
 	$(BUILD) --target fault_points
 	PYTHONPATH=tests $(BIN)/python -m faults build/soak
+
+test-packages: all
+	CMAKE_FLAGS='$(CMAKE_FLAGS)' scripts/test-packages
+
+test-deploy: all
+	$(BUILD)
+	scripts/test-deploy
 
 sanitize: all
 	scripts/sanitize
@@ -104,4 +111,4 @@ format: .venv/.lint
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build clients/python/unstick/*.so clients/python/unstick/v1/*_pb2.py*
+	rm -rf build build-wheel dist clients/python/unstick/*.so clients/python/unstick/v1/*_pb2.py*

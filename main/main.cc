@@ -10,6 +10,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
 
 #include "base/process.h"
@@ -83,6 +84,10 @@ absl::StatusOr<int> RunClient(const ClientCommand& command,
 int Main(int argc, char** argv) {
   // Debian's Abseil would look for deadlocks at every one of gRPC's locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // gRPC's own would wait for a dead name server, even for a name in
+  // /etc/hosts. NOLINTNEXTLINE(concurrency-mt-unsafe): there are no threads
+  // yet.
+  setenv("GRPC_DNS_RESOLVER", "native", /*overwrite=*/0);
   // A command says in one message of its own what went wrong.
   gpr_set_log_function([](gpr_log_func_args* entry) {
     spdlog::debug("gRPC: {}", entry->message);

@@ -1,10 +1,4 @@
-pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
-
 # Chart.js and its licence come from the distribution's libjs-chart.js.
-find_file(CHART_JS chart.min.js REQUIRED
-    PATHS /usr/share/javascript/chart.js NO_DEFAULT_PATH)
-find_file(CHART_JS_LICENSE copyright REQUIRED
-    PATHS /usr/share/doc/libjs-chart.js NO_DEFAULT_PATH)
 configure_file(${CHART_JS} chart.min.js COPYONLY)
 configure_file(${CHART_JS_LICENSE} chart-license.txt COPYONLY)
 
