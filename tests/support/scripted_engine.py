@@ -56,13 +56,20 @@ class Rank:
 class ScriptedEngine:
     """`routes` may be changed, and `faults` maps a rank to what goes wrong in its loads."""
 
-    def __init__(self, ranks=1, names=tuple(SHAPES), api_key=None, on_load=lambda: None):
+    def __init__(
+        self,
+        ranks=1,
+        names=tuple(SHAPES),
+        api_key=None,
+        on_load=lambda: None,
+        address=("127.0.0.1", 0),
+    ):
         self.calls = []
         self.faults = {}
         self.on_load = on_load
         self.api_key = api_key
-        self.port = 0
-        self._make_ranks = lambda: [Rank(rank, ranks, names) for rank in range(ranks)]
+        self._host, self.port = address
+        self._world_size, self._names = ranks, names
         self.routes = {
             "/v1/models": lambda _: {"data": [{"owned_by": "vllm"}]},
             "/version": lambda _: {"version": "0.35.0"},
@@ -81,7 +88,7 @@ class ScriptedEngine:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self._host}:{self.port}"
 
     def holds(self, served):
         return all(
@@ -90,11 +97,17 @@ class ScriptedEngine:
             for name, weights in rank.weights.items()
         )
 
+    def make_rank(self, rank, world_size):
+        return Rank(rank, world_size, self._names)
+
+    def answer(self, path, body):
+        return self.routes[path](body)
+
     def start(self):
-        self.ranks = self._make_ranks()
+        self.ranks = [self.make_rank(rank, self._world_size) for rank in range(self._world_size)]
         self.paused = self.asleep = False
         self.label = "default"
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), _Handler)
+        self._server = ThreadingHTTPServer((self._host, self.port), _Handler)
         self._server.engine = self
         self._server.handle_error = lambda *_: None  # A driver hangs up when it is stopped.
         self.port = self._server.server_port
@@ -139,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif path not in engine.routes:
             code, answer = 404, {}
         else:
-            code, answer = 200, engine.routes[path](body)
+            code, answer = 200, engine.answer(path, body)
         if isinstance(answer, tuple):
             code, answer = answer
         data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()

@@ -1,0 +1,31 @@
+"""What a history must show, and the bounds that it must keep. Times are in seconds."""
+
+from dataclasses import dataclass
+
+from faults import workload
+
+# A call is a few waits in a row, and one more try on a new connection.
+LONGEST_CALL = 15
+# One deadline, and what a step or an update may take on a busy machine.
+LONGEST_DELAY = workload.TIMEOUT + 3
+LONGEST_RECOVERY = 60
+
+# From the second quarter of a long life to its last, by the medians.
+MEMORY_GROWTH = 2 << 20
+DESCRIPTOR_GROWTH = 4
+
+
+@dataclass(frozen=True)
+class Demands:
+    faults: int
+    versions: int
+
+    @property
+    def thorough(self):
+        """Then it must have every kind and point, long faults, and long lives."""
+        return self.faults >= 300
+
+    @property
+    def long_life(self):
+        """In versions. A shorter one is mostly warming up."""
+        return max(self.versions // 10, 500)

@@ -1,0 +1,85 @@
+"""Processes that ask the coordinator what it believes. No fault is aimed at them."""
+
+import contextlib
+import functools
+import time
+
+import unstick
+from faults import workload
+from faults.clients import DEADLINES, blank_ranks
+from unstick.v1 import control_pb2
+
+
+def _persist(attempt):
+    """The harness has the deadline."""
+    while True:
+        with contextlib.suppress(unstick.UnstickError):
+            if result := attempt():
+                return result
+        time.sleep(0.05)
+
+
+def _note_records(note, client, after, **fields):
+    for version in client.versions(after=after):
+        note("record", version=version.number, step=version.step, digest=version.digest, **fields)
+        after = version.number
+    return after
+
+
+def _verified(status):
+    rows = [(one, one.held) for one in status.subscribers if one.name.startswith("subscriber")]
+    rows += [(one, one.serving) for one in status.engines]
+    return {(one.name, held) for one, held in rows if held and one.verification == "read-back"}
+
+
+def _memory(client):
+    request, response = control_pb2.GetStatusRequest(), control_pb2.GetStatusResponse
+    members = client._connection.call("GetStatus", request, response, workload.TIMEOUT).members
+    return {(member.sidecar.name, member.sidecar.memory_used) for member in members}
+
+
+def watch(note, address):
+    client = _persist(lambda: unstick.Client(address, **DEADLINES))
+    newest, shown, sizes = 0, set(), set()
+    while True:
+        with contextlib.suppress(unstick.UnstickError):
+            newest = _note_records(note, client, newest)
+            before, shown = shown, _verified(client.status())
+            for name, version in shown - before:
+                note("shown", name=name, version=version)
+            for name, size in _memory(client) - sizes:
+                note("memory", name=name, bytes=size)
+                sizes.add((name, size))
+        time.sleep(0.5)
+
+
+def add_engines(note, address, engines):
+    client = _persist(lambda: unstick.Client(address, **DEADLINES))
+    for name, (url, sidecar) in engines.items():
+        options = {"name": name, "sidecar": sidecar, "timeout": workload.ENGINE_TIMEOUT}
+        _persist(functools.partial(client.add_engine, url, **options))
+
+
+def read_ledger(note, address):
+    _persist(lambda: _note_records(note, unstick.Client(address), 0, final=True))
+
+
+def probe(note, address, sidecar):
+    """With no trainer at work: does the record tell the truth about the weights?"""
+    ranks = blank_ranks("probe")
+
+    def attempt():
+        with unstick.Client(address) as client, unstick.Subscriber(sidecar, **DEADLINES) as loader:
+            members = [one for one in client.sidecars() if one.lost is None]
+            if len(members) < len(workload.named("sidecar")):
+                return None
+            before, bits = client.status().current, None
+            with contextlib.suppress(unstick.NotFoundError):
+                loader.load_into(ranks[0], version=before, timeout=0)
+                bits = workload.bits_of(ranks)
+            after = client.status().current
+            if (after, after.weights_held) != (before, before.weights_held):
+                return None
+            return {"version": before.number, "held": before.weights_held, "bits": bits}
+
+    note("probe", **_persist(attempt))

@@ -1,0 +1,220 @@
+"""The checker, on a sound history and on one that breaks each promise."""
+
+import itertools
+import random
+import re
+
+import numpy as np
+import pytest
+
+from faults import checker, expected, limits, schedule, workload
+from faults.report import report
+from support import contract
+
+VERSIONS = 12
+DEMANDS = limits.Demands(faults=1, versions=VERSIONS)
+
+
+def event(t, kind, who="", **fields):
+    return {"t": t, "kind": kind, "who": who} | fields
+
+
+def step_of(version, launch, t):
+    """In the second after `t`, a step is committed and everyone loads it."""
+    digest, bits = expected.outcome(launch, version)
+    record = {"version": version, "step": version, "digest": digest}
+    for pid, who in enumerate(workload.named("trainer")):
+        call = {"pid": pid, "op": "publish", "launch": launch, "step": version}
+        yield event(t + 0.1, "call", who, **call)
+        masters = expected.master_bits(launch, version, who)
+        yield event(t + 0.2, "return", who, **call | record, bits=masters)
+    for pid, who in enumerate(workload.named("subscriber"), 10):
+        yield event(t + 0.3, "call", who, pid=pid, op="load")
+        yield event(t + 0.4, "read_back", who, version=version, seconds=0.1, bits=bits[who])
+        yield event(t + 0.5, "return", who, pid=pid, op="load", **record, bits=bits[who])
+    for who in workload.named("engine"):
+        yield event(t + 0.6, "serve", who, label=str(version), bits=bits[who])
+    yield event(t + 0.7, "record", **record)
+    yield event(t + 0.8, "shown", name="subscriber-0", version=version)
+    memory = {"memory": 20 << 20, "descriptors": 30}
+    yield event(t + 0.9, "sample", "sidecar-a", pid=20, version=100 * version, **memory)
+    yield event(100 + version, "record", **record, final=True)
+
+
+def sound():
+    """Version N comes at second N, and engine-0 is stopped for a moment before version 9."""
+    return [
+        *(e for v in range(1, VERSIONS + 1) for e in step_of(v, 1 if v < 7 else 2, v)),
+        event(0, "serve", "engine-0", label="default", bits=expected.blank_bits("engine-0")),
+        event(2, "memory", name="sidecar-a", bytes=2 * expected.weight_bytes()),
+        event(3, "probe", version=2, held=True, bits=expected.outcome(1, 2)[1]["probe"]),
+        event(4, "probe", version=3, held=False, bits=None),
+        event(9, "fault", "engine-0", action="stop", began=8.9, at="", held=""),
+        event(9, "healed", faults=1),
+        event(200, "end"),
+    ]
+
+
+def facts_of(history):
+    return checker.Facts(sorted(history, key=lambda e: e["t"]))
+
+
+def verdict(history, demands=DEMANDS):
+    """All violations, each after the first word of its heading."""
+    verdicts = checker.check(facts_of(history), demands)
+    return [f"{heading.split()[0]} {one}" for heading in verdicts for one in verdicts[heading]]
+
+
+def matches(one, **fields):
+    return all(one.get(name) == value for name, value in fields.items())
+
+
+def change(where, **to):
+    return lambda history: [e | to if matches(e, **where) else e for e in history]
+
+
+def drop(**where):
+    return lambda history: [e for e in history if not matches(e, **where)]
+
+
+def add(*events):
+    return lambda history: [*history, *events]
+
+
+def both(first, second):
+    return lambda history: second(first(history))
+
+
+def replace_version(version, launch):
+    fresh = list(step_of(version, launch, version))
+    times = {e["t"] for e in fresh}
+    return lambda history: [e for e in history if e["t"] not in times] + fresh
+
+
+def grow(field, by):
+    return lambda history: [
+        e | {field: e[field] + by * e["t"]} if e["kind"] == "sample" else e for e in history
+    ]
+
+
+def stall(seconds):
+    """Nothing happens during the fault, which lasts that much longer."""
+    return lambda history: [e | {"t": e["t"] + seconds} if e["t"] >= 9 else e for e in history]
+
+
+def failed_load(began, ended, **fields):
+    fields = {"error": "DeadlineError", "message": "the sidecar", "held": None, "bits": ""} | fields
+    return add(
+        event(began, "call", "subscriber-0", pid=30, op="load"),
+        event(ended, "return", "subscriber-0", pid=30, op="load", **fields),
+    )
+
+
+def older_bits(who):
+    return expected.outcome(1, 4)[1][who]
+
+
+FIFTH = {"version": 5, "step": 5, "digest": expected.outcome(1, 5)[0]}
+CRASH = event(5, "exit", "coordinator", pid=40, code=1, expected=False)
+
+BREAKS = {
+    "1. .* other bits than version 5": change(
+        {"kind": "return", "who": "subscriber-1", "version": 5}, bits=older_bits("subscriber-1")
+    ),
+    "1. subscriber-0 was shown with version 5": change(
+        {"kind": "read_back", "version": 5}, bits=""
+    ),
+    "2. version 5 is not step 5 of any one launch": change(FIFTH, digest="0" * 32),
+    "2. version 5 was committed without one": drop(who="trainer-1", step=5),
+    "2. version 10 comes from launch 1": replace_version(10, launch=1),
+    "2. trainer-1 .* not what it sent": change({"who": "trainer-1", "version": 5}, launch=5),
+    "2. .* outlived its lease": change({"kind": "read_back", "version": 5}, seconds=2.6),
+    "2. .* claims version 5": failed_load(5.8, 5.9, held=5),
+    "3. the masters of trainer-0": change({"who": "trainer-0", "version": 5}, bits=""),
+    "4. engine-0 .* label, 5": change(
+        {"who": "engine-0", "label": "5"}, bits=older_bits("engine-0")
+    ),
+    "4. engine-0 .* label, default": change({"label": "default"}, bits=older_bits("engine-0")),
+    "4. engine-1 .* label, 99": add(event(5, "serve", "engine-1", label="99", bits="")),
+    "5. a load .* waited 16.0 s": failed_load(20, 36),
+    "5. a load .* waited 180.0 s": add(event(20, "call", "subscriber-0", pid=30, op="load")),
+    "5. .* names nobody": failed_load(20, 21, message="timed out"),
+    "6. .* held trainer up": stall(6),
+    "6. .* held engine-1 up": stall(6),
+    "7. version 12, .* not in the last ledger": drop(version=12, final=True),
+    "7. .* a gap": drop(version=5),
+    "7. version 5 has changed": change({"version": 5, "final": True}, step=4),
+    "7. a retry made version 13": add(
+        event(150, "record", version=13, step=12, digest=expected.outcome(2, 12)[0], final=True)
+    ),
+    "7. .* said held": change({"kind": "probe", "held": True}, bits=None),
+    "7. .* said gone": change({"kind": "probe", "held": True}, held=False),
+    "8. sidecar-a had": change({"kind": "memory"}, bytes=4 * expected.weight_bytes()),
+    "8. sidecar-c had": change({"kind": "memory"}, name="sidecar-c"),
+    "8. the memory of sidecar-a grew": grow("memory", 1 << 20),
+    "8. the descriptors of sidecar-a grew": grow("descriptors", 1),
+    "no the job did not recover": lambda history: [
+        e for e in history if e["who"] != "engine-1" or e["t"] < 9
+    ],
+    "no the harness waited in vain": add(event(50, "stuck", message="a commit")),
+    "no coordinator .* ended with 1": add(CRASH),
+    "no coordinator .* ended with -11": add(CRASH | {"code": -11}, event(6, "full", began=4)),
+    "the it has 0 faults": drop(kind="fault"),
+    "the it has 0 loads by engine-1": drop(who="engine-1"),
+    "the it has 0 `end`": drop(kind="end"),
+    "the it has 0 versions": lambda history: [],
+}
+
+EXCUSES = {
+    "nothing": add(),
+    "a caller that was stopped": both(
+        failed_load(20, 36), add(event(30, "frozen", pid=30, began=25))
+    ),
+    "a caller that was killed": add(
+        event(20, "call", "subscriber-0", pid=30, op="load"),
+        event(21, "exit", "subscriber-0", pid=30, code=-9, expected=True),
+    ),
+    "a stall of the whole machine": both(stall(6), add(event(14, "frozen", began=10))),
+    "a stall for a sidecar": both(stall(6), change({"kind": "fault"}, who="sidecar-a")),
+    "no start on a full disk": add(CRASH, event(6, "full", began=4)),
+}
+
+
+@pytest.mark.parametrize("violation", BREAKS)
+def test_it_finds(violation):
+    found = verdict(BREAKS[violation](sound()))
+    assert any(re.match(violation, one) for one in found), found
+
+
+@pytest.mark.parametrize("excuse", EXCUSES)
+def test_it_allows(excuse):
+    assert verdict(EXCUSES[excuse](sound())) == []
+
+
+def test_a_soak_needs_every_kind_and_point_and_long_faults_and_lives():
+    found = "\n".join(verdict(sound(), limits.Demands(1000, 10_000)))
+    for missing in ("`kill link`", "`engine.paused`", "lives of a coordinator", "long faults"):
+        assert missing in found
+    assert "0 faults of `stop engine`" not in found
+    assert "lives of a sidecar" not in found
+
+
+def test_the_report_has_the_time_until_the_last_party_has_recovered():
+    facts = facts_of(sound())
+    text = report(facts, DEMANDS, checker.check(facts, DEMANDS))
+    assert "| stop engine | 1 | 1 | 0.60 | 0.60 | 0.60 |" in text
+
+
+def test_the_quick_digest_is_the_contracts():
+    bits = np.random.default_rng(0).integers(0, 2**16, 2100).astype(np.uint16)
+    assert expected.digest_of(bits) == contract.digest(bits)
+
+
+@pytest.mark.parametrize("act", schedule.ACTS)
+def test_a_schedule_follows_its_seed_and_spares_whom_it_should(act):
+    def first(seed):
+        return list(itertools.islice(schedule.rounds(random.Random(seed), act), 200))
+
+    assert first(1) == first(1) != first(2)
+    ended = {f.target for faults in first(1) for f in faults if f.action in ("kill", "restart")}
+    assert ended == set(workload.HOST_OF) - set(act.spared)

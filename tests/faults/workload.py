@@ -1,0 +1,79 @@
+"""The job under test: its model, who holds which part, who runs where, and its deadlines."""
+
+import numpy as np
+import xxhash
+
+from support.ranks import Cut, whole
+
+SEED = 3
+# A shard spans two chunks, and a replica two buckets. `frozen` never changes, so loads skip it.
+SHAPES = {"embed": (23, 64), "experts": (3, 7, 31), "router": (4, 8), "frozen": (4, 4)}
+KEPT = ("router", "frozen")
+BUCKET = 4096
+
+# In seconds.
+PEER_TIMEOUT = 1
+TIMEOUT = 2
+CONNECT_TIMEOUT = 1
+LEASE = 2.5
+ENGINE_TIMEOUT = 3
+
+# Sidecars a and b hold shards, and c only receives.
+HOST_OF = {
+    "coordinator": "head",
+    "sidecar-a": "a",
+    "sidecar-b": "b",
+    "sidecar-c": "c",
+    "link-a": "a",
+    "link-b": "b",
+    "link-c": "c",
+    "trainer-0": "a",
+    "trainer-1": "b",
+    "subscriber-0": "a",
+    "subscriber-1": "c",  # It streams deltas from b, over the network.
+    "engine-0": "c",
+    "engine-1": "b",
+}
+
+# For each rank of those that load.
+CUTS = {
+    "subscriber-0": [Cut(1, 2, -1)],
+    "subscriber-1": [whole],
+    "engine-0": [Cut(0, 2, -1), Cut(1, 2, -1)],
+    "engine-1": [whole],
+    "probe": [whole],
+}
+
+_START = {
+    name: np.random.default_rng(shape).normal(0, 0.02, shape).astype(np.float32)
+    for name, shape in SHAPES.items()
+}
+
+
+def role_of(who):
+    return who.split("-")[0]
+
+
+def named(role):
+    return [who for who in HOST_OF if role_of(who) == role]
+
+
+def masters(launch, step):
+    """Launches differ at the same step, so that a mix of two shows."""
+    moved = np.float32(1e-3 * launch + 1e-5 * step)
+    return {name: start if name == "frozen" else start + moved for name, start in _START.items()}
+
+
+def trainer_cut(launch, rank):
+    """Each launch shards anew: by rows, by columns, flat, or as replicas."""
+    return [Cut(rank, 2, 0), Cut(rank, 2, -1), Cut(rank, 2, None), whole][launch % 4]
+
+
+def cut_up(tensors, cuts):
+    return [{name: cut(tensor) for name, tensor in tensors.items()} for cut in cuts]
+
+
+def bits_of(ranks):
+    """A fingerprint of the ranks' shards, which owes nothing to the product's digests."""
+    data = b"".join(shard.data.tobytes() for shards in ranks for shard in shards.values())
+    return xxhash.xxh3_64_hexdigest(data)
