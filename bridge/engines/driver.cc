@@ -173,6 +173,14 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare() {
   return leased;
 }
 
+template <typename Write>
+auto Driver::WhilePaused(const Write& write) {
+  http_.RequirePause(server_->pause_test());
+  auto outcome = write();
+  http_.RequirePause(nullptr);
+  return outcome;
+}
+
 absl::Status Driver::Deliver() {
   if (route_ == nullptr) {
     route_ = MakeRoute(route_kind_, {setting_, spec_, http_, *server_,
@@ -201,7 +209,8 @@ absl::Status Driver::Deliver() {
   }
   const Update& update = leased.update;
   const Clock::time_point start = Clock::now();
-  const absl::StatusOr<Proof> proof = route_->Load(update);
+  const absl::StatusOr<Proof> proof =
+      WhilePaused([&] { return route_->Load(update); });
   RETURN_IF_ERROR(Verdict(proof.status()));
   FaultPoint("engine.loaded");
   v1::Stages stages;
@@ -209,7 +218,8 @@ absl::Status Driver::Deliver() {
   leased.lease = nullptr;
   const uint64_t asked = asked_;
   RETURN_IF_ERROR(server_->DropCaches());
-  RETURN_IF_ERROR(server_->Label(std::to_string(update.version.number())));
+  const std::string label = std::to_string(update.version.number());
+  RETURN_IF_ERROR(WhilePaused([&] { return server_->Label(label); }));
   RETURN_IF_ERROR(server_->Resume());
 
   belief_ = {.held = update.version.number()};

@@ -48,6 +48,8 @@ class Driver {
   Outlook LookAhead();
   bool TryUpdate();
   absl::StatusOr<LeasedUpdate> Prepare();
+  template <typename Write>
+  auto WhilePaused(const Write& write);
   absl::Status Deliver();
   void Check(Depth depth);
   absl::Status Verdict(const absl::Status& outcome) const;
@@ -62,7 +64,7 @@ class Driver {
   std::atomic<bool> updating_ = false;
   std::atomic<bool> cut_off_ = false;
   const Cancelled cancelled_;
-  const Http http_;
+  Http http_;
   StatusBoard board_;
   std::atomic<uint64_t> asked_ = 0;
   std::atomic<uint64_t> answered_ = 0;

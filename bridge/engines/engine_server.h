@@ -42,6 +42,8 @@ class EngineServer {
 
   // Returns once no request is being computed. It may be paused already.
   virtual absl::Status Pause(v1::InFlight in_flight) = 0;
+  // Null if it cannot be paused.
+  virtual const PauseTest* pause_test() const { return nullptr; }
   // These three follow a load, in this order.
   virtual absl::Status DropCaches() = 0;
   virtual absl::Status Label(const std::string& label) = 0;

@@ -1,6 +1,7 @@
 #include "bridge/engines/http.h"
 
 #include <httplib.h>
+#include <sys/socket.h>
 
 #include <future>
 #include <nlohmann/json.hpp>
@@ -71,31 +72,80 @@ absl::StatusOr<Json> Http::Post(const std::string& path,
 }
 
 Http Http::Within(double seconds) const {
-  return {url_, api_key_, std::min(seconds, timeout_), cancelled_};
+  Http copy = *this;
+  copy.timeout_ = std::min(seconds, timeout_);
+  return copy;
 }
 
 Http Http::Until(Cancelled cancelled) const {
-  return {url_, api_key_, timeout_,
-          [first = cancelled_, second = std::move(cancelled)] {
-            return first() || second();
-          }};
+  Http copy = *this;
+  copy.cancelled_ = [first = cancelled_, second = std::move(cancelled)] {
+    return first() || second();
+  };
+  return copy;
 }
+
+class Http::Connection {
+ public:
+  explicit Connection(const Http& http)
+      : http_(http), client_(http.url_.Origin()) {
+    client_.set_connection_timeout(kConnectSeconds);
+    client_.set_read_timeout(static_cast<time_t>(http.timeout_) + 2);
+    client_.set_write_timeout(static_cast<time_t>(http.timeout_) + 2);
+    client_.set_tcp_nodelay(true);
+    // Or the kernel would go on sending a call that we have given up, and a
+    // resume could arrive in the middle of a later load.
+    client_.set_socket_options([](int socket) {
+      const linger none = {.l_onoff = 1, .l_linger = 0};
+      setsockopt(socket, SOL_SOCKET, SO_LINGER, &none, sizeof(none));
+    });
+    if (!http.api_key_.empty()) client_.set_bearer_token_auth(http.api_key_);
+  }
+
+  // If the server keeps the connection, the next call goes over it or fails.
+  absl::StatusOr<Json> GetAndPin(const std::string& path) {
+    client_.set_keep_alive(true);
+    absl::StatusOr<Json> answer = Call("GET", path, "");
+    client_.set_keep_alive(false);
+    pinned_ = client_.is_socket_open() != 0;
+    // The library would connect again in silence. No name has such an address.
+    if (pinned_) client_.set_address_family(AF_PACKET);
+    return answer;
+  }
+
+  absl::StatusOr<Json> Call(const char* method, const std::string& path,
+                            std::string body);
+
+ private:
+  const Http& http_;
+  httplib::Client client_;
+  bool pinned_ = false;
+};
 
 absl::StatusOr<Json> Http::Call(const char* method, const std::string& path,
                                 std::string body) const {
+  Connection connection(*this);
+  const PauseTest* test = *pause_test_;
+  if (test != nullptr && std::string_view(method) == "POST") {
+    ASSIGN_OR_RETURN(const bool paused,
+                     test->read(connection.GetAndPin(test->path)));
+    if (!paused) {
+      return Unavailable(
+          "it is no longer paused, so it has restarted or been resumed");
+    }
+  }
+  return connection.Call(method, path, std::move(body));
+}
+
+absl::StatusOr<Json> Http::Connection::Call(const char* method,
+                                            const std::string& path,
+                                            std::string body) {
   const std::string call =
       fmt::format("{} {}", method, path.substr(0, path.find('?')));
-  if (cancelled_()) return absl::CancelledError(call + " was called off");
-  httplib::Client client(url_.Origin());
-  client.set_connection_timeout(kConnectSeconds);
-  client.set_read_timeout(static_cast<time_t>(timeout_) + 2);
-  client.set_write_timeout(static_cast<time_t>(timeout_) + 2);
-  client.set_tcp_nodelay(true);
-  if (!api_key_.empty()) client.set_bearer_token_auth(api_key_);
-
+  if (http_.cancelled_()) return absl::CancelledError(call + " was called off");
   httplib::Request request;
   request.method = method;
-  request.path = url_.prefix + path;
+  request.path = http_.url_.prefix + path;
   request.body = std::move(body);
   if (!request.body.empty()) {
     request.set_header("Content-Type", "application/json");
@@ -108,24 +158,25 @@ absl::StatusOr<Json> Http::Call(const char* method, const std::string& path,
   };
 
   // The library limits each read, and not the whole call.
-  const Clock::time_point deadline = After(timeout_);
+  const Clock::time_point deadline = After(http_.timeout_);
   std::future<httplib::Result> pending =
-      std::async(std::launch::async, [&] { return client.send(request); });
+      std::async(std::launch::async, [&] { return client_.send(request); });
   while (pending.wait_for(Seconds(0.05)) != std::future_status::ready) {
-    if (cancelled_() || Clock::now() >= deadline) client.stop();
+    if (http_.cancelled_() || Clock::now() >= deadline) client_.stop();
   }
   const httplib::Result result = pending.get();
   if (result) return AnswerOf(call, result->status, text);
-  if (cancelled_()) return absl::CancelledError(call + " was called off");
+  if (http_.cancelled_()) return absl::CancelledError(call + " was called off");
   if (Clock::now() >= deadline) {
-    return TimedOut("waited {} s for {} to answer {}", timeout_,
-                    url_.ToString(), call);
+    return TimedOut("waited {} s for {} to answer {}", http_.timeout_,
+                    http_.url_.ToString(), call);
   }
-  if (result.error() == httplib::Error::Connection) {
-    return Unavailable("nothing answers at {}", url_.ToString());
+  if (result.error() == httplib::Error::Connection && !pinned_) {
+    return Unavailable("nothing answers at {}", http_.url_.ToString());
   }
   return Unavailable("the connection to {} failed during {} ({})",
-                     url_.ToString(), call, httplib::to_string(result.error()));
+                     http_.url_.ToString(), call,
+                     httplib::to_string(result.error()));
 }
 
 const Json& At(const Json& json, const std::string& pointer) {

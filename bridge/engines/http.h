@@ -3,6 +3,8 @@
 #ifndef UNSTICK_BRIDGE_ENGINES_HTTP_H_
 #define UNSTICK_BRIDGE_ENGINES_HTTP_H_
 
+#include <atomic>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <utility>
@@ -13,6 +15,12 @@
 namespace unstick {
 
 using Json = nlohmann::json;
+
+// How to ask a server whether it is paused.
+struct PauseTest {
+  const char* path;  // For a GET.
+  absl::StatusOr<bool> (*read)(const absl::StatusOr<Json>& answer);
+};
 
 // Errors name the call and quote the server. They are kUnavailable without a
 // connection, kDeadlineExceeded, kCancelled, kNotFound for a route that it does
@@ -37,7 +45,14 @@ class Http {
   Http Within(double seconds) const;
   Http Until(Cancelled cancelled) const;
 
+  // Until it is called with null, each POST, also of copies, goes only to a
+  // server that has just passed `test` on the same connection. One that has
+  // restarted since it was paused is serving, and must not be written to.
+  void RequirePause(const PauseTest* test) { *pause_test_ = test; }
+
  private:
+  class Connection;
+
   absl::StatusOr<Json> Call(const char* method, const std::string& path,
                             std::string body) const;
 
@@ -45,6 +60,8 @@ class Http {
   std::string api_key_;
   double timeout_;
   Cancelled cancelled_;
+  std::shared_ptr<std::atomic<const PauseTest*>> pause_test_ =
+      std::make_shared<std::atomic<const PauseTest*>>(nullptr);
 };
 
 // What is at a JSON pointer such as "/data/0/id", or null. It never throws.

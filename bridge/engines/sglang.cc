@@ -132,6 +132,8 @@ class Sglang final : public EngineServer {
     return pause_.Begin(in_flight);
   }
 
+  const PauseTest* pause_test() const override { return &kSglangPauseTest; }
+
   absl::Status DropCaches() override {
     // The route's own timeout would also wait for the requests that are held.
     const Clock::time_point deadline = After(kSettleSeconds);

@@ -85,11 +85,15 @@ absl::Status SglangPause::Drain() {
   return TimedOut("waited {} s for it to have no request under way", timeout_);
 }
 
+const PauseTest kSglangPauseTest = {
+    "/ready", [](const absl::StatusOr<Json>& ready) -> absl::StatusOr<bool> {
+      if (IsAnswer(ready.status(), 503)) return true;
+      RETURN_IF_ERROR(ready.status());
+      return false;
+    }};
+
 absl::StatusOr<bool> SglangIsPaused(const Http& http) {
-  const absl::Status ready = http.Get("/ready").status();
-  if (IsAnswer(ready, 503)) return true;
-  RETURN_IF_ERROR(ready);
-  return false;
+  return kSglangPauseTest.read(http.Get(kSglangPauseTest.path));
 }
 
 bool IsAnswer(const absl::Status& status, int code) {

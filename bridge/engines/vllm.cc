@@ -138,6 +138,16 @@ class Vllm final : public EngineServer {
     return Post("/pause?mode=keep&clear_cache=true");
   }
 
+  const PauseTest* pause_test() const override {
+    static constexpr PauseTest kTest = {
+        "/is_paused",
+        [](const absl::StatusOr<Json>& answer) -> absl::StatusOr<bool> {
+          RETURN_IF_ERROR(answer.status());
+          return At(*answer, "/is_paused") == true;
+        }};
+    return &kTest;
+  }
+
   absl::Status DropCaches() override {
     RETURN_IF_ERROR(Post(
         "/reset_prefix_cache?reset_running_requests=true&reset_external=true"));

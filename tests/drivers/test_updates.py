@@ -185,6 +185,35 @@ def test_of_two_engines_one_dies_in_an_update_and_is_replaced(client, toy, publi
     assert doomed.holds(served)
 
 
+@pytest.mark.parametrize("moment", ["/pause", "/reset_prefix_cache", "/is_paused"])
+def test_an_engine_that_restarts_between_two_calls_is_not_written_to(client, toy, publish, moment):
+    """The last moment is just after it has said that it is still paused."""
+    engine = toy()
+    client.add_engine(engine.url)
+    route, label, labels = engine.routes[moment], engine.routes["/update_weight_version"], []
+
+    def answer_and_restart(body):
+        answer = route(body)
+        engine.routes[moment] = route
+        engine.paused, engine.ranks[0].version = False, None
+        engine.ranks[0].weights["a"][:] = 0
+        return answer
+
+    def hangs_up(path):
+        if path == moment:
+            engine.hangs_up = lambda _: False
+        return path == moment
+
+    engine.routes[moment], engine.hangs_up = answer_and_restart, hangs_up
+    engine.routes["/update_weight_version"] = lambda b: labels.append(engine.paused) or label(b)
+    served = publish(1)
+    (status,) = client.wait_for_engines()
+    assert "load while serving" not in engine.calls
+    assert labels == [True]
+    assert ("connection" if moment == "/is_paused" else "no longer paused") in status.last_fault
+    assert engine.holds(served)
+
+
 def test_a_restarted_engine_is_paused_even_if_there_are_no_weights_to_give(serve, toy, publish):
     coordinator = serve(command="coordinator")
     holder = serve("--join", coordinator.address)

@@ -66,6 +66,7 @@ class ScriptedEngine:
     ):
         self.calls = []
         self.faults = {}
+        self.hangs_up = lambda path: False  # After its answer, and with no warning.
         self.on_load = on_load
         self.api_key = api_key
         self._host, self.port = address
@@ -141,6 +142,9 @@ class ScriptedEngine:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def do_GET(self):
         engine = self.server.engine
         path = urllib.parse.urlsplit(self.path).path
@@ -160,6 +164,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
+        self.close_connection |= engine.hangs_up(path)
 
     def do_POST(self):
         self.do_GET()
