@@ -209,6 +209,10 @@ def records_survive(facts):
         if probe["bits"] != right:
             said = "held" if probe["held"] else "gone"
             yield f"the record of version {probe['version']} said {said}, and a load disagreed"
+    for before, after in itertools.pairwise(facts["probe"]):
+        kept = before["held"] and before["version"] == after["version"]
+        if after["orderly"] and kept and not after["held"]:
+            yield f"version {after['version']} was on no disk after an orderly restart"
 
 
 class Life(NamedTuple):
@@ -282,7 +286,9 @@ def no_hang_or_crash(facts):
     for ended in facts["exit"]:
         # A coordinator may refuse to start on a full disk, and takes a moment to say so.
         excused = (ended["who"], ended["code"]) == ("coordinator", 1) and any(
-            full["began"] <= ended["t"] <= full["t"] + 2 for full in facts["full"]
+            full["began"] <= ended["t"] <= full["t"] + 2
+            for full in facts["full"]
+            if full["who"] == "state"
         )
         if not ended["expected"] and not excused:
             yield f"{_at(ended)} ended with {ended['code']}"

@@ -121,7 +121,7 @@ class Harness:
                 if self._faults == before:  # It has yet to fire.
                     yield from self._round([self._inject(fault)])
         yield from self._calm()
-        yield from self._round([self._outage(schedule.SERVERS, world.weights_on_disk)])
+        yield from self._round([self._outage(schedule.SERVERS, True, orderly=True)])
         # Nothing may be acknowledged after the last reading.
         for who in (*named("trainer"), *_LOADERS):
             yield from self._end(who)
@@ -138,6 +138,8 @@ class Harness:
             if number % 20 == 0:
                 victims = dice.sample(mortal, dice.randint(1, len(mortal)))
                 yield from self._round([self._outage(victims, act.weights_on_disk)])
+                if act.weights_on_disk and not act.spared:
+                    yield from self._round([self._outage(mortal, True, orderly=True)])
                 print(f"{self._faults} faults, {self._version} versions", file=sys.stderr)
 
     def _round(self, tasks):
@@ -223,18 +225,21 @@ class Harness:
         self._faults += 1
         self._note("fault", who, action=action, began=began, at=point, held=held)
 
-    def _outage(self, victims, weights_on_disk):
+    def _outage(self, victims, weights_on_disk, orderly=False):
         """Servers die together, and come back while no trainer can help them."""
         began = time.monotonic()
         with contextlib.ExitStack() as stack:
             for who in named("trainer"):
                 stack.enter_context(self._frozen(self._world.pid(who), began))
-            yield from _together([self._end(who) for who in victims])
+            if orderly:
+                yield from self._finish(self._world.probe(), "a load before an outage")
+            how = signal.SIGTERM if orderly else signal.SIGKILL
+            yield from _together([self._end(who, how) for who in victims])
             self._world.weights_on_disk = weights_on_disk
             for who in victims:
                 self._start(who)
-            yield from self._finish(self._world.probe(), "a load after an outage")
-        self._count("kill", "servers", began)
+            yield from self._finish(self._world.probe(orderly), "a load after an outage")
+        self._count("restart" if orderly else "kill", "servers", began)
 
     def _inject(self, fault):
         yield from _sleep(fault.delay)
@@ -315,18 +320,18 @@ class Harness:
 
     def _do_fill(self, fault, _pid):
         """SQLite reuses its log's room, so it may be many commits before one is refused."""
-        world, before = self._world, self._refusals_for_space
+        disk = self._world.disks[fault.target]
 
-        def bites():
-            world.disk.fill()
-            return self._refusals_for_space > before
+        def failures():
+            disk.fill()  # Also what has been freed since.
+            on_state = fault.target == "state"
+            return self._refusals_for_space if on_state else self._world.failed_writes()
 
-        began = time.monotonic()
+        began, before = time.monotonic(), failures()
         self._hurry()
-        world.disk.fill()
         yield True
-        if bitten := (yield from _until(bites, _PATIENCE_FOR_A_FULL_DISK)):
+        if bitten := (yield from _until(lambda: failures() > before, _PATIENCE_FOR_A_FULL_DISK)):
             yield from _sleep(fault.seconds)
-        world.disk.free()
-        self._note("full", began=began)
+        disk.free()
+        self._note("full", fault.target, began=began)
         return bitten

@@ -1,24 +1,22 @@
 """The record of a run: a line of JSON for each event, with `t`, `kind` and `who`.
 
-| kind      | says                                                                            |
-|-----------|---------------------------------------------------------------------------------|
-| call      | `pid` begins `op`: a "load", or a "publish" of `launch` and `step`              |
-| return    | it has ended, with `version` or `error`, and its tensors then had these `bits`  |
-| read_back | a subscriber acknowledges `version`, `seconds` after it was offered             |
-| serve     | an engine would now answer a request, with these `bits` and this `label`        |
-| record    | the ledger had `version`, `step` and `digest`; `final` is the reading at the end|
-| shown     | the status gave `name` as holding `version`, verified by read-back              |
-| memory    | the status gave sidecar `name` this many `bytes` of weights                     |
-| probe     | after an outage, the record said `held`, and a load gave `bits` or none         |
-| fault     | `action` hit `who` from `began` until now, perhaps `at` a point, with one `held`|
-| full      | the state directory's disk was full from `began` until now                      |
-| scribble  | a subscriber has damaged its own tensors                                        |
-| stuck     | the harness gave up a wait                                                      |
-| healed    | all the faults of a round are over                                              |
-| frozen    | `pid` was stopped from `began` until now; with no pid, the harness itself was   |
-| exit      | `pid` has ended with `code`, `expected` or not                                  |
-| sample    | `pid` had this `memory` and so many `descriptors`, at `version`                 |
-| end       | the harness has finished                                                        |
+call       `pid` begins `op`: a "load", or a "publish" of `launch` and `step`
+return     it has ended, with `version` or `error`, and its tensors then had these `bits`
+read_back  a subscriber acknowledges `version`, `seconds` after it was offered
+serve      an engine would now answer a request, with these `bits` and this `label`
+record     the ledger had `version`, `step` and `digest`; `final` is the reading at the end
+shown      the status gave `name` as holding `version`, verified by read-back
+memory     the status gave sidecar `name` this many `bytes` of weights
+probe      around an outage, the record said `held`, and a load gave `bits` or none
+fault      `action` hit `who` from `began` until now, perhaps `at` a point, with one `held`
+full       the disk `who` was full from `began` until now
+scribble   a subscriber has damaged its own tensors
+stuck      the harness gave up a wait
+healed     all the faults of a round are over
+frozen     `pid` was stopped from `began` until now; with no pid, the harness itself was
+exit       `pid` has ended with `code`, `expected` or not
+sample     `pid` had this `memory` and so many `descriptors`, at `version`
+end        the harness has finished
 """
 
 import contextlib

@@ -7,6 +7,7 @@ import time
 import unstick
 from faults import workload
 from faults.clients import DEADLINES, blank_ranks
+from faults.limits import LONGEST_CALL
 from unstick.v1 import control_pb2
 
 
@@ -64,9 +65,10 @@ def read_ledger(note, address):
     _persist(lambda: _note_records(note, unstick.Client(address), 0, final=True))
 
 
-def probe(note, address, sidecar):
+def probe(note, address, sidecar, on_disk, orderly):
     """With no trainer at work: does the record tell the truth about the weights?"""
     ranks = blank_ranks("probe")
+    patience = LONGEST_CALL if orderly else 1 if on_disk else 0  # For them to be read back.
 
     def attempt():
         with unstick.Client(address) as client, unstick.Subscriber(sidecar, **DEADLINES) as loader:
@@ -75,11 +77,11 @@ def probe(note, address, sidecar):
                 return None
             before, bits = client.status().current, None
             with contextlib.suppress(unstick.NotFoundError):
-                loader.load_into(ranks[0], version=before, timeout=0)
+                loader.load_into(ranks[0], version=before, timeout=patience)
                 bits = workload.bits_of(ranks)
             after = client.status().current
             if (after, after.weights_held) != (before, before.weights_held):
                 return None
             return {"version": before.number, "held": before.weights_held, "bits": bits}
 
-    note("probe", **_persist(attempt))
+    note("probe", orderly=orderly, **_persist(attempt))

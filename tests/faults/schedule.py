@@ -18,7 +18,8 @@ KINDS = {
     ("relaunch", "trainer"): ["trainer-0"],
     ("unplug", "host"): [f"host-{host}" for host in HOSTS],
     ("cut", "route"): [f"route-{a}-{b}" for a, b in itertools.permutations(HOSTS, 2)],
-    ("fill", "disk"): ["disk"],
+    ("fill", "state"): ["state"],
+    ("fill", "weights"): ["weights"],
 }
 
 # Each named point, and who can reach it.
@@ -65,6 +66,8 @@ class Act:
     spared: tuple = ()
 
     def allows(self, action, target):
+        if target == "weights":
+            return self.weights_on_disk
         return action not in ("kill", "restart", "relaunch") or target not in self.spared
 
 

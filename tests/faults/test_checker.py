@@ -47,8 +47,10 @@ def sound():
         *(e for v in range(1, VERSIONS + 1) for e in step_of(v, 1 if v < 7 else 2, v)),
         event(0, "serve", "engine-0", label="default", bits=expected.blank_bits("engine-0")),
         event(2, "memory", name="sidecar-a", bytes=2 * expected.weight_bytes()),
-        event(3, "probe", version=2, held=True, bits=expected.outcome(1, 2)[1]["probe"]),
-        event(4, "probe", version=3, held=False, bits=None),
+        event(
+            3, "probe", version=2, orderly=False, held=True, bits=expected.outcome(1, 2)[1]["probe"]
+        ),
+        event(4, "probe", version=3, orderly=False, held=False, bits=None),
         event(9, "fault", "engine-0", action="stop", began=8.9, at="", held=""),
         event(9, "healed", faults=1),
         event(200, "end"),
@@ -149,6 +151,7 @@ BREAKS = {
     ),
     "7. .* said held": change({"kind": "probe", "held": True}, bits=None),
     "7. .* said gone": change({"kind": "probe", "held": True}, held=False),
+    "7. version 2 was on no disk": change({"held": False}, version=2, orderly=True),
     "8. sidecar-a had": change({"kind": "memory"}, bytes=4 * expected.weight_bytes()),
     "8. sidecar-c had": change({"kind": "memory"}, name="sidecar-c"),
     "8. the memory of sidecar-a grew": grow("memory", 1 << 20),
@@ -158,7 +161,9 @@ BREAKS = {
     ],
     "no the harness waited in vain": add(event(50, "stuck", message="a commit")),
     "no coordinator .* ended with 1": add(CRASH),
-    "no coordinator .* ended with -11": add(CRASH | {"code": -11}, event(6, "full", began=4)),
+    "no coordinator .* ended with -11": add(
+        CRASH | {"code": -11}, event(6, "full", "state", began=4)
+    ),
     "the it has 0 faults": drop(kind="fault"),
     "the it has 0 loads by engine-1": drop(who="engine-1"),
     "the it has 0 `end`": drop(kind="end"),
@@ -176,7 +181,7 @@ EXCUSES = {
     ),
     "a stall of the whole machine": both(stall(6), add(event(14, "frozen", began=10))),
     "a stall for a sidecar": both(stall(6), change({"kind": "fault"}, who="sidecar-a")),
-    "no start on a full disk": add(CRASH, event(6, "full", began=4)),
+    "no start on a full disk": add(CRASH, event(6, "full", "state", began=4)),
 }
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from faults import clients, engine, observers, points, workload
 from faults.pace import Pause, shared
 from faults.sandbox import RUN, Disk
-from faults.schedule import HOSTS
+from faults.schedule import HOLDERS, HOSTS
 from faults.workload import HOST_OF, role_of
+from support.access import Secrets
 from support.network import Network
 from support.sidecar import EXECUTABLE, ROOT, memory_of
 
@@ -51,7 +52,9 @@ class World:
             (logs / f"{who}.log").unlink(missing_ok=True)
         self.network = Network()
         self.hosts = {host: self.network.add_host() for host in HOSTS}
-        self.disk = Disk("state", 64)
+        self.disks = {name: Disk(name, 96) for name in ("state", "weights")}
+        self._secrets = Secrets(RUN, ",".join(f"IP:{self.ip(host)}" for host in HOSTS))
+        os.environ.update(self._secrets.of_client("read,publish"))
         self.weights_on_disk = False
         self.step, self.rollout = Pause(), Pause()
         self.processes = {}
@@ -99,8 +102,12 @@ class World:
     def observe(self, job, *arguments):
         return self._fork(job.__name__, job, _socket("coordinator"), *arguments)
 
-    def probe(self):
-        return self.observe(observers.probe, _socket("sidecar-c"))
+    def probe(self, orderly=False):
+        return self.observe(observers.probe, _socket("sidecar-c"), self.weights_on_disk, orderly)
+
+    def failed_writes(self):
+        logs = (self._logs / f"{who}.log" for who in HOLDERS)
+        return sum(log.read_bytes().count(b"is NOT on disk") for log in logs)
 
     def add_engines(self):
         hosts = {who: HOST_OF[who] for who in workload.named("engine")}
@@ -124,15 +131,21 @@ class World:
 
     def _command(self, who):
         host = HOST_OF[who]
-        words = ["--listen", _socket(who), "--listen", f"{self.ip(host)}:{_PORT}", "--insecure"]
+        words = ["--listen", _socket(who), "--listen", f"{self.ip(host)}:{_PORT}"]
+        words += self._secrets.flags
         if who == "coordinator":
-            words += ["--state-dir", self.disk.path, "--peer-timeout", workload.PEER_TIMEOUT]
+            words += [
+                "--state-dir",
+                self.disks["state"].path,
+                "--peer-timeout",
+                workload.PEER_TIMEOUT,
+            ]
             return ["coordinator", *words]
         words += ["--join", f"{self.ip('head')}:{_PORT}", "--name", who, "--lease", workload.LEASE]
         words += ["--device", "cpu", "--threads", 1]
         words += ["--chunk-size", workload.BUCKET, "--bucket-size", workload.BUCKET]
         if self.weights_on_disk:
-            words += ["--weights-dir", RUN / f"weights-{host}"]
+            words += ["--weights-dir", self.disks["weights"].path / host]
         return ["serve", *words]
 
     def _spawn(self, who):
