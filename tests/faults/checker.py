@@ -13,8 +13,9 @@ from typing import NamedTuple
 from faults import expected, limits, schedule, workload
 from faults.workload import named, role_of
 
+# Who was waited for. With a lease, the one that is late is the caller.
 _NAMES_SOMEONE = re.compile(
-    r"rank \d|sidecar|coordinator|publishers|newer launch|links of|outlived its lease"
+    r"rank \d|sidecar|coordinator|publishers|newer launch|links of|its lease"
 )
 
 
@@ -216,12 +217,10 @@ def records_survive(facts):
 
 
 class Life(NamedTuple):
-    """`memory` and `descriptors` are the medians of its second quarter and of its last."""
-
     who: str
     versions: int
-    memory: tuple
-    descriptors: tuple
+    trends: dict
+    """For each figure, the medians of its second quarter and of its last."""
 
 
 def long_lives(facts, demands):
@@ -232,11 +231,12 @@ def long_lives(facts, demands):
         versions, quarter = samples[-1]["version"] - samples[0]["version"], len(samples) // 4
         if versions >= demands.long_life and quarter >= 3:
             parts = samples[quarter : 2 * quarter], samples[-quarter:]
-            memory, descriptors = (
-                tuple(statistics.median(one[field] for one in part) for part in parts)
-                for field in ("memory", "descriptors")
-            )
-            yield Life(who, versions, memory, descriptors)
+            values = {
+                field: [[one[field] for one in part if one[field] is not None] for part in parts]
+                for field in limits.GROWTH
+            }
+            trends = {f: tuple(map(statistics.median, v)) for f, v in values.items() if all(v)}
+            yield Life(who, versions, trends)
 
 
 def memory_bounded(facts, demands):
@@ -246,12 +246,8 @@ def memory_bounded(facts, demands):
         if seen["bytes"] > (3 * copy if seen["name"] in schedule.HOLDERS else 0):
             yield f"{seen['name']} had {seen['bytes']} bytes of weights"
     for life in long_lives(facts, demands):
-        for field, limit in (
-            ("memory", limits.MEMORY_GROWTH),
-            ("descriptors", limits.DESCRIPTOR_GROWTH),
-        ):
-            early, late = getattr(life, field)
-            if late - early > limit:
+        for field, (early, late) in life.trends.items():
+            if late - early > limits.GROWTH[field]:
                 yield f"the {field} of {life.who} grew from {early:.0f} to {late:.0f}"
 
 

@@ -269,7 +269,7 @@ class Harness:
 
     def _catch(self, fault):
         """The process that has stopped at the point, if one comes by."""
-        trap = points.Trap(fault.reached_by.replace("link", "sidecar"), fault.point)
+        trap = points.Trap(fault.reached_by, fault.point)
         yield from _until(trap.sprung, _PATIENCE_AT_A_POINT)
         if (pid := trap.collect()) is None:
             return None

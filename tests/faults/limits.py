@@ -11,8 +11,7 @@ LONGEST_DELAY = workload.TIMEOUT + 3
 LONGEST_RECOVERY = 60
 
 # From the second quarter of a long life to its last, by the medians.
-MEMORY_GROWTH = 2 << 20
-DESCRIPTOR_GROWTH = 4
+GROWTH = {"memory": 2 << 20, "heap": 2 << 20, "descriptors": 4}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from faults.sandbox import RUN
 
 
 def folder_of(who):
-    folder = RUN / "points" / who
+    folder = RUN / "points" / who.replace("link", "sidecar")  # A link inherits its sidecar's.
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -38,6 +38,12 @@ class Trap:
             reached.unlink()
             return int(reached.name.split("@")[1])
         return None
+
+
+def heap_of(who, pid):
+    """The bytes that it has allocated and not freed, if it has the library."""
+    link = folder_of(who) / f"heap@{pid}"
+    return int(os.readlink(link)) if link.is_symlink() else None
 
 
 def state_of(pid):

@@ -47,14 +47,17 @@ def _lives(facts, demands):
         [
             life.who,
             life.versions,
-            " to ".join(f"{size / 2**20:.1f}" for size in life.memory),
-            " to ".join(f"{count:g}" for count in life.descriptors),
+            *(
+                " to ".join(f"{size / 2**20:.2f}" for size in life.trends.get(field, ()))
+                for field in ("memory", "heap")
+            ),
+            " to ".join(f"{count:g}" for count in life.trends["descriptors"]),
         ]
         for life in checker.long_lives(facts, demands)
     ]
     if not rows:
         return "No process lived long enough to show a leak."
-    return _table(["process", "versions lived", "MiB", "descriptors"], rows)
+    return _table(["process", "versions lived", "resident MiB", "heap MiB", "descriptors"], rows)
 
 
 def _totals(facts):

@@ -36,7 +36,7 @@ def step_of(version, launch, t):
         yield event(t + 0.6, "serve", who, label=str(version), bits=bits[who])
     yield event(t + 0.7, "record", **record)
     yield event(t + 0.8, "shown", name="subscriber-0", version=version)
-    memory = {"memory": 20 << 20, "descriptors": 30}
+    memory = {"memory": 20 << 20, "heap": 1 << 20, "descriptors": 30}
     yield event(t + 0.9, "sample", "sidecar-a", pid=20, version=100 * version, **memory)
     yield event(100 + version, "record", **record, final=True)
 
@@ -155,6 +155,7 @@ BREAKS = {
     "8. sidecar-a had": change({"kind": "memory"}, bytes=4 * expected.weight_bytes()),
     "8. sidecar-c had": change({"kind": "memory"}, name="sidecar-c"),
     "8. the memory of sidecar-a grew": grow("memory", 1 << 20),
+    "8. the heap of sidecar-a grew": grow("heap", 1 << 20),
     "8. the descriptors of sidecar-a grew": grow("descriptors", 1),
     "no the job did not recover": lambda history: [
         e for e in history if e["who"] != "engine-1" or e["t"] < 9

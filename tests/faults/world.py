@@ -122,11 +122,12 @@ class World:
         pids = {who: pid for who in HOST_OF if (pid := self.pid(who))}
         for who, pid in pids.items():
             with contextlib.suppress(OSError, IndexError):  # A link may end at any time.
-                memory = memory_of(pid, "RssAnon") + memory_of(pid, "RssShmem")
-                count = len(os.listdir(f"/proc/{pid}/fd"))
-                self._history.note(
-                    "sample", who, pid=pid, version=version, memory=memory, descriptors=count
-                )
+                figures = {
+                    "memory": memory_of(pid, "RssAnon") + memory_of(pid, "RssShmem"),
+                    "heap": points.heap_of(who, pid),
+                    "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+                }
+                self._history.note("sample", who, pid=pid, version=version, **figures)
         return pids
 
     def _command(self, who):
