@@ -1,5 +1,6 @@
 """How the coordinator takes an engine from version to version, and what it does on faults."""
 
+import socket
 import threading
 
 import numpy as np
@@ -212,6 +213,14 @@ def test_an_engine_that_restarts_between_two_calls_is_not_written_to(client, toy
     assert labels == [True]
     assert ("connection" if moment == "/is_paused" else "no longer paused") in status.last_fault
     assert engine.holds(served)
+
+
+def test_a_call_that_is_given_up_is_reset_so_that_no_rest_of_it_arrives_later(client):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        with pytest.raises(unstick.RefusedError, match="waited 1 s"):
+            client.add_engine(f"127.0.0.1:{silent.getsockname()[1]}", timeout=1)
+        with silent.accept()[0] as connection:
+            eventually(lambda: connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
 
 def test_a_restarted_engine_is_paused_even_if_there_are_no_weights_to_give(serve, toy, publish):
