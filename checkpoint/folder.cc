@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/file.h"
 #include "base/text.h"
+#include "checkpoint/json.h"
 #include "checkpoint/safetensors.h"
 #include "model/limits.h"
 #include "model/names.h"
@@ -28,15 +28,15 @@ Names EndingIn(const Names& names, std::string_view ending) {
   return found;
 }
 
-bool Has(const Names& names, const std::string& name) {
-  return std::find(names.begin(), names.end(), name) != names.end();
+bool Has(const Names& sorted, const std::string& name) {
+  return std::binary_search(sorted.begin(), sorted.end(), name);
 }
 
 absl::StatusOr<std::map<std::string, std::string>> ReadIndex(
     const fs::path& path) {
   ASSIGN_OR_RETURN(const std::string text,
                    ReadWholeFile(path, kMaxModelFileBytes));
-  const auto root = nlohmann::json::parse(text, nullptr, false);
+  const auto root = ParseJson(text);
   const auto map = root.find("weight_map");
   if (map == root.end() || !map->is_object() || map->empty()) {
     return Invalid("{} is not JSON with a weight_map",

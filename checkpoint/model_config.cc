@@ -3,9 +3,10 @@
 #include <absl/strings/str_replace.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <string_view>
 #include <vector>
+
+#include "checkpoint/json.h"
 
 namespace unstick {
 namespace {
@@ -33,9 +34,8 @@ void ReplaceDtype(Dtype from, Dtype to, std::string& config) {
 HeadTie HeadTieOf(const ModelFiles& files) {
   const auto file = files.find(kConfigFile);
   if (file == files.end()) return HeadTie::kNo;
-  const auto config = nlohmann::json::parse(
-      absl::StrReplaceAll(file->second, {{"Infinity", "0"}, {"NaN", "0"}}),
-      nullptr, false);
+  const auto config = ParseJson(
+      absl::StrReplaceAll(file->second, {{"Infinity", "0"}, {"NaN", "0"}}));
   const auto tied = config.find("tie_word_embeddings");
   // Transformers 4 leaves the key out when it has its default, true.
   if (!config.is_object() || (tied != config.end() && *tied != true)) {

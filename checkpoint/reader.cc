@@ -1,11 +1,11 @@
 #include "checkpoint/reader.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
 
 namespace unstick {
@@ -13,6 +13,9 @@ namespace unstick {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Each is compared with all the others.
+constexpr size_t kMaxPossibleHeads = 1024;
 
 bool IsWeightOf(const std::string& name,
                 std::initializer_list<std::string> modules) {
@@ -89,7 +92,7 @@ void Checkpoint::AddRecordedTies() {
       layout_.ties.push_back({key, value});
     }
     if (key != kTiesKey) continue;
-    for (const auto& group : nlohmann::json::parse(value, nullptr, false)) {
+    for (const auto& group : ParseJson(value)) {
       Tie& tie = layout_.ties.emplace_back();
       for (const auto& name : group) {
         if (name.is_string()) tie.push_back(name.get<std::string>());
@@ -118,6 +121,12 @@ absl::Status Checkpoint::AddTiedHead() {
       }
     }
     if (!equal) distinct.push_back(shard);
+    if (distinct.size() > kMaxPossibleHeads) {
+      return Invalid(
+          "the tensors that are named like an embedding or a head are above "
+          "the limit of {}: set tie_word_embeddings to false in config.json",
+          kMaxPossibleHeads);
+    }
   }
   if (tie != HeadTie::kLmHead || distinct.size() != 1) return absl::OkStatus();
   const std::string& only = layout_.shards[distinct[0]].name;
@@ -134,9 +143,9 @@ absl::StatusOr<bool> Checkpoint::AreEqual(size_t a, size_t b) const {
     return false;
   }
   constexpr uint64_t kStep = uint64_t{1} << 16;
-  std::vector<std::byte> of_a(kStep * SizeOf(shard.dtype));
-  std::vector<std::byte> of_b(of_a.size());
   const uint64_t count = ElementCount(shard.shape);
+  std::vector<std::byte> of_a(std::min(kStep, count) * SizeOf(shard.dtype));
+  std::vector<std::byte> of_b(of_a.size());
   for (uint64_t at = 0; at < count && of_a == of_b; at += kStep) {
     const FlatRange part = {at, std::min(kStep, count - at)};
     RETURN_IF_ERROR(Read(a, part, of_a.data()));

@@ -3,11 +3,11 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/reader.h"
 #include "kernels/cpu/simd.h"
@@ -33,9 +33,8 @@ bool IsOurFile(const fs::path& path) {
 
 absl::Status CheckFolderIsOurs(const fs::path& path) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(path));
-  const json record = json::parse(
-      ReadWholeFile(path / kRecordFile, kMaxModelFileBytes).value_or(""),
-      nullptr, false);
+  const json record = ParseJson(
+      ReadWholeFile(path / kRecordFile, kMaxModelFileBytes).value_or(""));
   const json ours = record.contains("files") ? record["files"] : json::array();
   for (const std::string& name : names) {
     // A trainer may have saved its masters over an earlier output.

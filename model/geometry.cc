@@ -12,10 +12,12 @@ struct Axis {
 };
 
 // `from` and `to` are where the two boxes start among their regions' elements.
-void AddOverlaps(const Shape& shape, const Box& have, uint64_t from,
-                 const Box& want, uint64_t to, std::vector<Overlap>& overlaps) {
+// Returns how many overlaps there are, and adds them unless `overlaps` is null.
+uint64_t AddOverlaps(const Shape& shape, const Box& have, uint64_t from,
+                     const Box& want, uint64_t to,
+                     std::vector<Overlap>* overlaps) {
   const std::optional<Box> both = Intersect(have, want);
-  if (!both) return;
+  if (!both) return 0;
   uint64_t first = 0;
   // Innermost first, with those that continue each other everywhere merged.
   std::vector<Axis> axes = {{1, 1, 1, 1}};
@@ -40,7 +42,7 @@ void AddOverlaps(const Shape& shape, const Box& have, uint64_t from,
   const uint64_t length = axes[0].extent;
   const Axis rows = axes.size() > 1 ? axes[1] : Axis{1, length, length, length};
   const uint64_t strips = ElementCount(both->extent) / length / rows.extent;
-  for (uint64_t i = 0; i < strips; ++i) {
+  for (uint64_t i = 0; overlaps != nullptr && i < strips; ++i) {
     Overlap overlap = {{first, length, rows.extent, rows.stride},
                        from,
                        rows.from_stride,
@@ -53,8 +55,39 @@ void AddOverlaps(const Shape& shape, const Box& have, uint64_t from,
       overlap.from += at * axes[a].from_stride;
       overlap.to += at * axes[a].to_stride;
     }
-    overlaps.push_back(overlap);
+    overlaps->push_back(overlap);
   }
+  return strips;
+}
+
+// The same for whole regions.
+uint64_t AddOverlaps(const Shape& shape, const Region& have, const Region& want,
+                     std::vector<Overlap>* overlaps) {
+  const auto* a = std::get_if<FlatRange>(&have);
+  const auto* b = std::get_if<FlatRange>(&want);
+  if (a != nullptr && b != nullptr) {
+    const uint64_t first = std::max(a->start, b->start);
+    const uint64_t end = std::min(a->start + a->count, b->start + b->count);
+    if (first >= end) return 0;
+    const uint64_t n = end - first;
+    if (overlaps != nullptr) {
+      overlaps->push_back(
+          {{first, n, 1, n}, first - a->start, n, first - b->start, n});
+    }
+    return 1;
+  }
+  const std::vector<Box> wanted = AsBoxes(shape, want);
+  uint64_t count = 0;
+  uint64_t from = 0;
+  for (const Box& source : AsBoxes(shape, have)) {
+    uint64_t to = 0;
+    for (const Box& target : wanted) {
+      count += AddOverlaps(shape, source, from, target, to, overlaps);
+      to += ElementCount(target.extent);
+    }
+    from += ElementCount(source.extent);
+  }
+  return count;
 }
 
 }  // namespace
@@ -105,27 +138,14 @@ std::optional<Box> Intersect(const Box& a, const Box& b) {
 
 std::vector<Overlap> Overlaps(const Shape& shape, const Region& have,
                               const Region& want) {
-  const auto* a = std::get_if<FlatRange>(&have);
-  const auto* b = std::get_if<FlatRange>(&want);
-  if (a != nullptr && b != nullptr) {
-    const uint64_t first = std::max(a->start, b->start);
-    const uint64_t end = std::min(a->start + a->count, b->start + b->count);
-    if (first >= end) return {};
-    const uint64_t n = end - first;
-    return {{{first, n, 1, n}, first - a->start, n, first - b->start, n}};
-  }
   std::vector<Overlap> overlaps;
-  const std::vector<Box> wanted = AsBoxes(shape, want);
-  uint64_t from = 0;
-  for (const Box& source : AsBoxes(shape, have)) {
-    uint64_t to = 0;
-    for (const Box& target : wanted) {
-      AddOverlaps(shape, source, from, target, to, overlaps);
-      to += ElementCount(target.extent);
-    }
-    from += ElementCount(source.extent);
-  }
+  AddOverlaps(shape, have, want, &overlaps);
   return overlaps;
+}
+
+uint64_t CountOverlaps(const Shape& shape, const Region& have,
+                       const Region& want) {
+  return AddOverlaps(shape, have, want, nullptr);
 }
 
 }  // namespace unstick

@@ -29,6 +29,9 @@ struct Overlap {
 
 std::vector<Overlap> Overlaps(const Shape& shape, const Region& have,
                               const Region& want);
+// How many there would be.
+uint64_t CountOverlaps(const Shape& shape, const Region& have,
+                       const Region& want);
 
 }  // namespace unstick
 

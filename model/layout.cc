@@ -1,9 +1,13 @@
 #include "model/layout.h"
 
+#include <absl/container/flat_hash_set.h>
+
 #include "base/text.h"
 #include "kernels/core/rounding.h"
+#include "model/geometry.h"
 #include "model/limits.h"
 #include "model/names.h"
+#include "model/work_limits.h"
 
 namespace unstick {
 namespace {
@@ -18,6 +22,22 @@ absl::Status CheckTensorName(std::string_view name) {
   // The second is the header's own key in a safetensors file.
   if (canonical.empty() || canonical == "__metadata__") {
     return Invalid("{} cannot be the name of a tensor", Quoted(name));
+  }
+  return absl::OkStatus();
+}
+
+uint64_t CountStrips(const Shard& shard) {
+  if (shard.shape.size() <= 2) return 1;
+  return CountOverlaps(shard.shape, shard.region, shard.region);
+}
+
+absl::Status CheckTies(std::span<const Tie> ties) {
+  uint64_t names = 0;
+  for (const Tie& tie : ties) names += tie.size();
+  RETURN_IF_ERROR(CheckCount(names, "tied names", kMaxTiedNames));
+  for (const Tie& tie : ties) {
+    if (tie.size() < 2) return Invalid("a tie needs two or more names");
+    for (const std::string& name : tie) RETURN_IF_ERROR(CheckTensorName(name));
   }
   return absl::OkStatus();
 }
@@ -40,6 +60,8 @@ absl::Status CheckRegion(const Shard& shard) {
     fits = Fits(box.offset[d], box.extent[d], shard.shape[d]);
   }
   if (fits) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckCount(std::max(box.offset.size(), box.extent.size()),
+                             "dimensions of a box", kMaxDimensions));
   return Invalid("tensor {}: a box of {} at {} does not fit its shape {}",
                  Quoted(shard.name), FormatShape(box.extent),
                  FormatShape(box.offset), FormatShape(shard.shape));
@@ -62,11 +84,10 @@ absl::Status CheckShape(std::string_view name, const Shape& shape) {
 }
 
 absl::Status CheckLayout(const Layout& layout) {
-  if (layout.shards.size() > kMaxShardsPerRank) {
-    return Invalid("{} shards are above the limit of {} for one rank",
-                   layout.shards.size(), kMaxShardsPerRank);
-  }
+  RETURN_IF_ERROR(CheckCount(layout.shards.size(), "shards of one rank",
+                             kMaxShardsPerRank));
   uint64_t bytes = 0;
+  uint64_t strips = 0;
   for (const Shard& shard : layout.shards) {
     RETURN_IF_ERROR(CheckTensorName(shard.name));
     RETURN_IF_ERROR(CheckShape(shard.name, shard.shape));
@@ -76,10 +97,43 @@ absl::Status CheckLayout(const Layout& layout) {
       return Invalid("the shards are above the limit of {}",
                      FormatBytes(kMaxModelBytes));
     }
+    strips += CountStrips(shard);
+    if (strips > kMaxStripsPerRank) {
+      return Invalid(
+          "the shards up to tensor {} fall into {} strips, above the limit of "
+          "{}: cut along fewer dimensions",
+          Quoted(shard.name), strips, kMaxStripsPerRank);
+    }
   }
-  for (const Tie& tie : layout.ties) {
-    if (tie.size() < 2) return Invalid("a tie needs two or more names");
-    for (const std::string& name : tie) RETURN_IF_ERROR(CheckTensorName(name));
+  return CheckTies(layout.ties);
+}
+
+absl::Status CheckTensors(std::span<const Tensor> tensors) {
+  absl::flat_hash_set<std::string_view> names;
+  uint64_t name_bytes = 0;
+  const auto add = [&](const std::string& name) -> absl::Status {
+    RETURN_IF_ERROR(CheckTensorName(name));
+    if (!names.insert(name).second) {
+      return Invalid("two tensors are named {}", Quoted(name));
+    }
+    name_bytes += name.size();
+    RETURN_IF_ERROR(CheckCount(names.size(), "tensors and aliases", kMaxNames));
+    return CheckCount(name_bytes, "bytes of names", kMaxBytesOfNames);
+  };
+  uint64_t bytes = 0;
+  for (const Tensor& tensor : tensors) {
+    RETURN_IF_ERROR(add(tensor.name));
+    for (const std::string& alias : tensor.aliases) RETURN_IF_ERROR(add(alias));
+    RETURN_IF_ERROR(CheckShape(tensor.name, tensor.shape));
+    if (tensor.rounded && tensor.dtype != Dtype::kFloat32) {
+      return Invalid("tensor {} is rounded, but is not float32",
+                     Quoted(tensor.name));
+    }
+    bytes += tensor.served_bytes();
+    if (bytes > kMaxModelBytes) {
+      return Invalid("the model is above the limit of {}",
+                     FormatBytes(kMaxModelBytes));
+    }
   }
   return absl::OkStatus();
 }

@@ -9,6 +9,7 @@
 #include "model/names.h"
 #include "model/ties.h"
 #include "model/tiling.h"
+#include "model/work_limits.h"
 
 namespace unstick {
 namespace {
@@ -87,7 +88,7 @@ absl::StatusOr<Manifest> MakeManifest(std::span<const Declaration> ranks,
   };
   absl::flat_hash_map<std::string, Seen> seen;
   std::vector<Tensor> tensors;
-  uint64_t bytes = 0;
+  uint64_t names = 0;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     RETURN_IF_ERROR(CheckNamesStayApart(*ranks[rank].layout));
     for (const Shard& shard : ranks[rank].layout->shards) {
@@ -103,16 +104,8 @@ absl::StatusOr<Manifest> MakeManifest(std::span<const Declaration> ranks,
       }
       if (!is_new) continue;
       tensor.aliases = ties.Aliases(tensor.name);
-      tensor.rounded =
-          tensor.dtype == Dtype::kFloat32 &&
-          std::none_of(keep.begin(), keep.end(),
-                       [&](auto& pattern) { return Matches(pattern, tensor); });
-      tensor.rounds_to = ServedDtype(mode);
-      bytes += tensor.served_bytes();
-      if (bytes > kMaxModelBytes) {
-        return Invalid("the model is above the limit of {}",
-                       FormatBytes(kMaxModelBytes));
-      }
+      names += 1 + tensor.aliases.size();
+      RETURN_IF_ERROR(CheckCount(names, "tensors and aliases", kMaxNames));
       tensors.push_back(std::move(tensor));
     }
   }
@@ -124,6 +117,17 @@ absl::StatusOr<Manifest> MakeManifest(std::span<const Declaration> ranks,
                      Quoted(tie[0]));
     }
   }
+  RETURN_IF_ERROR(CheckCount(names * keep.size(),
+                             "pairs of a keep pattern and a name",
+                             kMaxPatternMatches));
+  for (Tensor& tensor : tensors) {
+    tensor.rounded = tensor.dtype == Dtype::kFloat32 &&
+                     std::none_of(keep.begin(), keep.end(), [&](auto& pattern) {
+                       return Matches(pattern, tensor);
+                     });
+    tensor.rounds_to = ServedDtype(mode);
+  }
+  RETURN_IF_ERROR(CheckTensors(tensors));
   return Manifest(std::move(tensors));
 }
 
@@ -226,11 +230,19 @@ absl::Status CheckSettings(const Settings& settings) {
   if (settings.redraw_every == 0) {
     return Invalid("redraw_every must be 1 or more");
   }
-  for (const std::string& pattern : settings.keep.value_or(Patterns())) {
-    RETURN_IF_ERROR(CheckName("keep pattern", pattern));
+  if (settings.keep) {
+    RETURN_IF_ERROR(
+        CheckCount(settings.keep->size(), "keep patterns", kMaxKeepPatterns));
+    for (const std::string& pattern : *settings.keep) {
+      RETURN_IF_ERROR(CheckName("keep pattern", pattern));
+    }
   }
+  RETURN_IF_ERROR(CheckCount(settings.files.size(),
+                             "config and tokenizer files", kMaxModelFiles));
   uint64_t bytes = 0;
   for (const auto& [name, content] : settings.files) {
+    RETURN_IF_ERROR(
+        CheckCount(name.size(), "bytes of a file's name", kMaxFileNameBytes));
     if (!IsModelFile(name)) {
       return Invalid("{} is not the name of a config, tokenizer or code file",
                      Quoted(name));

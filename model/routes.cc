@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "model/geometry.h"
+#include "model/work_limits.h"
 
 namespace unstick {
 namespace {
@@ -12,6 +13,24 @@ struct Copy {
   size_t holder;
   const Extent* extent;
 };
+
+// For each tensor, sorted by tile.
+std::vector<std::vector<Copy>> CopiesOf(const Manifest& manifest,
+                                        std::span<const Holding> holdings,
+                                        const std::vector<bool>& usable) {
+  std::vector<std::vector<Copy>> copies(manifest.tensors().size());
+  for (size_t holder = 0; holder < holdings.size(); ++holder) {
+    if (!usable[holder]) continue;
+    for (const Extent& extent : holdings[holder].extents) {
+      copies[extent.tensor].push_back({holder, &extent});
+    }
+  }
+  for (std::vector<Copy>& of_tensor : copies) {
+    std::sort(of_tensor.begin(), of_tensor.end(),
+              [](auto& a, auto& b) { return a.extent->tile < b.extent->tile; });
+  }
+  return copies;
+}
 
 class Router {
  public:
@@ -122,22 +141,35 @@ std::vector<Bucket> BucketsOf(size_t holder, std::span<const Move> moves,
 
 }  // namespace
 
+absl::Status CheckRoutable(const Manifest& manifest,
+                           std::span<const Holding> holdings,
+                           std::span<const Want> wants) {
+  const auto copies =
+      CopiesOf(manifest, holdings, std::vector<bool>(holdings.size(), true));
+  uint64_t pairs = 0;
+  for (const Want& want : wants) pairs += copies[want.tensor].size();
+  RETURN_IF_ERROR(CheckCount(pairs, "pairs of a slice and a stored shard",
+                             kMaxSliceShardPairs));
+  uint64_t pieces = 0;
+  for (const Want& want : wants) {
+    const Shape& shape = manifest.tensors()[want.tensor].shape;
+    std::optional<uint64_t> tile;
+    for (const Copy& copy : copies[want.tensor]) {
+      if (std::exchange(tile, copy.extent->tile) == copy.extent->tile) continue;
+      pieces += CountOverlaps(shape, copy.extent->region, *want.region);
+    }
+    RETURN_IF_ERROR(
+        CheckCount(pieces, "pieces of one load", kMaxPiecesPerLoad));
+  }
+  return absl::OkStatus();
+}
+
 std::vector<std::vector<Move>> Route(const Manifest& manifest,
                                      std::span<const Holding> holdings,
                                      const std::vector<bool>& usable,
                                      std::span<const Want> wants,
                                      const Receiver& receiver) {
-  std::vector<std::vector<Copy>> copies(manifest.tensors().size());
-  for (size_t holder = 0; holder < holdings.size(); ++holder) {
-    if (!usable[holder]) continue;
-    for (const Extent& extent : holdings[holder].extents) {
-      copies[extent.tensor].push_back({holder, &extent});
-    }
-  }
-  for (std::vector<Copy>& of_tensor : copies) {
-    std::sort(of_tensor.begin(), of_tensor.end(),
-              [](auto& a, auto& b) { return a.extent->tile < b.extent->tile; });
-  }
+  const auto copies = CopiesOf(manifest, holdings, usable);
   Router router(manifest, holdings.size(), receiver);
   for (const Want& want : wants) router.Add(want, copies[want.tensor]);
   return std::move(router).Finish();

@@ -1,11 +1,32 @@
 #include "model/selection.h"
 
+#include <algorithm>
 #include <string>
 
 #include "base/text.h"
 #include "model/ties.h"
+#include "model/work_limits.h"
 
 namespace unstick {
+namespace {
+
+// Slices may repeat, so a short list could ask for buckets without end.
+absl::Status CheckLoadSize(const Manifest& manifest, const Layout& wanted) {
+  uint64_t bytes = 0;
+  for (const Shard& slice : wanted.shards) {
+    bytes += ElementCount(slice.region) * SizeOf(slice.dtype);
+  }
+  if (bytes <=
+      std::max(kFreeLoadBytes, kMaxModelsPerLoad * manifest.served_bytes())) {
+    return absl::OkStatus();
+  }
+  return Invalid(
+      "the slices have {}, above the limit of {} times the model's {}",
+      FormatBytes(bytes), kMaxModelsPerLoad,
+      FormatBytes(manifest.served_bytes()));
+}
+
+}  // namespace
 
 Layout WholeModel(const Manifest& manifest) {
   Layout layout;
@@ -19,6 +40,7 @@ Layout WholeModel(const Manifest& manifest) {
 absl::StatusOr<std::vector<size_t>> MatchSlices(const Manifest& manifest,
                                                 const Layout& wanted) {
   if (wanted.shards.empty()) return Invalid("there are no tensors to load");
+  if (manifest.tensors().empty()) return Invalid("the run has no tensors");
   const auto find = [&](const std::string& name) {
     return manifest.Find(WithoutWrappers(name));
   };
@@ -65,8 +87,9 @@ absl::StatusOr<std::vector<size_t>> MatchSlices(const Manifest& manifest,
                     JoinSome(unknown),
                     Quoted(manifest.tensors().front().name)));
   }
-  if (problems.empty()) return positions;
-  return Invalid("{}", JoinSome(problems, "; "));
+  if (!problems.empty()) return Invalid("{}", JoinSome(problems, "; "));
+  RETURN_IF_ERROR(CheckLoadSize(manifest, wanted));
+  return positions;
 }
 
 }  // namespace unstick

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "model/geometry.h"
+#include "model/work_limits.h"
 
 namespace unstick {
 namespace {
@@ -33,9 +34,26 @@ absl::Status CheckDisjoint(const Shape& shape, std::vector<HeldBox>& boxes) {
   std::stable_sort(boxes.begin(), boxes.end(), [&](auto& a, auto& b) {
     return a.box.offset[d] < b.box.offset[d];
   });
-  for (auto a = boxes.begin(); a != boxes.end(); ++a) {
+  // The end of the boxes that start before this one has ended.
+  const auto reach = [&](auto a) {
     const uint64_t end = a->box.offset[d] + a->box.extent[d];
-    for (auto b = a + 1; b != boxes.end() && b->box.offset[d] < end; ++b) {
+    return std::partition_point(a + 1, boxes.end(), [&](const HeldBox& b) {
+      return b.box.offset[d] < end;
+    });
+  };
+  uint64_t comparisons = 0;
+  for (auto a = boxes.begin(); a != boxes.end(); ++a) {
+    comparisons += reach(a) - (a + 1);
+  }
+  if (comparisons > kMaxComparisonsPerBox * boxes.size()) {
+    return Invalid(
+        "checking its {} boxes for overlaps takes {} comparisons each, above "
+        "the limit of {}: cut along fewer dimensions",
+        boxes.size(), CeilDiv(comparisons, boxes.size()),
+        kMaxComparisonsPerBox);
+  }
+  for (auto a = boxes.begin(); a != boxes.end(); ++a) {
+    for (auto b = a + 1, end = reach(a); b != end; ++b) {
       if (const std::optional<Box> both = Intersect(a->box, b->box)) {
         return Invalid(
             "shards of rank {} and rank {} overlap in part, at element {}",
@@ -96,6 +114,7 @@ absl::StatusOr<std::vector<size_t>> CheckTiling(
     originals[i] = first_with_key.try_emplace(std::move(key), i).first->second;
     if (originals[i] != i) continue;
     for (const Box& box : parts) boxes.push_back({regions[i].rank, box});
+    RETURN_IF_ERROR(CheckCount(boxes.size(), "distinct boxes", kMaxBoxes));
   }
   RETURN_IF_ERROR(CheckDisjoint(shape, boxes));
 

@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "base/text.h"
+#include "model/limits.h"
 #include "model/names.h"
 #include "model/plan.h"
+#include "model/work_limits.h"
 
 namespace unstick {
 namespace {
@@ -85,6 +87,9 @@ v1::Layout ToProto(const Layout& layout) {
 }
 
 absl::StatusOr<Layout> FromProto(const v1::Layout& message) {
+  // Before the copy is made.
+  RETURN_IF_ERROR(CheckCount(message.shards_size(), "shards of one rank",
+                             kMaxShardsPerRank));
   Layout layout;
   for (const v1::Shard& in : message.shards()) {
     Shard& shard = layout.shards.emplace_back();
@@ -128,9 +133,8 @@ absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
     ASSIGN_OR_RETURN(const Dtype dtype, DtypeOf(in.name(), in.dtype()));
     tensors.push_back({in.name(), Vector(in.shape()), dtype, in.rounded(),
                        Vector(in.aliases()), ServedDtype(mode)});
-    RETURN_IF_ERROR(CheckName("tensor name", in.name()));
-    RETURN_IF_ERROR(CheckShape(in.name(), tensors.back().shape));
   }
+  RETURN_IF_ERROR(CheckTensors(tensors));
   return Definition{{message.seed(), mode, message.redraw_every()},
                     Patterns(message.keep().begin(), message.keep().end()),
                     Manifest(std::move(tensors)),
@@ -150,6 +154,8 @@ void SetSettings(const Settings& settings, v1::Join& join) {
 }
 
 absl::StatusOr<Settings> SettingsOf(const v1::Join& join) {
+  RETURN_IF_ERROR(CheckCount(join.launch().size(), "bytes of a launch's name",
+                             kMaxNameBytes));
   const v1::Settings& in = join.settings();
   Settings settings = {.afresh = in.afresh(), .files = FilesOf(join.files())};
   if (in.has_seed()) settings.seed = in.seed();

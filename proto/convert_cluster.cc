@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "model/limits.h"
+
 namespace unstick {
 
 v1::Holding ToProto(const Holding& holding) {
@@ -21,6 +23,7 @@ v1::Holding ToProto(const Holding& holding) {
 absl::StatusOr<Holding> FromProto(const v1::Holding& message,
                                   const Manifest& manifest) {
   std::vector<Extent> extents;
+  uint64_t bytes = 0;
   for (const v1::Extent& in : message.extents()) {
     if (in.tensor() >= manifest.tensors().size()) {
       return Internal("an extent has no tensor");
@@ -30,6 +33,9 @@ absl::StatusOr<Holding> FromProto(const v1::Holding& message,
                    RegionOf(in.part(), tensor.shape)};
     RETURN_IF_ERROR(CheckRegion(shard));
     if (ElementCount(shard.region) == 0) return Internal("an extent is empty");
+    // Extents that repeat could make the holding's size wrap around.
+    bytes += ElementCount(shard.region) * SizeOf(tensor.served_dtype());
+    if (bytes > kMaxModelBytes) return Internal("the extents are too large");
     extents.push_back({in.tensor(), std::move(shard.region),
                        in.has_tile() ? in.tile() : kWhole});
   }

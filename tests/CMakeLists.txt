@@ -43,7 +43,7 @@ endif()
 add_subdirectory(gpu_double)
 
 unstick_add_test(model_test
-    SOURCES model/plan_test.cc model/routes_test.cc model/tiling_test.cc
+    SOURCES model/limits_test.cc model/plan_test.cc model/routes_test.cc model/tiling_test.cc
     LIBRARIES unstick_model)
 unstick_add_test(gpu_test SOURCES gpu/copies_test.cc LIBRARIES unstick_gpu)
 unstick_add_test(checkpoint_test

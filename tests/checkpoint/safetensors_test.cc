@@ -81,6 +81,11 @@ TEST(ModelConfig, SaysWhetherTheHeadIsTied) {
       tie(R"({"architectures": ["T5Model"], "tie_word_embeddings": true})"),
       HeadTie::kIfEqual);
   EXPECT_EQ(tie("not JSON"), HeadTie::kNo);
+  // Copying such a value would overflow the stack.
+  const std::string deep =
+      std::string(1 << 20, '[') + std::string(1 << 20, ']');
+  EXPECT_EQ(tie(R"({"architectures": )" + deep + "}"), HeadTie::kNo);
+  EXPECT_EQ(tie(R"({"x": "\\\")" + deep + "\"}"), HeadTie::kIfEqual);
 }
 
 }  // namespace

@@ -74,6 +74,8 @@ void StoreServer::Serve() {
     } else if (watched[1].revents != 0) {
       Descriptor socket(
           accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      // Out of descriptors: do not spin until some are closed.
+      if (!socket.valid()) poll(nullptr, 0, 10);
       if (socket.valid()) clients_.push_back({std::move(socket)});
       if (clients_.size() > most_clients_) clients_.pop_front();
     }
