@@ -26,6 +26,15 @@ if(UNSTICK_WERROR)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 
+set(UNSTICK_SANITIZE "" CACHE STRING "Sanitizers for all the code, as -fsanitize takes them")
+if(UNSTICK_SANITIZE)
+  # With assertions. Instrumented code is slow to optimise, so little of it is.
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -D_GLIBCXX_ASSERTIONS")
+  add_compile_options(-fsanitize=${UNSTICK_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${UNSTICK_SANITIZE})
+endif()
+
 option(UNSTICK_CUDA "Build the CUDA back end if there is a toolkit" ON)
 if(UNSTICK_CUDA)
   find_package(CUDAToolkit 12 QUIET)

@@ -4,7 +4,9 @@ function(unstick_add_test name)
   cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${test_SOURCES})
   target_link_libraries(${name} PRIVATE ${test_LIBRARIES} GTest::gmock_main)
-  target_compile_options(${name} PRIVATE -O1)  # They compile longer than they run.
+  if(NOT UNSTICK_SANITIZE)
+    target_compile_options(${name} PRIVATE -O1)  # They compile longer than they run.
+  endif()
   set_target_properties(${name} PROPERTIES
       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
@@ -12,11 +14,17 @@ function(unstick_add_test name)
 endfunction()
 
 # The kernels' tests run twice: on the code that ships, and under sanitizers.
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-unstick_add_kernels(unstick_kernels_sanitized)
-target_compile_options(unstick_kernels_sanitized PUBLIC ${sanitizers} -O1 -g1)
-target_link_options(unstick_kernels_sanitized PUBLIC ${sanitizers})
-foreach(kernels kernels kernels_sanitized)
+set(builds kernels)
+if(UNSTICK_SANITIZE)
+  target_compile_options(unstick_kernels PRIVATE -O1)
+else()
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  unstick_add_kernels(unstick_kernels_sanitized)
+  target_compile_options(unstick_kernels_sanitized PUBLIC ${sanitizers} -O1 -g1)
+  target_link_options(unstick_kernels_sanitized PUBLIC ${sanitizers})
+  list(APPEND builds kernels_sanitized)
+endif()
+foreach(kernels ${builds})
   unstick_add_test(${kernels}_test
       SOURCES kernels/backends.cc kernels/delta_test.cc kernels/digest_test.cc
               kernels/known_answers_test.cc kernels/pass_properties_test.cc
@@ -52,6 +60,10 @@ unstick_add_test(bridge_test
     SOURCES bridge/delta_choice_test.cc bridge/dispatcher_test.cc bridge/engines_test.cc
             bridge/last_words_test.cc bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)
+unstick_add_test(fuzz_seeds_test
+    SOURCES fuzz/delta.cc fuzz/descriptors.cc fuzz/libfuzzer.cc fuzz/manifest.cc
+            fuzz/safetensors.cc fuzz/seeds_test.cc fuzz/store.cc
+    LIBRARIES unstick_bridge unstick_checkpoint unstick_stock)
 unstick_add_test(cpp_client_test
     SOURCES cpp_client/client_test.cc cpp_client/gpu_client_test.cc
             cpp_client/mismatch_test.cc
