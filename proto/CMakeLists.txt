@@ -15,6 +15,7 @@ add_custom_command(
     OUTPUT ${messages} ${services}
     COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}
             --cpp_out ${generated} --grpc_out ${generated}
+            --grpc_opt=additional_header_includes=proto/request_size.h
             --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
             ${protos}
     DEPENDS ${protos})
@@ -25,7 +26,7 @@ add_library(unstick_proto STATIC
 target_include_directories(unstick_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(unstick_proto PUBLIC unstick_model protobuf::libprotobuf)
 
-add_library(unstick_grpc STATIC grpc_channel.cc ${services})
+add_library(unstick_grpc STATIC grpc_channel.cc request_size.cc ${services})
 target_link_libraries(unstick_grpc PUBLIC unstick_proto gRPC::grpc++)
 
 # A library of one file's messages, which few sources need.

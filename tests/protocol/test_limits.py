@@ -126,3 +126,33 @@ def test_a_masters_file_of_holes_is_not_read(sidecar):
         stream.ask(chunk={})
         assert "only 0 B of the masters' file" in stream.ask(finish={}).failure.message
         assert os.fstat(file.fileno()).st_blocks == 0
+
+
+def field(number, content):
+    length = model_pb2.FlatRange(start=len(content)).SerializeToString()[1:]
+    return bytes([number << 3 | 2]) + length + content
+
+
+def test_a_request_of_too_many_fields_is_not_parsed(sidecar):
+    most = LIMITS["kMaxRequestFields"]
+    with grpc.insecure_channel(sidecar.address) as channel:
+        call = channel.unary_unary("/unstick.v1.ControlService/GetSidecar")
+        assert call(field(15, bytes(2 * most)))  # As long, but one field.
+        with pytest.raises(grpc.RpcError, match=f"limit of {most}"):
+            call(b"\x78\0" * (most + 1))
+        # A Begin with empty shards. If it were parsed, it would be out of order.
+        begin = field(2, field(2, b"\n\0" * most))
+        stream = channel.stream_stream("/unstick.v1.WeightService/Publish")
+        assert list(stream(iter([begin]))) == []
+    assert publish(sidecar, {"w": masters(4)}) == 1
+
+
+def test_nothing_is_unpickled():
+    loaders = r"\b(pickle|dill|marshal|shelve|joblib)\b|\b(torch|np|numpy)\.load\b|\w+_object(_list)?\("
+    found = {
+        (path.name, match[0])
+        for path in (ROOT / "clients/python").rglob("*.py")
+        for match in re.finditer(loaders, re.sub(r'(?s)""".*?"""|#[^\n]*', "", path.read_text()))
+    }
+    # SGLang's ranks compare errors over its own channel, as they do all their requests.
+    assert found == {("sglang.py", "control_request_all_gather_object(")}
