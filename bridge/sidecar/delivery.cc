@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "bridge/transport/buckets.h"
+#include "model/work_limits.h"
 #include "proto/convert_cluster.h"
 
 namespace unstick {
@@ -39,7 +40,12 @@ absl::Status Delivery::Start(const Lease& lease, Slices& slices,
   }
   PlanKey key = {lease.holders, WithoutFailed().value_or(lease.usable), needed,
                  now_.stored != nullptr};
-  if (key != plan_.key) MakePlan(std::move(key));
+  if (key != plan_.key) {
+    RETURN_IF_ERROR(CheckRoutable(lease.definition->manifest,
+                                  lease.holders->holdings,
+                                  slices.Wants(needed)));
+    MakePlan(std::move(key));
+  }
   RETURN_IF_ERROR(TakeStaging());
   RequestBuckets();
   return absl::OkStatus();

@@ -9,6 +9,7 @@
 #include "bridge/transport/rules.h"
 #include "model/names.h"
 #include "model/selection.h"
+#include "model/work_limits.h"
 #include "proto/convert.h"
 #include "proto/sync_words.h"
 
@@ -329,6 +330,13 @@ void SubscribeSession::NoteStages(double verify_seconds,
 }
 
 absl::Status SubscribeSession::TakeReport(const v1::LoadReport& report) {
+  // The coordinator keeps it, and shows its error in every status.
+  constexpr uint64_t kMaxReportBytes = uint64_t{32} << 20;
+  constexpr uint64_t kMaxReportErrorBytes = uint64_t{1} << 20;
+  RETURN_IF_ERROR(
+      CheckCount(report.ByteSizeLong(), "bytes of a report", kMaxReportBytes));
+  RETURN_IF_ERROR(CheckCount(report.error().size(), "bytes of a report's error",
+                             kMaxReportErrorBytes));
   // A rank that has reconnected still holds what it loaded before.
   if (report.version() != 0 &&
       report.version() != version_of_parts_.value_or(report.version())) {

@@ -4,13 +4,14 @@ import fcntl
 import os
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
 from support import wire
 from support.sidecar import ROOT
-from support.weights import masters, publish
+from support.weights import chunk, masters, publish
 from unstick.v1 import model_pb2
 
 SOURCES = [
@@ -49,17 +50,17 @@ def test_the_table_has_the_values_of_the_source():
     assert {name for name in constants if name.startswith("kMax")} <= set(LIMITS)
 
 
-def corner(name):
-    """A box of 2^30 strips, in a request of a hundred bytes."""
+def corner():
+    """A box of 2^28 strips, in a request of a hundred bytes."""
     box = {"offset": [0] * 30, "extent": [2] * 30}
-    return {"shards": [W | {"name": name, "shape": [3] * 30, "box": box}]}
+    return {"shards": [W | {"shape": [3] * 30, "box": box}]}
 
 
 LAYOUTS = {
     "kMaxNameBytes": lambda n: {"shards": [W | {"name": "w" * n}]},
     "kMaxDimensions": lambda n: {"shards": [W | {"box": {"extent": [1] * n}}]},
     "kMaxShardsPerRank": lambda n: model_pb2.Layout.FromString(b"\n\0" * n),
-    "kMaxStripsPerRank": lambda _: corner("w"),
+    "kMaxStripsPerRank": lambda _: corner(),
     "kMaxTiedNames": lambda n: {"shards": [W], "ties": [{"names": ["w"] * n}]},
 }
 
@@ -102,6 +103,36 @@ def test_a_load_cannot_ask_for_one_tensor_without_end(sidecar):
         failure = engine.ask(load={"layout": {"shards": [whole] * (most + 1)}}).failure
         assert f"{LIMITS['kMaxModelsPerLoad']} times the model's 1.0 MiB" in failure.message
         assert engine.ask(load={"layout": {"shards": [whole] * most}}).HasField("offer")
+
+
+def test_a_load_cannot_fall_into_countless_pieces(serve):
+    """The shards and the slices are one strip each, but they cross."""
+    head = serve()
+    member = serve("--join", head.address)
+    values = masters(2**12, 4, 4)
+
+    def send(rank):
+        shard = chunk(values, rank, 2, axis=2)
+        return publish([head, member][rank], {"w": shard}, rank=rank, world_size=2)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(send, range(2))) == [1, 1]
+    box = {"offset": [0, 0, 0], "extent": [len(values), 2, 4]}
+    (rows,) = wire.layout("bfloat16", 0, shape=values.shape, box=box)["shards"]
+    slices = [rows] * (LIMITS["kMaxPiecesPerLoad"] // (2 * len(values)) + 1)
+    with wire.subscriber(head) as engine:
+        engine.ask(load={"layout": {"shards": slices}})
+        assert "pieces of one load are above" in engine.receive().failure.message
+
+
+def test_a_report_cannot_fill_the_status(sidecar):
+    with wire.subscriber(sidecar) as engine:
+        for name, report in {
+            "kMaxReportBytes": {"received": ["a" * LIMITS["kMaxReportBytes"]]},
+            "kMaxReportErrorBytes": {"error": "a" * (LIMITS["kMaxReportErrorBytes"] + 1)},
+        }.items():
+            assert f"limit of {LIMITS[name]}" in engine.ask(report=report).failure.message
+        assert len(sidecar.cli("status", "--json")) < 10_000
 
 
 def test_a_masters_file_of_holes_is_not_read(sidecar):
@@ -148,7 +179,9 @@ def test_a_request_of_too_many_fields_is_not_parsed(sidecar):
 
 
 def test_nothing_is_unpickled():
-    loaders = r"\b(pickle|dill|marshal|shelve|joblib)\b|\b(torch|np|numpy)\.load\b|\w+_object(_list)?\("
+    loaders = (
+        r"\b(pickle|dill|marshal|shelve|joblib)\b|\b(torch|np|numpy)\.load\b|\w+_object(_list)?\("
+    )
     found = {
         (path.name, match[0])
         for path in (ROOT / "clients/python").rglob("*.py")
