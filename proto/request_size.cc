@@ -44,12 +44,14 @@ bool CountFields(pb::io::CodedInputStream& input, const pb::Descriptor& type,
 }  // namespace
 
 grpc::Status CheckRequestSize(grpc::ByteBuffer* buffer,
-                              const pb::Descriptor& type) {
+                              const pb::MessageLite& message) {
   // A field takes two bytes or more.
   if (buffer == nullptr || buffer->Length() <= 2 * kMaxRequestFields ||
-      !type.name().ends_with("Request")) {
+      !message.GetTypeName().ends_with("Request")) {
     return grpc::Status::OK;
   }
+  const pb::Descriptor& type =
+      *dynamic_cast<const pb::Message&>(message).GetDescriptor();
   grpc::ProtoBufferReader reader(buffer);
   pb::io::CodedInputStream input(&reader);
   int64_t left = kMaxRequestFields;

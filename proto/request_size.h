@@ -18,15 +18,16 @@ inline constexpr int64_t kMaxRequestFields = 10'000'000;
 
 // Only a type whose name ends in "Request" is limited.
 grpc::Status CheckRequestSize(grpc::ByteBuffer* buffer,
-                              const google::protobuf::Descriptor& type);
+                              const google::protobuf::MessageLite& message);
 
 }  // namespace unstick
 
 namespace grpc {
 
-// It is chosen over gRPC's own for being more constrained.
+// It is chosen over gRPC's own for being more constrained. Unary calls use
+// it with T = MessageLite.
 template <class T>
-  requires std::derived_from<T, google::protobuf::Message>
+  requires std::derived_from<T, google::protobuf::MessageLite>
 class SerializationTraits<
     T, typename std::enable_if<
            std::is_base_of<grpc::protobuf::MessageLite, T>::value>::type> {
@@ -36,7 +37,7 @@ class SerializationTraits<
   }
 
   static Status Deserialize(ByteBuffer* buffer, T* message) {
-    Status status = unstick::CheckRequestSize(buffer, *T::descriptor());
+    Status status = unstick::CheckRequestSize(buffer, *message);
     if (status.ok())
       return GenericDeserialize<ProtoBufferReader, T>(buffer, message);
     buffer->Clear();
