@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <algorithm>
 #include <map>
 #include <numeric>
 #include <optional>
@@ -58,6 +59,20 @@ absl::StatusOr<Assembly> AssembleFrom(
     std::span<const RestoredPart* const> parts, std::vector<size_t> chosen) {
   ASSIGN_OR_RETURN(const std::vector<Found> found,
                    Survey(manifest, parts, chosen));
+  // Only all of a tensor's tiles add up to something that the ledger vouches
+  // for. Some of them, beside a whole copy, would be served unchecked.
+  const auto is_unproven = [&](const Extent& extent) {
+    const Found& so_far = found[extent.tensor];
+    return extent.tile != kWhole && so_far.whole &&
+           so_far.in_tiles <
+               ElementCount(manifest.tensors()[extent.tensor].shape);
+  };
+  if (std::erase_if(chosen, [&](size_t position) {
+        return std::ranges::any_of(parts[position]->holding.extents,
+                                   is_unproven);
+      }) > 0) {
+    return AssembleFrom(manifest, digest, parts, std::move(chosen));
+  }
   std::vector<Digest> digests;
   for (size_t i = 0; i < found.size(); ++i) {
     const Tensor& tensor = manifest.tensors()[i];

@@ -89,7 +89,7 @@ class FollowSession final : public FollowDialogue {
                            });
     wait_ends_.reset();
     if (leased.ok()) return *std::move(leased);
-    if (!paused || pause == end) return leased.status();
+    if (!paused || Clock::now() >= end) return leased.status();
     wait_ends_ = end;
     return std::nullopt;
   }

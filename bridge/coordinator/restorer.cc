@@ -15,6 +15,7 @@ namespace {
 // and then stays for that long, for the other ranks of whoever asked.
 constexpr double kUnwantedReadSeconds = 60;
 constexpr double kLingerSeconds = 5;
+constexpr double kLongestPauseSeconds = 30;
 
 absl::StatusOr<RestoredPart> PartOf(const v1::Restored& answer,
                                     const Manifest& manifest) {
@@ -39,7 +40,7 @@ Restoration::Restoration(Holdings& holdings, v1::Version record,
       current_(current),
       draft_(holdings.BeginRestore()) {}
 
-void Restoration::AskMembers() {
+void Restoration::AskMembers(bool insist) {
   const auto members = holdings_.cluster().KeepingMembers();
   const bool lost_any =
       std::erase_if(readers_, [&](const auto& entry) {
@@ -60,7 +61,12 @@ void Restoration::AskMembers() {
   *order.mutable_definition() = ToProto(*definition_, /*with_files=*/false);
   order.set_draft(draft_);
   for (const auto& [id, member] : members) {
-    if (readers_.try_emplace(id, Reader{member}).second) {
+    const auto [entry, is_new] = readers_.try_emplace(id, Reader{member});
+    Reader& reader = entry->second;
+    const bool may_change = absl::IsNotFound(reader.failure) ||
+                            absl::IsResourceExhausted(reader.failure);
+    if (is_new || (insist && may_change && !reader.asked)) {
+      reader.asked = true;
       holdings_.OrderRestore(id, order);
     }
   }
@@ -68,10 +74,16 @@ void Restoration::AskMembers() {
 
 void Restoration::Advance() {
   const uint64_t changes = holdings_.cluster().changes();
-  if (std::exchange(changes_seen_, changes) != changes ||
+  // A file may be late, or still locked by a sidecar that is stopping.
+  const bool insist = current_ && !verdict_.ok() && Clock::now() >= insist_at_;
+  if (insist) {
+    pause_ = std::min(2 * pause_, kLongestPauseSeconds);
+    insist_at_ = After(pause_);
+  }
+  if (std::exchange(changes_seen_, changes) != changes || insist ||
       (ask_again_at_ && Clock::now() >= *ask_again_at_)) {
     ask_again_at_.reset();
-    AskMembers();
+    AskMembers(insist);
   }
   if (!std::exchange(news_, false)) return;
   const bool served = installed_ && verdict_.ok();
@@ -79,12 +91,13 @@ void Restoration::Advance() {
   if (verdict_.ok() && !served) {
     spdlog::info("run {}: version {} is back from disk", Quoted(record_.run()),
                  number());
-  } else if (!verdict_.ok() && !readers_.empty() && Awaited().empty()) {
+  } else if (!verdict_.ok() && !readers_.empty() && Awaited().empty() &&
+             std::exchange(last_warning_, Shortfall()) != Shortfall()) {
     spdlog::warn("run {}: version {} {}: {}", Quoted(record_.run()), number(),
                  holdings_.Find(number()) == nullptr
                      ? "is not back from disk"
                      : "is served without the parts that were read last",
-                 Shortfall());
+                 last_warning_);
   }
 }
 
@@ -93,6 +106,7 @@ void Restoration::Take(const std::string& member, const v1::Restored& answer) {
   if (entry == readers_.end()) return;
   Reader& reader = entry->second;
   absl::StatusOr<RestoredPart> part = PartOf(answer, definition_->manifest);
+  reader.asked = false;
   reader.failure = part.status();
   reader.part.reset();
   if (part.ok()) reader.part = *std::move(part);

@@ -43,9 +43,11 @@ class Restoration {
     Cluster::KeepingMember member;
     std::optional<RestoredPart> part = {};
     absl::Status failure = {};
+    bool asked = false;  // And has yet to answer.
   };
 
-  void AskMembers();
+  // `insist` also asks those who had no file or no room.
+  void AskMembers(bool insist);
   absl::Status Install();
 
   Holdings& holdings_;
@@ -58,6 +60,9 @@ class Restoration {
   std::set<uint64_t> older_;
   std::optional<uint64_t> changes_seen_;
   std::optional<Clock::time_point> ask_again_at_;
+  double pause_ = 1;  // Before insisting.
+  Clock::time_point insist_at_ = After(pause_);
+  std::string last_warning_;
   bool news_ = false;
   bool installed_ = false;
   absl::Status verdict_;

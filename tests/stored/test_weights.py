@@ -60,6 +60,19 @@ def test_a_stop_keeps_each_runs_last_version_with_all_its_dtypes(keeping, folder
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in folder.rglob("*"))
 
 
+def test_a_file_that_comes_late_is_found(keeping, folder, tmp_path):
+    sidecar = keeping()
+    publish_and_keep(sidecar, folder, 1)
+    assert sidecar.stop() == 0
+    (file,) = files(folder)
+    shutil.move(file, tmp_path / "aside")
+    sidecar.start()
+    assert "has no file of it" in refusal(sidecar.address)
+    shutil.move(tmp_path / "aside", file)
+    eventually(lambda: sidecar.json("versions")[0]["weights_held"])
+    assert loads(sidecar.address, 1)
+
+
 def test_older_versions_load_by_number_while_they_are_kept(keeping, folder, tmp_path):
     sidecar = keeping("--weights-kept", "3")
     for step in range(1, 5):
