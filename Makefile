@@ -71,6 +71,7 @@ sanitize: all
 	scripts/sanitize
 
 fuzz: configure
+	@scripts/install-packages fuzz
 	scripts/fuzz
 
 bench: all
