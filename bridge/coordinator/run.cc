@@ -48,6 +48,39 @@ Sighted SightingOf(const Launch& launch, const v1::Version& version,
   return sighted;
 }
 
+bool HasBegun(const Launch* launch, uint32_t rank) {
+  if (launch == nullptr) return false;
+  const auto seat = launch->seats().find(rank);
+  return seat != launch->seats().end() &&
+         seat->second->arrival.layout != nullptr;
+}
+
+// A rank that never got the answer to its Join joins again, finds its place
+// taken, and so starts a newer launch. The others must follow it there. This
+// says whether `rank`, of an epoch that has never committed, is one of those.
+bool IsLeftBehind(const std::map<uint64_t, std::shared_ptr<Launch>>& launches,
+                  uint64_t epoch, const std::string& name, uint32_t world_size,
+                  uint32_t rank) {
+  const auto found = launches.find(epoch);
+  const Launch* own = found == launches.end() ? nullptr : found->second.get();
+  return std::any_of(
+      launches.upper_bound(epoch), launches.end(), [&](const auto& entry) {
+        const Launch& newer = *entry.second;
+        const auto place = newer.seats().find(rank);
+        // It may have gone there before, and lost that answer in turn.
+        const bool vacant =
+            place == newer.seats().end() ||
+            (place->second->state == State::kGone && !HasBegun(&newer, rank));
+        return newer.name() == name && newer.world_size() == world_size &&
+               vacant &&
+               std::ranges::any_of(newer.seats(), [&](const auto& seat) {
+                 return seat.first != rank &&
+                        seat.second->state != State::kGone &&
+                        !HasBegun(own, seat.first);
+               });
+      });
+}
+
 }  // namespace
 
 v1::RunStatus RunState::Describe() const {
@@ -74,6 +107,10 @@ absl::StatusOr<std::shared_ptr<Launch>> RunState::ReturnTo(
     const Joiner& joiner) {
   const uint64_t epoch = joiner.resumed_epoch;
   if (epoch < record_.epoch) return ShutOutError();
+  if (epoch > record_.epoch && IsLeftBehind(launches_, epoch, joiner.launch,
+                                            joiner.world_size, joiner.rank)) {
+    return Enrol(joiner);
+  }
   if (!launches_.contains(epoch)) {
     // If its ranks never all met, the missing ones could not find it again.
     const auto known = record_.launches.find(epoch);
@@ -127,6 +164,9 @@ absl::StatusOr<Place> RunState::Join(Joiner joiner) {
     RefuseDraft(*launch, reason);
     earlier->second->state = State::kGone;
     earlier->second->draft = reason;
+  }
+  if (earlier != launch->seats().end()) {
+    seat->arrival = earlier->second->arrival;  // It has still begun.
   }
   launch->Add(seat);
   OpenNextDraft();
@@ -281,6 +321,13 @@ void RunState::TimeOut(const Place& place, double seconds) {
                      Counted(launch.world_size(), "rank"));
   if (launch.draft() != nullptr) {
     RefuseDraft(launch, reason);
+  } else if (launch.epoch() > record_.epoch &&
+             IsLeftBehind(launches_, launch.epoch(), launch.name(),
+                          launch.world_size(), place.seat->rank)) {
+    launch.GiveUpOnArrivals(
+        NoteRefusal(place.seat->arrival.step,
+                    Unavailable("{}, and will follow them to a newer launch",
+                                MessageOf(reason))));
   } else {
     launch.GiveUpOnArrivals(NoteRefusal(place.seat->arrival.step, reason));
   }

@@ -63,6 +63,8 @@ class SeatSession final : public SeatDialogue {
       RETURN_IF_ERROR(
           CheckSeconds("the timeout", request.begin().timeout_seconds()));
       outcome = Begin(request.begin(), problem, cancelled, response);
+      // Its client then joins again, which it must do to change its epoch.
+      if (absl::IsUnavailable(outcome)) return outcome;
     } else if (request.has_sample() && sending_ &&
                sample_.size() < 2 * kLargestSample * sizeof(float)) {
       sample_ += request.sample();

@@ -283,6 +283,32 @@ def test_ranks_find_each_other_after_a_restart_before_their_first_step(spawn, si
     assert step(ranks, 1) == [1, 1]
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_ranks_follow_one_that_lost_the_answer_to_its_join(spawn, sidecar, restart):
+    (first,) = launch(spawn, sidecar, 2, [0], timeout=5)
+    # To the coordinator this is the same: the rank joins, goes, and comes back with no epoch.
+    Publisher(sidecar.address, rank=1, world_size=2).close()
+    if restart:
+        sidecar.restart()
+    (second,) = launch(spawn, sidecar, 2, [1])
+    second.begin("publish", rows(1, 2), 1)
+    sidecar.wait_for_step(waiting_for=[0])
+    assert first.begin("publish", rows(0, 2), 1).result() == second.result() == 1
+    assert serves(sidecar, 1)
+
+
+def test_a_rank_whose_launch_has_begun_a_step_follows_nobody(spawn, sidecar):
+    with Publisher(sidecar.address, rank=0, world_size=2, timeout=0.2) as survivor:
+        dead = Publisher(sidecar.address, rank=1, world_size=2, timeout=0.2)
+        with dead, pytest.raises(unstick.DeadlineError):
+            dead.publish(rows(1, 2), 1)
+        (newcomer,) = launch(spawn, sidecar, 2, [1])
+        newcomer.begin("publish", rows(1, 2, W + 1), 1)
+        sidecar.wait_for_step(waiting_for=[0])
+        with pytest.raises(unstick.DeadlineError, match=r"rank 1 \(disconnected\)"):
+            survivor.publish(rows(0, 2), 1)
+
+
 def test_ranks_that_a_fault_left_a_step_apart_come_together_again(spawn, sidecar):
     ranks = launch(spawn, sidecar, 2)
     step(ranks, 1)
