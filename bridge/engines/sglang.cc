@@ -132,7 +132,7 @@ class Sglang final : public EngineServer {
     return pause_.Begin(in_flight);
   }
 
-  const PauseTest* pause_test() const override { return &kSglangPauseTest; }
+  const PauseTest* pause_test() const override { return &SglangPauseTest(); }
 
   absl::Status DropCaches() override {
     // The route's own timeout would also wait for the requests that are held.

@@ -85,15 +85,18 @@ absl::Status SglangPause::Drain() {
   return TimedOut("waited {} s for it to have no request under way", timeout_);
 }
 
-const PauseTest kSglangPauseTest = {
-    "/ready", [](const absl::StatusOr<Json>& ready) -> absl::StatusOr<bool> {
-      if (IsAnswer(ready.status(), 503)) return true;
-      RETURN_IF_ERROR(ready.status());
-      return false;
-    }};
+const PauseTest& SglangPauseTest() {
+  static constexpr PauseTest kTest = {
+      "/ready", [](const absl::StatusOr<Json>& ready) -> absl::StatusOr<bool> {
+        if (IsAnswer(ready.status(), 503)) return true;
+        RETURN_IF_ERROR(ready.status());
+        return false;
+      }};
+  return kTest;
+}
 
 absl::StatusOr<bool> SglangIsPaused(const Http& http) {
-  return kSglangPauseTest.read(http.Get(kSglangPauseTest.path));
+  return SglangPauseTest().read(http.Get(SglangPauseTest().path));
 }
 
 bool IsAnswer(const absl::Status& status, int code) {

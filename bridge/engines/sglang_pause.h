@@ -28,7 +28,7 @@ class SglangPause {
 
 // Also true while it starts, or after it has failed a health check.
 absl::StatusOr<bool> SglangIsPaused(const Http& http);
-extern const PauseTest kSglangPauseTest;
+const PauseTest& SglangPauseTest();
 
 // Whether `status` stands for an answer with this HTTP code. SGLang tells much
 // of its state through codes that are otherwise errors.
