@@ -37,7 +37,8 @@ def run(command):
     }
     # The harness forks its clients, so it must have no threads.
     environment |= {"OPENBLAS_NUM_THREADS": "1", "UNSTICK_RUNTIME_DIR": str(RUN / "runtime")}
-    return subprocess.run([*_ENTER, *command], env=environment).returncode
+    # In the caller's session, the end of its shell would hang up on whoever is stopped just then.
+    return subprocess.run([*_ENTER, *command], env=environment, start_new_session=True).returncode
 
 
 class Disk:
