@@ -1,5 +1,6 @@
 """status, versions, watch and --help."""
 
+import importlib.metadata
 import json
 import re
 import subprocess
@@ -78,4 +79,4 @@ def test_no_command_prints_the_help_and_the_release_is_the_packages():
     result = run()
     assert (result.returncode, "push" in result.stderr) == (2, True)
     release = succeeds("--version").split()[1]
-    assert f'\nversion = "{release}"\n' in (ROOT / "pyproject.toml").read_text()
+    assert release == importlib.metadata.version("unstick")

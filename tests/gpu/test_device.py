@@ -232,7 +232,8 @@ def test_cpus_and_gpus_do_not_mix(pair):
     assert "all sidecars must be on GPUs or all on CPUs" in fails(*words)
 
 
-def test_a_sidecar_without_nccl_works_alone_and_tells_joiners(double, serve):
-    alone = serve("--device", "cuda:0", env={"UNSTICK_NCCL": "/missing.so"})
+def test_a_sidecar_without_nccl_works_alone_and_tells_joiners(double, serve, tmp_path):
+    (tmp_path / "libnccl.so.2").write_text("It hides this machine's own.")
+    alone = serve("--device", "cuda:0", env={"UNSTICK_NCCL": "", "LD_LIBRARY_PATH": str(tmp_path)})
     assert publish(alone, {"w": W[:10]}) == 1
     assert "can have no link" in fails("serve", "--device", "cuda:1", "--join", alone.address)
