@@ -15,7 +15,7 @@ from support.sidecar import Sidecar
 # A shell has its background jobs ignore Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_SETTING = re.compile("UNSTICK_(?!TEST_).*")
+_SETTING = re.compile("UNSTICK_(?!TEST_|CUDA_DRIVER).*")
 
 
 @pytest.fixture
