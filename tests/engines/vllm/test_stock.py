@@ -215,13 +215,15 @@ def test_names_that_fit_nowhere_are_listed_before_any_write(one_rank, run, model
         ("cpu", {}, "needs a GPU sidecar on the coordinator's host"),
         ("cuda:0", {}, "Duplicate GPU"),
         ("cuda:1", {"GPU_DOUBLE_NCCL_VERSION": "22005"}, "the link has NCCL 2.20.5 on cuda:1"),
-        ("cuda:1", {"UNSTICK_NCCL": "/nowhere/libnccl.so.2"}, "cannot load NCCL"),
+        ("cuda:1", {"UNSTICK_NCCL": ""}, "cannot load NCCL"),
     ],
 )
 def test_a_group_that_cannot_form_leaves_it_serving(
     one_rank, double, serve, model, tmp_path, device, env, message
 ):
     before = one_rank.logprobs()
+    (tmp_path / "libnccl.so.2").write_text("It hides this machine's own.")
+    env = env | {"LD_LIBRARY_PATH": str(tmp_path)}
     with Run(serve("--device", device, env=env), model, tmp_path) as run:
         run.add(one_rank)
         run.publish(6)
