@@ -1,6 +1,7 @@
 // The double's launches. It runs the real kernels' thread bodies on the host.
 #include <algorithm>
 #include <cstring>
+#include <list>
 #include <string_view>
 
 #include "kernels/cuda/copy_body.h"
@@ -114,9 +115,12 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   Require(header->magic == 0xBA55ED50 &&
               reinterpret_cast<uintptr_t>(image) % 8 == 0,
           "load an aligned fat binary");
-  *module = new CUmod_st{
-      CurrentOrdinal(),
-      {static_cast<const char*>(image), header->header_size + header->size}};
+  // As in the driver, a module that is never unloaded lasts to the end.
+  static auto* const modules = new std::list<CUmod_st>();
+  modules->push_back(
+      {CurrentOrdinal(),
+       {static_cast<const char*>(image), header->header_size + header->size}});
+  *module = &modules->back();
   return CUDA_SUCCESS;
 }
 
