@@ -127,5 +127,6 @@ def test_a_drain_that_takes_too_long_is_explained(engine, run):
     run.until(lambda status: "did not finish in time" in (status.last_fault or ""))
     engine.post("/abort_request", abort_all=True)
     *_, last = stream
+    run.add(engine)  # A second is too short for a load on a busy machine.
     run.client.wait_for_engines()
     assert [span["version"] for span in last["weight_versions"]] == ["default"]
