@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <system_error>
 
 namespace unstick {
 namespace {
@@ -110,10 +112,18 @@ absl::Status Database::Transact(const std::function<absl::Status()>& body) {
 }
 
 absl::Status Database::LastError() const {
-  const bool full = sqlite3_errcode(handle_.get()) == SQLITE_FULL;
+  const int code = sqlite3_errcode(handle_.get());
+  std::string text =
+      fmt::format("{}: {}", name_, sqlite3_errmsg(handle_.get()));
+  // SQLite's own words for these two name no cause.
+  const int cause = code == SQLITE_IOERR || code == SQLITE_CANTOPEN
+                        ? sqlite3_system_errno(handle_.get())
+                        : 0;
+  if (cause != 0) text += ": " + std::generic_category().message(cause);
+  const bool full = code == SQLITE_FULL || cause == ENOSPC;
   return {
       full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
-      fmt::format("{}: {}", name_, sqlite3_errmsg(handle_.get()))};
+      text};
 }
 
 }  // namespace unstick

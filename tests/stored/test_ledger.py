@@ -5,12 +5,13 @@ import json
 import shutil
 import sqlite3
 import stat
+import subprocess
 
 import pytest
 
 import unstick
 from support.scripted_engine import ScriptedEngine
-from support.sidecar import ROOT, Sidecar, fails
+from support.sidecar import EXECUTABLE, ROOT, Sidecar, fails
 from support.stored import loads, model, publish_from, served
 from support.weights import publish
 from unstick.v1 import engines_pb2
@@ -124,3 +125,13 @@ def test_a_full_disk_refuses_the_step_until_there_is_room(small_disk):
         assert loads(sidecar.address, 4)
         sidecar.restart()
         assert [version["step"] for version in sidecar.json("versions")] == [1, 4]
+
+
+def test_a_start_on_a_full_disk_names_the_cause(small_disk):
+    shutil.copy(next(FORMAT_1.rglob("ledger.sqlite")), small_disk.outside)
+    small_disk.fill()
+    words = ["coordinator", "--listen", "127.0.0.1:0", "--state-dir", small_disk.path]
+    command = [*small_disk.prefix, EXECUTABLE, *words]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "ledger.sqlite: disk I/O error: No space left on device" in result.stderr
