@@ -59,7 +59,8 @@ unstick_add_test(checkpoint_test
 unstick_add_test(bridge_test
     SOURCES bridge/assembly_test.cc bridge/delta_choice_test.cc
             bridge/dispatcher_test.cc bridge/engines_test.cc
-            bridge/last_words_test.cc bridge/weight_store_test.cc
+            bridge/gate_test.cc bridge/last_words_test.cc
+            bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)
 unstick_add_test(fuzz_seeds_test
     SOURCES fuzz/delta.cc fuzz/descriptors.cc fuzz/libfuzzer.cc fuzz/manifest.cc

@@ -49,6 +49,12 @@ def sidecar(serve):
 
 
 @pytest.fixture
+def log(capfd):
+    """log() is all that the servers have said. Polling readouterr() could lose a line."""
+    return Path("/proc/self/fd/2").read_text
+
+
+@pytest.fixture
 def secrets(tmp_path_factory):
     return Secrets(tmp_path_factory.mktemp("secrets"))
 

@@ -13,7 +13,7 @@
 namespace unstick {
 namespace {
 
-constexpr double kRefreshSeconds = 1;
+constexpr std::chrono::seconds kRefreshEvery(1);
 constexpr double kSecondsBetweenWarnings = 10;
 
 }  // namespace
@@ -25,7 +25,7 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(AccessOptions options) {
     ASSIGN_OR_RETURN(gate->certificate_,
                      Certificate::Read(given.tls_cert, given.tls_key));
   }
-  if (given.has_tokens()) RETURN_IF_ERROR(gate->TakeTokens());
+  if (given.has_tokens()) RETURN_IF_ERROR(gate->TakeTokens().status());
   return gate;
 }
 
@@ -37,13 +37,13 @@ void Gate::SetAddresses(std::vector<Address> addresses) {
   }
 }
 
-absl::Status Gate::TakeTokens() {
+absl::StatusOr<bool> Gate::TakeTokens() {
   const std::string& path = options_.tokens_file;
   std::string text = options_.tokens;
   if (!path.empty()) {
     ASSIGN_OR_RETURN(text, ReadSecretFile(path));
   }
-  if (text == tokens_text_) return absl::OkStatus();
+  if (text == tokens_text_) return false;
   const std::string source = path.empty() ? "UNSTICK_TOKENS" : Printable(path);
   absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
   RETURN_IF_ERROR(WithContext(source, tokens.status()));
@@ -51,16 +51,18 @@ absl::Status Gate::TakeTokens() {
   tokens_text_ = std::move(text);
   const std::lock_guard lock(mutex_);
   tokens_ = *std::move(tokens);
-  return absl::OkStatus();
+  return true;
 }
 
-void Gate::Refresh() {
-  if (options_.tokens_file.empty() || Clock::now() < next_refresh_) return;
-  next_refresh_ = After(kRefreshSeconds);
-  const absl::Status status = TakeTokens();
+bool Gate::Refresh(Clock::time_point now) {
+  if (options_.tokens_file.empty() || now < next_refresh_) return false;
+  next_refresh_ = now + kRefreshEvery;
+  const absl::StatusOr<bool> changed = TakeTokens();
+  const absl::Status& status = changed.status();
   if (std::exchange(tokens_problem_, status) != status && !status.ok()) {
     spdlog::warn("the earlier tokens stay in force: {}", MessageOf(status));
   }
+  return changed.ok() && std::exchange(just_changed_, *changed) && !*changed;
 }
 
 absl::Status Gate::Check(const Address& caller, std::string_view authorization,

@@ -29,7 +29,9 @@ class Gate {
   void SetAddresses(std::vector<Address> addresses);
 
   // Takes up changes to the file of tokens. Call it often, from one thread.
-  void Refresh();
+  // Returns true once a change has stood for a second, and so was not a file
+  // that was caught half written.
+  bool Refresh(Clock::time_point now = Clock::now());
 
   // For a caller over TCP, whose address need not be known for kSeeStats.
   // `authorization` is the value of that header.
@@ -39,7 +41,8 @@ class Gate {
  private:
   explicit Gate(AccessOptions options) : options_(std::move(options)) {}
 
-  absl::Status TakeTokens();
+  // False if they are as they were.
+  absl::StatusOr<bool> TakeTokens();
   bool IsOpen() const;
   absl::Status CheckUser(const Address& caller) const;
   absl::Status CheckScopes(std::string_view authorization, Right right) const;
@@ -49,6 +52,7 @@ class Gate {
   std::optional<std::string> tokens_text_;
   absl::Status tokens_problem_;
   Clock::time_point next_refresh_;
+  bool just_changed_ = false;
 
   std::mutex mutex_;
   Tokens tokens_;

@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
 #include <grpcpp/security/auth_metadata_processor.h>
+#include <spdlog/spdlog.h>
 
 namespace unstick {
 namespace {
@@ -57,20 +58,38 @@ std::shared_ptr<grpc::ServerCredentials> Door::CredentialsFor(
   return credentials;
 }
 
-grpc::Status Door::Call(const grpc::ServerContext* context, Right right,
-                        const Handler& handler) const {
+std::optional<Door::Pass> Door::PassOf(const grpc::ServerContext& context,
+                                       Right right) {
+  const std::string peer = context.peer();
   // Only its user can open a Unix socket.
-  if (const std::string peer = context->peer(); !peer.starts_with("unix:")) {
-    const absl::Status allowed = gate_.Check(
-        CallerOf(peer), ValueOf(context->client_metadata(), "authorization"),
-        right);
-    if (!allowed.ok()) return ToGrpc(allowed);
-  }
-  return ToGrpc(handler());
+  if (peer.starts_with("unix:")) return std::nullopt;
+  return Pass{CallerOf(peer),
+              std::string(ValueOf(context.client_metadata(), "authorization")),
+              right};
 }
 
-grpc::Status Door::Stay(const grpc::ServerContext* context, Right right,
+absl::Status Door::Check(const Pass& pass) const {
+  return gate_.Check(pass.caller, pass.authorization, pass.right);
+}
+
+grpc::Status Door::Call(const grpc::ServerContext* context, Right right,
+                        const Handler& handler) const {
+  const std::optional<Pass> pass = PassOf(*context, right);
+  const absl::Status allowed = pass ? Check(*pass) : absl::OkStatus();
+  return ToGrpc(allowed.ok() ? handler() : allowed);
+}
+
+grpc::Status Door::Stay(grpc::ServerContext* context, Right right,
                         const Handler& handler) {
+  // Before its check, so that no change of the tokens falls in between.
+  if (std::optional<Pass> pass = PassOf(*context, right)) {
+    const std::lock_guard lock(mutex_);
+    staying_.emplace(context, *std::move(pass));
+  }
+  const absl::Cleanup forget = [&] {
+    const std::lock_guard lock(mutex_);
+    staying_.erase(context);
+  };
   // Apart, so that those who only look cannot crowd out training.
   std::atomic<uint64_t>& count =
       right == Right::kSeeStats ? watchers_ : clients_;
@@ -81,6 +100,19 @@ grpc::Status Door::Stay(const grpc::ServerContext* context, Right right,
     return Exhausted("the server has {} already, which is its --max-clients",
                      Counted(most, "client"));
   });
+}
+
+void Door::Recheck() {
+  const std::lock_guard lock(mutex_);
+  size_t ended = 0;
+  for (const auto& [context, pass] : staying_) {
+    if (Check(pass).ok()) continue;
+    context->TryCancel();
+    ++ended;
+  }
+  if (ended == 0) return;
+  spdlog::info("ended {} that the tokens no longer allow",
+               Counted(ended, "session"));
 }
 
 }  // namespace unstick

@@ -6,7 +6,11 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
 
 #include "bridge/access/gate.h"
 #include "bridge/server/grpc_status.h"
@@ -27,11 +31,27 @@ class Door {
                     const Handler& handler) const;
   // The same for one that stays long, and so counts as a client. Short calls
   // do not, so that a full server can still be asked who fills it.
-  grpc::Status Stay(const grpc::ServerContext* context, Right right,
+  grpc::Status Stay(grpc::ServerContext* context, Right right,
                     const Handler& handler);
+  // Hangs up on those who stay and would not be let in now. A client that has
+  // a new token comes back with it, and the others learn why they cannot.
+  void Recheck();
 
  private:
+  // For a caller over TCP.
+  struct Pass {
+    Address caller;
+    std::string authorization;
+    Right right;
+  };
+
+  static std::optional<Pass> PassOf(const grpc::ServerContext& context,
+                                    Right right);
+  absl::Status Check(const Pass& pass) const;
+
   Gate& gate_;
+  std::mutex mutex_;
+  std::map<grpc::ServerContext*, Pass> staying_;
   std::atomic<uint64_t> clients_ = 0;
   std::atomic<uint64_t> watchers_ = 0;
 };

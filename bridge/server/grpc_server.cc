@@ -216,6 +216,8 @@ class RunningServer final : public GrpcServer {
                       std::chrono::milliseconds(200));
   }
 
+  void RecheckSessions() override { door_.Recheck(); }
+
   absl::Status Listen(std::vector<Address>& addresses) {
     KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);

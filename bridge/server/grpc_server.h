@@ -28,6 +28,9 @@ class GrpcServer {
       const Offered& offered, std::vector<Address>& addresses);
 
   virtual ~GrpcServer() = default;
+
+  // Ends the sessions that the gate's tokens no longer allow.
+  virtual void RecheckSessions() = 0;
 };
 
 }  // namespace unstick

@@ -63,7 +63,7 @@ class Server final : public Service {
   }
 
   absl::StatusOr<bool> Check() override {
-    gate_->Refresh();
+    if (gate_->Refresh()) grpc_->RecheckSessions();
     if (sidecar_ == nullptr) return true;
     RETURN_IF_ERROR(WithContext("the GPU has failed", device_->Health()));
     const absl::Status state = membership_->State();

@@ -13,7 +13,7 @@ from support import contract
 from support.access import Secrets
 from support.network import Network
 from support.scripted_engine import SHAPES, ScriptedEngine
-from support.sidecar import EXECUTABLE, eventually, fails, run, succeeds
+from support.sidecar import EXECUTABLE, eventually, fails, succeeds
 from support.weights import BF16, fetch, masters, publish, same
 from unstick import Credentials
 
@@ -173,24 +173,3 @@ def test_a_host_with_no_unix_address_makes_one_for_its_sidecars(secrets):
                 assert trainer.publish(W, 1) == 1
         finally:
             host.terminate()
-
-
-def test_tokens_change_without_a_restart(serve, secrets, tmp_path, capfd):
-    head = serve(*secrets.token_flags)
-    old, new, file = secrets.tokens["admin"], "n" * 32, tmp_path / "token"
-    file.write_text(old)
-    member = serve("--join", head.tcp, "--token-file", file)
-
-    def works(token):
-        env = os.environ | {"UNSTICK_TOKEN": token}
-        return run("ping", "--address", head.tcp, env=env).returncode == 0
-
-    with unstick.Client(head.tcp, credentials=Credentials(token_file=file)) as client:
-        secrets.tokens_file.write_text(f"admin {new}")
-        eventually(lambda: "the earlier tokens stay in force" in capfd.readouterr().err)
-        assert works(old)
-        secrets.tokens_file.write_text(f"{new} admin")
-        eventually(lambda: not works(old))
-        file.write_text(new)
-        assert publish(member, W) == 1
-        assert client.versions() == [1]

@@ -135,12 +135,12 @@ def test_past_the_limit_on_clients_it_refuses_and_still_answers(serve, tmp_path)
     eventually(has_room)
 
 
-def test_a_member_waits_for_room_at_a_full_coordinator(serve, capfd):
+def test_a_member_waits_for_room_at_a_full_coordinator(serve, log):
     head = serve("--max-clients", "1")
     words = ["serve", "--device", "cpu", "--join", head.address, "--exit-with", str(os.getpid())]
     with unstick.Subscriber(head.address):
         member = subprocess.Popen([EXECUTABLE, *words], stdout=subprocess.PIPE, text=True)
-        eventually(lambda: "--max-clients; trying again" in capfd.readouterr().err)
+        eventually(lambda: "--max-clients; trying again" in log())
     with member:
         try:
             assert member.stdout.readline().startswith("listening on ")

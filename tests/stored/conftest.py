@@ -19,12 +19,6 @@ def keeping(serve, folder):
     return lambda *flags, **options: serve("--weights-dir", folder, *flags, **options)
 
 
-@pytest.fixture
-def log(capfd):
-    """log() is all that the servers have said. Polling readouterr() could lose a line."""
-    return Path("/proc/self/fd/2").read_text
-
-
 @pytest.fixture(scope="session")
 def _slow_disk_library(tmp_path_factory):
     library = tmp_path_factory.mktemp("slow-disk") / "slow_disk.so"

@@ -18,7 +18,7 @@ from unstick.records import Mode, Version
 from unstick.stats import Alarm, Figures
 from unstick.trainer import engines, whole_tensors
 from unstick.trainer.background import in_background
-from unstick.trainer.channel import Outage
+from unstick.trainer.channel import NO_ANSWER, Outage
 from unstick.trainer.joining import Terms, open_channel
 from unstick.trainer.monitor import Monitor
 from unstick.trainer.options import Options, check_count, check_seconds
@@ -372,9 +372,7 @@ class Bridge:
         too_late = time.monotonic() >= deadline
         status = None
         if not self._missed:
-            with contextlib.suppress(
-                errors.UnavailableError, errors.DeadlineError, errors.NotFoundError
-            ):
+            with contextlib.suppress(*NO_ANSWER):
                 status = self._channel.status()
         if not (status and status.current and status.current.weights_held and self._version):
             return _Look([f"the sidecars at {self.address}"], True, too_late)

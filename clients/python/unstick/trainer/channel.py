@@ -22,6 +22,13 @@ SUBSCRIBER = "trainer"
 _RECONNECT_SECONDS = 1.0
 _ROUND_SECONDS = 0.5
 _REFUSALS = (errors.RefusedError, errors.ExhaustedError)
+# A question to the sidecars that fails like this must not end training.
+NO_ANSWER = (
+    errors.UnavailableError,
+    errors.DeadlineError,
+    errors.NotFoundError,
+    errors.DeniedError,
+)
 
 
 class CutShortError(errors.UnstickError):
@@ -88,7 +95,7 @@ class Channel:
         """Has the registered engines looked at afresh. None if those awake serve `version`."""
         try:
             self._control().wait_for_engines(version, timeout=timeout)
-        except (errors.UnavailableError, errors.DeadlineError, errors.NotFoundError) as error:
+        except NO_ANSWER as error:
             return str(error)
         return None
 
