@@ -101,28 +101,42 @@ void Keeper::Run() {
   SaveAll(/*last=*/true);
 }
 
+std::string Keeper::Failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
 void Keeper::SaveAll(bool last) {
+  std::string failure;
   for (const WeightStore::Unsaved& version : store_.ListUnsaved()) {
-    const std::string& run = version.label.run();
-    Setback& setback = setbacks_[run];
-    if (!last && Clock::now() < setback.retry_at) continue;
-    const std::string what =
-        fmt::format("run {}: version {}", Quoted(run), version.label.number());
-    const absl::Status saved = Save(version);
-    if (saved.ok()) {
-      spdlog::info("{} is on disk", what);
-    } else if (absl::IsAborted(saved)) {
-      spdlog::warn("{} is not on disk: {}", what, MessageOf(saved));
-    } else {
-      spdlog::error("{} is NOT on disk, and a restart loses it: {}", what,
-                    MessageOf(saved));
-      setback.pause = std::clamp(2 * setback.pause, 0.5, kLongestRetrySeconds);
-      setback.retry_at = After(setback.pause);
-      continue;
-    }
-    setback = {};
-    store_.Settle(run, version.draft);
+    Setback& setback = setbacks_[version.label.run()];
+    if (last || Clock::now() >= setback.retry_at) TrySave(version, setback);
+    if (failure.empty()) failure = setback.failure;
   }
+  const std::lock_guard lock(mutex_);
+  failure_ = std::move(failure);
+}
+
+void Keeper::TrySave(const WeightStore::Unsaved& version, Setback& setback) {
+  const std::string& run = version.label.run();
+  const std::string what =
+      fmt::format("run {}: version {}", Quoted(run), version.label.number());
+  const absl::Status saved = Save(version);
+  if (saved.ok()) {
+    spdlog::info("{} is on disk", what);
+  } else if (absl::IsAborted(saved)) {
+    spdlog::warn("{} is not on disk: {}", what, MessageOf(saved));
+  } else {
+    setback.failure =
+        fmt::format("{} is NOT on disk, and a restart loses it: {}", what,
+                    Printable(MessageOf(saved)));
+    spdlog::error("{}", setback.failure);
+    setback.pause = std::clamp(2 * setback.pause, 0.5, kLongestRetrySeconds);
+    setback.retry_at = After(setback.pause);
+    return;
+  }
+  setback = {};
+  store_.Settle(run, version.draft);
 }
 
 absl::Status Keeper::CheckWorthSaving(const WeightStore::Unsaved& version) {

@@ -10,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
 
@@ -36,11 +37,14 @@ class Keeper {
   // The sidecar has joined the coordinator of this ledger.
   void NoteLedger(std::string id);
   void Restore(v1::Restore order, Send answer);
+  // Why a version that waits for the disk could not be written. Or empty.
+  std::string Failure() const;
 
  private:
   struct Setback {
     Clock::time_point retry_at;
     double pause = 0;
+    std::string failure;
   };
 
   Keeper(WeightsDir directory, Device& device, Staging& staging,
@@ -52,6 +56,7 @@ class Keeper {
 
   void Run();
   void SaveAll(bool last);
+  void TrySave(const WeightStore::Unsaved& version, Setback& setback);
   absl::Status Save(const WeightStore::Unsaved& version);
   absl::Status CheckWorthSaving(const WeightStore::Unsaved& version);
   v1::Restored Answer(const v1::Restore& order);
@@ -67,6 +72,8 @@ class Keeper {
   std::map<uint64_t, v1::Restored> answers_;
   std::string ledger_id_;
 
+  mutable std::mutex mutex_;
+  std::string failure_;  // Under `mutex_`.
   Mailbox<std::function<void()>> errands_;
   Clock::time_point give_up_at_;  // Set before `stopping_`.
   std::atomic<bool> stopping_ = false;

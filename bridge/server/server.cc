@@ -252,6 +252,7 @@ class Server final : public Service {
       *status.mutable_sidecar() = sidecar_->Describe();
       status.set_bytes_sent(links_->bytes_sent());
       status.set_bytes_received(links_->bytes_received());
+      if (keeper_ != nullptr) status.set_disk_failure(keeper_->Failure());
       return status;
     });
     return absl::OkStatus();

@@ -252,6 +252,9 @@ void AddSidecar(const v1::MemberStatus& member, Families& out) {
   out.Add("sidecar_received_bytes_total",
           "Weights received from other sidecars.", labels,
           member.bytes_received());
+  out.Add("sidecar_disk_failing",
+          "1 while it cannot write a version to its --weights-dir.", labels,
+          !member.disk_failure().empty());
 }
 
 }  // namespace

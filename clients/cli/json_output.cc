@@ -113,7 +113,8 @@ Json ToJson(const v1::MemberStatus& member) {
           {"lost", OrNull(!member.lost().empty(), member.lost())},
           {"last_seen", TimeUtil::ToString(member.last_seen())},
           {"bytes_sent", member.bytes_sent()},
-          {"bytes_received", member.bytes_received()}};
+          {"bytes_received", member.bytes_received()},
+          {"disk_failure", TextOrNull(member.disk_failure())}};
 }
 
 Json ToJson(const v1::EngineStatus& engine) {

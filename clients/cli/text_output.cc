@@ -217,6 +217,11 @@ std::string StatusText(const v1::GetStatusResponse& status) {
       status.members_size() > 1 || status.sidecar().id().empty();
   std::string text = SidecarLine(status.sidecar());
   if (several) text += "\n" + MemberTable(status);
+  for (const v1::MemberStatus& member : status.members()) {
+    if (member.disk_failure().empty() || !member.lost().empty()) continue;
+    text += fmt::format("  sidecar {}: {}\n", Quoted(member.sidecar().name()),
+                        Printable(member.disk_failure()));
+  }
   if (status.runs().empty()) {
     text += "\nNo runs yet. Start one with `unstick push`.\n";
   }

@@ -43,6 +43,14 @@ groups:
           summary: "Sidecar {{ $labels.sidecar }} was lost within the last hour."
           description: "`unstick status` says why. Loads fail if no other holds its shards."
 
+      - alert: UnstickDiskFailing
+        expr: unstick_sidecar_disk_failing == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Sidecar {{ $labels.sidecar }} cannot write weights to its disk."
+          description: A restart would lose the current version. `unstick status` says why.
+
       - alert: UnstickWeightsGone
         expr: unstick_weights_held == 0 and unstick_subscribers > 0
         for: 10m

@@ -69,6 +69,20 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'unstick_sidecar_disk_failing{sidecar="full"}', values: 0 1x4 0}
+      - {series: 'unstick_sidecar_disk_failing{sidecar="once"}', values: 0 0 0 1 0 0 0}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: UnstickDiskFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, sidecar: full}
+            exp_annotations:
+              summary: Sidecar full cannot write weights to its disk.
+              description: A restart would lose the current version. `unstick status` says why.
+      - {eval_time: 6m, alertname: UnstickDiskFailing}
+
+  - interval: 1m
+    input_series:
       - {series: 'unstick_weights_held{run="served"}', values: 1 0x15}
       - {series: 'unstick_subscribers{run="served"}', values: 2x16}
       - {series: 'unstick_weights_held{run="finished"}', values: 0x16}

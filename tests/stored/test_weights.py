@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import unstick
-from support import contract
+from support import contract, web
 from support.scripted_engine import ScriptedEngine
 from support.sidecar import eventually, fails
 from support.stored import files, loads, model, publish_from, refusal, served, versions_in
@@ -144,16 +144,22 @@ def test_no_older_version_stands_in_for_one_that_a_crash_lost(keeping, folder, g
 
 
 def test_a_full_disk_fails_no_commit_and_is_tried_again(serve, small_disk, log):
-    sidecar = serve("--weights-dir", small_disk.path, prefix=small_disk.prefix)
+    flags = ("--name", "a", "--weights-dir", small_disk.path, *web.ANY_PORT)
+    sidecar = serve(*flags, prefix=small_disk.prefix)
     publish_and_keep(sidecar, small_disk.outside, 1)
+    assert sidecar.member("a")["disk_failure"] is None
     small_disk.fill(leaving=1 << 20)  # That much is left for a ledger.
     assert publish(sidecar, model(2), 2) == 2
     eventually(lambda: " is full" in log())
     assert "error run 'default': version 2 is NOT on disk" in log()
     assert loads(sidecar.address, 2)
     assert versions_in(small_disk.outside) == [1]
+    assert " is full" in eventually(lambda: sidecar.member("a")["disk_failure"])
+    assert "sidecar 'a': run 'default': version 2 is NOT on disk" in sidecar.cli("status")
+    assert web.Metrics(sidecar)("sidecar_disk_failing") == 1
     small_disk.clear()
     eventually(lambda: versions_in(small_disk.outside) == [1, 2])
+    eventually(lambda: web.Metrics(sidecar)("sidecar_disk_failing") == 0)
 
 
 def test_a_directory_that_is_removed_is_made_again(keeping, folder):

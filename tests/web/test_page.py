@@ -240,6 +240,16 @@ def test_alarms_and_odd_names_are_text_at_any_width_and_in_the_dark(page, server
         assert all(one["name"]["value"] for one in controls)
 
 
+def test_it_says_when_weights_cannot_be_written(page, server, tmp_path):
+    server.flags += ("--weights-dir", tmp_path / "weights")
+    server.restart()
+    (tmp_path / "weights").rmdir()
+    (tmp_path / "weights").touch()
+    weights.publish(server, web.masters(1))
+    page.open()
+    page.shows("#sidecars", "version 1 is NOT on disk")
+
+
 def test_it_says_when_the_coordinator_is_gone_and_goes_on_when_it_is_back(page, server):
     weights.publish(server, web.masters(1))
     page.open(run="later")

@@ -111,6 +111,12 @@ export function trainerLines(run) {
   ];
 }
 
+function sidecarState(member, sidecar, now) {
+  if (member.lost) return element("span.bad", `Lost, last heard ${ago(member.last_seen, now)}: ${member.lost}`);
+  if (member.disk_failure) return element("span.bad", `Up, but ${member.disk_failure}`);
+  return element("span.good", sidecar.released ? "Up, with its GPU memory released" : "Up");
+}
+
 export function sidecarTable(members, now) {
   if (members.length === 0) return element("p.empty", "No sidecar has joined this coordinator.");
   const rows = members.map(({ sidecar = {}, ...member }) => [
@@ -120,9 +126,7 @@ export function sidecarTable(members, now) {
     bytes(sidecar.staging_used),
     bytes(member.bytes_sent),
     bytes(member.bytes_received),
-    member.lost
-      ? element("span.bad", `Lost, last heard ${ago(member.last_seen, now)}: ${member.lost}`)
-      : element("span.good", sidecar.released ? "Up, with its GPU memory released" : "Up"),
+    sidecarState(member, sidecar, now),
   ]);
   return table("Sidecars", ["Name", "Device", "Weights", "Staging", "Sent", "Received", "State"], rows);
 }
