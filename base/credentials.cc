@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -59,14 +60,43 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
   return text;
 }
 
+class Passport::TokenFile {
+ public:
+  TokenFile(std::string path, std::string token, Warn warn)
+      : path_(std::move(path)),
+        warn_(std::move(warn)),
+        last_good_(std::move(token)) {}
+
+  std::string Read() {
+    std::unique_lock lock(mutex_);
+    const absl::StatusOr<std::string> read = TokenIn(path_);
+    if (read.ok()) last_good_ = *read;
+    const bool news = std::exchange(problem_, read.status()) != read.status();
+    std::string token = last_good_;
+    lock.unlock();  // `warn_` is the user's, and may make calls of its own.
+    if (news && !read.ok() && warn_) {
+      warn_("the earlier token stays in use: " + MessageOf(read.status()));
+    }
+    return token;
+  }
+
+ private:
+  const std::string path_;
+  const Warn warn_;
+  std::mutex mutex_;
+  std::string last_good_;
+  absl::Status problem_;
+};
+
 absl::StatusOr<Passport> Passport::For(const Address& address,
-                                       Credentials credentials) {
+                                       Credentials credentials, Warn warn) {
   Passport passport;
   if (address.is_unix()) return passport;
   credentials = WithEnvironment(std::move(credentials));
   if (!credentials.token_file.empty()) {
-    passport.token_file_ = credentials.token_file;
     ASSIGN_OR_RETURN(passport.token_, TokenIn(credentials.token_file));
+    passport.token_file_ = std::make_shared<TokenFile>(
+        credentials.token_file, passport.token_, std::move(warn));
   } else if (!credentials.token.empty()) {
     RETURN_IF_ERROR(CheckToken(credentials.token));
     passport.token_ = credentials.token;
@@ -89,9 +119,8 @@ absl::StatusOr<Passport> Passport::For(const Address& address,
   return passport;
 }
 
-// The first one serves while the file is being replaced.
 std::string Passport::Token() const {
-  return token_file_.empty() ? token_ : TokenIn(token_file_).value_or(token_);
+  return token_file_ ? token_file_->Read() : token_;
 }
 
 }  // namespace unstick

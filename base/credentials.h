@@ -2,6 +2,8 @@
 #ifndef UNSTICK_BASE_CREDENTIALS_H_
 #define UNSTICK_BASE_CREDENTIALS_H_
 
+#include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -27,18 +29,22 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
 // Credentials, read and checked for one address.
 class Passport {
  public:
+  using Warn = std::function<void(const std::string&)>;
+
   static absl::StatusOr<Passport> For(const Address& address,
-                                      Credentials credentials);
+                                      Credentials credentials, Warn warn);
 
   // PEM. Empty for no TLS.
   const std::string& authorities() const { return authorities_; }
-  // Empty for none.
+  // Empty for none. While its file is bad, the last good one, with a warning.
   std::string Token() const;
 
  private:
+  class TokenFile;
+
   std::string authorities_;
   std::string token_;
-  std::string token_file_;
+  std::shared_ptr<TokenFile> token_file_;
 };
 
 }  // namespace unstick

@@ -130,7 +130,8 @@ class Server final : public Service {
   absl::Status FindCoordinator() {
     if (!options_.join.empty()) {
       ASSIGN_OR_RETURN(const Address address, ParseAddress(options_.join));
-      ASSIGN_OR_RETURN(Passport passport, Passport::For(address, {}));
+      const auto warn = [](const std::string& text) { spdlog::warn(text); };
+      ASSIGN_OR_RETURN(Passport passport, Passport::For(address, {}, warn));
       channel_ = MakeRemoteChannel(address, std::move(passport));
       return absl::OkStatus();
     }

@@ -116,7 +116,8 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(
   State& state = *connection->state_;
   state.options = options;
   state.name = address.ToString();
-  ASSIGN_OR_RETURN(state.passport, Passport::For(address, options.credentials));
+  ASSIGN_OR_RETURN(state.passport, Passport::For(address, options.credentials,
+                                                 options.on_warning));
   state.channel = MakeChannel(address, state.passport);
   state.control = v1::ControlService::NewStub(state.channel);
   state.weights = v1::WeightService::NewStub(state.channel);

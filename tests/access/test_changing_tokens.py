@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +87,25 @@ def test_clients_and_members_go_on_with_the_new_token(head, serve):
         assert engine.load_into(tensors) == 1
         assert same(tensors["w"], first)
         assert publish(member, W, 2) == 2
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("")])
+def test_a_spoilt_file_leaves_the_newest_token_in_use(head, serve, log, caplog, spoil):
+    member = serve("--join", head.tcp, "--token-file", head.token)
+    with unstick.Client(head.tcp, credentials=head.from_file) as client:
+        head.rotate()
+        eventually(lambda: run("status", "--address", member.address).returncode == 0)
+        publish(member, W, 1)
+        assert client.status().current.number == 1
+        logged = len(log())
+        spoil(head.token)
+        for step in (2, 3):
+            publish(member, W, step)
+            assert client.status().current.number == step
+            assert run("status", "--address", member.address).returncode == 0
+    for text in (log()[logged:], caplog.text):
+        (warning,) = re.findall("the earlier token stays in use: .*", text)
+        assert str(head.token) in warning
 
 
 @pytest.mark.parametrize(

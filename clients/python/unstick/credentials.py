@@ -1,7 +1,7 @@
 """What a client shows to a server over TCP, and what it trusts of one."""
 
-import contextlib
 import ipaddress
+import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from unstick.errors import RefusedError
 
+_log = logging.getLogger(__name__)
 _TOKEN = re.compile(r"[A-Za-z0-9._~+/=-]{16,1024}")
 
 
@@ -39,6 +40,7 @@ class Passport:
         self.authorities: bytes | None = None
         self._token = ""
         self._token_file: Path | None = None
+        self._problem = ""
         if address.startswith("unix:"):
             return
         given = given or Credentials()
@@ -64,9 +66,17 @@ class Passport:
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         if self._token_file is not None:
-            with contextlib.suppress(RefusedError):  # The file is being replaced.
-                self._token = _token_in(self._token_file)
+            self._read_again(self._token_file)
         return (("authorization", f"Bearer {self._token}"),) if self._token else ()
+
+    def _read_again(self, path: Path) -> None:
+        try:
+            self._token, self._problem = _token_in(path), ""
+        except RefusedError as error:
+            # Logged, since a filter could make a warning fail a call that would have worked.
+            if self._problem != str(error):
+                _log.warning("unstick: the earlier token stays in use: %s", error)
+            self._problem = str(error)
 
 
 def _insecure_by_default() -> bool:
