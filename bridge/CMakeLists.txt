@@ -6,6 +6,7 @@ add_library(unstick_bridge STATIC
     coordinator/attend_session.cc coordinator/cluster.cc
     coordinator/coordinator.cc coordinator/dispatcher.cc
     coordinator/follow_session.cc coordinator/holdings.cc coordinator/lag.cc
+    coordinator/identity.cc
     coordinator/launch.cc coordinator/ledger.cc coordinator/run.cc
     coordinator/seat_session.cc coordinator/sqlite.cc coordinator/subscribers.cc
     device/choose_device.cc device/cpu_device.cc device/cuda_device.cc

@@ -76,6 +76,12 @@ void AddEngineFlags(CLI::App& command, const char* url, v1::EngineSpec& spec) {
       ->check(CLI::IsMember({"drain", "abort", "keep"}).description(""));
   add("--in-turn", "GROUP", "Engines of one group update one at a time",
       [&](Text text) { spec.set_in_turn(text); });
+  command
+      .add_option_function<double>(
+          "--serve-share", [&](double share) { spec.set_serve_share(share); },
+          "The least share of the time for which it serves, unless somebody "
+          "waits for it; from 0 to below 1 (default: 0.75)")
+      ->type_name("SHARE");
   AddRepeated(
       command, "--rename", [&](Text text) { AddRule(text, spec); },
       "Turn the run's tensor names into the engine's; repeatable")

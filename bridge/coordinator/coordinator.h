@@ -16,6 +16,7 @@
 #include "base/wait.h"
 #include "bridge/coordinator/run.h"
 #include "bridge/coordinator/subscribers.h"
+#include "unstick/v1/weights.pb.h"
 
 namespace unstick {
 
@@ -93,6 +94,14 @@ class Coordinator {
 
   // 0 until the run has a version.
   uint64_t CurrentVersion(const std::string& run);
+  // Whether `identity` fits this ledger's version of that number. An empty one
+  // fits any number.
+  bool IsOwn(const std::string& run, uint64_t number,
+             const v1::VersionIdentity& identity);
+  // What `load` asks of this ledger. Any version is newer than a foreign one.
+  absl::StatusOr<Wanted> WantedBy(const std::string& run, const v1::Load& load);
+  // Takes a foreign version out of the report, and out of what is held.
+  void DropForeignClaim(const std::string& run, v1::SubscriberStatus& status);
   // As MeasureLag. Nothing if the run has no version.
   std::optional<v1::Lag> LagOf(const std::string& run, uint64_t from,
                                Clock::time_point since);

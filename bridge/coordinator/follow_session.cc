@@ -57,6 +57,7 @@ class FollowSession final : public FollowDialogue {
     }
     const uint64_t was_loading = status_.loading();
     status_ = request.status();
+    coordinator_.DropForeignClaim(run_, status_);
     if (status_.lag_from() == 0) status_.set_lag_from(joined_after_);
     if (!status_.waiting()) wait_ends_.reset();
     if (was_loading != 0 && status_.loading() == 0 && status_.has_stages()) {
@@ -80,13 +81,13 @@ class FollowSession final : public FollowDialogue {
     const double slice = wait_ends_ ? kWaitSliceSeconds : 0;
     const Clock::time_point end = wait_ends_.value_or(After(timeout));
     const Clock::time_point pause = std::min(end, After(slice));
+    ASSIGN_OR_RETURN(const Wanted wanted, coordinator_.WantedBy(run_, load));
     bool paused = false;
     absl::StatusOr<Coordinator::Leased> leased =
-        coordinator_.Lease(run_, {load.version(), load.newer_than()}, timeout,
-                           load.lease_seconds(), [&] {
-                             paused = Clock::now() >= pause;
-                             return paused || cancelled();
-                           });
+        coordinator_.Lease(run_, wanted, timeout, load.lease_seconds(), [&] {
+          paused = Clock::now() >= pause;
+          return paused || cancelled();
+        });
     wait_ends_.reset();
     if (leased.ok()) return *std::move(leased);
     if (!paused || Clock::now() >= end) return leased.status();

@@ -114,6 +114,7 @@ absl::StatusOr<std::map<std::string, RunRecord>> Ledger::ReadRuns() {
         RunRecord& run = run_of(row);
         run.epoch = row.Number(1);
         RETURN_IF_ERROR(Parse(row.Bytes(3), run.name, run.current));
+        run.current.set_ledger_id(id_);
         v1::Definition message;
         RETURN_IF_ERROR(Parse(row.Bytes(2), run.name, message));
         absl::StatusOr<Definition> definition = FromProto(message);
@@ -134,6 +135,7 @@ absl::StatusOr<std::vector<v1::Version>> Ledger::ReadVersions(
                     {run, after, limit}, [&](const Database::Row& row) {
                       return Parse(row.Bytes(0), run, versions.emplace_back());
                     }));
+  for (v1::Version& version : versions) version.set_ledger_id(id_);
   return versions;
 }
 

@@ -298,6 +298,7 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
     stages.set_commit(SecondsSince(writing));
     statistics_.NoteStages(record_.name, version.number(), stages);
     record_.current = std::move(version);
+    record_.current.set_ledger_id(ledger_.id());  // It is not stored.
   }
   record_.epoch = launch.epoch();
   record_.definition = plan.definition;

@@ -2,6 +2,7 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include <limits>
 #include <utility>
 
 #include "bridge/engines/reports.h"
@@ -65,26 +66,47 @@ uint64_t Driver::AskToLook() {
   return asked;
 }
 
+void Driver::Hurry(uint64_t version) {
+  for (uint64_t known = awaited_; known < version;) {
+    if (awaited_.compare_exchange_weak(known, version)) {
+      setting_.coordinator.Nudge();
+      return;
+    }
+  }
+}
+
 void Driver::Run() {
   while (!stopping_) {
     const uint64_t asked = asked_;
     const bool again = Step();
     Show();
     answered_ = std::max<uint64_t>(answered_, asked);
-    if (again) continue;
-    Clock::time_point until = After(kPollSeconds);
-    if (retry_at_ > Clock::now()) until = std::min(until, retry_at_);
-    setting_.coordinator.AwaitCommit(spec_.run(), current_, until, [this] {
-      return stopping_ || asked_ > answered_;
-    });
+    if (!again) Rest();
   }
   route_ = nullptr;
+}
+
+void Driver::Rest() {
+  Clock::time_point until = After(kPollSeconds);
+  if (retry_at_ > Clock::now()) until = std::min(until, retry_at_);
+  const auto called = [this] { return stopping_ || asked_ > answered_; };
+  if (spaced_) {
+    // No commit ends this wait, or each would cost the engine a check.
+    setting_.coordinator.AwaitCommit(
+        spec_.run(), std::numeric_limits<uint64_t>::max(),
+        std::min(until, spaced_until_),
+        [&] { return called() || awaited_ > belief_.held; });
+  }
+  setting_.coordinator.AwaitCommit(
+      spec_.run(), spaced_ ? belief_.held : current_, until, called);
 }
 
 bool Driver::Step() {
   out_of_sight_ = Look();
   NoteIfAnswered(out_of_sight_);
+  EndStrayPause();
   const Outlook outlook = LookAhead();
+  spaced_ = IsSpaced(belief_, outlook);
   if (belief_.held == 0) board_.NoteEmpty(current_);
   Action action = NextAction(belief_, outlook);
   if (action == Action::kPause) {
@@ -94,7 +116,7 @@ bool Driver::Step() {
     action = NextAction(belief_, outlook);
   }
   if (action == Action::kUpdate) return TryUpdate();
-  if (action == Action::kRest) return false;
+  if (action == Action::kRest || action == Action::kResume) return false;
   Check(action == Action::kAudit ? Depth::kFull : Depth::kSpot);
   return belief_.unfit;
 }
@@ -138,7 +160,9 @@ Outlook Driver::LookAhead() {
   const double every = spec_.verify_every_seconds();
   return {.available = current.weights_held() ? current_ : 0,
           .retry_due = Clock::now() >= retry_at_,
-          .audit_due = every > 0 && SecondsSince(audited_) >= every};
+          .audit_due = every > 0 && SecondsSince(audited_) >= every,
+          .share_served = Clock::now() >= spaced_until_,
+          .awaited = awaited_};
 }
 
 bool Driver::TryUpdate() {
@@ -162,7 +186,11 @@ bool Driver::TryUpdate() {
                    belief_.unfit ? "failed to load" : "was not loaded",
                    MessageOf(outcome)));
   retry_at_ = After(SecondsBeforeRetry(++failures_));
-  return false;
+  if (!belief_.stray_pause) return false;
+  // Within the update, since a driver that is stopped takes no further step.
+  out_of_sight_ = Look();
+  EndStrayPause();
+  return belief_.unfit;
 }
 
 absl::StatusOr<LeasedUpdate> Driver::Prepare() {
@@ -193,9 +221,9 @@ absl::Status Driver::Deliver() {
   leased.lease = nullptr;
 
   const Clock::time_point paused = Clock::now();
-  const Belief before = std::exchange(belief_, {.unfit = true, .loaded = true});
   board_.Show(v1::ENGINE_STATE_UPDATING, 0, failure_);
-  RETURN_IF_ERROR(server_->Pause(spec_.in_flight()));
+  RETURN_IF_ERROR(Pause());
+  const Belief before = std::exchange(belief_, {.unfit = true, .loaded = true});
   FaultPoint("engine.paused");
   if (!route_->PrepareTakesACopy()) {
     absl::StatusOr<LeasedUpdate> newest = Prepare();
@@ -228,11 +256,39 @@ absl::Status Driver::Deliver() {
   failures_ = 0;
   audited_ = Clock::now();
   board_.NoteAnswer();
+  stages.set_paused(SecondsSince(paused));
+  Space(stages.paused());
   setting_.coordinator.statistics().NoteStages(spec_.run(), belief_.held,
                                                stages);
-  board_.NoteLoad(belief_.held, *proof, SecondsSince(paused));
+  board_.NoteLoad(belief_.held, *proof, stages.paused());
   answered_ = asked;
   return absl::OkStatus();
+}
+
+absl::Status Driver::Pause() {
+  const Clock::time_point start = Clock::now();
+  if (start < spaced_until_) Space(0);  // It has been cut short.
+  absl::Status outcome = server_->Pause(spec_.in_flight());
+  if (!outcome.ok()) {
+    belief_ = AfterFailedPause(belief_, absl::IsUnavailable(outcome));
+    Space(SecondsSince(start));  // New requests were held all the same.
+    awaited_ = 0;                // Whoever still waits will say so again.
+  }
+  return outcome;
+}
+
+// It follows a look, which tells whether the engine has restarted or slept.
+void Driver::EndStrayPause() {
+  if (NextAction(belief_, {}) != Action::kResume) return;
+  out_of_sight_ = server_->Resume();
+  if (out_of_sight_.ok()) belief_.last.paused = false;
+}
+
+void Driver::Space(double paused_seconds) {
+  const double seconds = SecondsToServe(paused_seconds, spec_.serve_share());
+  spaced_until_ = After(seconds);
+  spaced_ = IsSpaced(belief_, {.share_served = seconds == 0});
+  board_.NoteSpacing(seconds);
 }
 
 void Driver::Check(Depth depth) {

@@ -38,9 +38,12 @@ class Driver {
   // Asks for a new look at the engine. The status reflects one once HasLooked.
   uint64_t AskToLook();
   bool HasLooked(uint64_t asked) const { return answered_ >= asked; }
+  // Somebody waits for `version`, so no spacing keeps the engine below it.
+  void Hurry(uint64_t version);
 
  private:
   void Run();
+  void Rest();
   // Returns whether the next step is due at once.
   bool Step();
   absl::Status Connect();
@@ -51,6 +54,9 @@ class Driver {
   template <typename Write>
   auto WhilePaused(const Write& write);
   absl::Status Deliver();
+  absl::Status Pause();
+  void EndStrayPause();
+  void Space(double paused_seconds);
   void Check(Depth depth);
   absl::Status Verdict(const absl::Status& outcome) const;
   void NoteIfAnswered(const absl::Status& outcome);
@@ -68,6 +74,7 @@ class Driver {
   StatusBoard board_;
   std::atomic<uint64_t> asked_ = 0;
   std::atomic<uint64_t> answered_ = 0;
+  std::atomic<uint64_t> awaited_ = 0;
 
   // The thread's own.
   Turns::Member turn_;
@@ -81,6 +88,8 @@ class Driver {
   int failures_ = 0;
   uint64_t current_ = 0;
   Clock::time_point retry_at_;
+  Clock::time_point spaced_until_;
+  bool spaced_ = false;  // As of the last step.
   Clock::time_point audited_;
   absl::Status unchecked_;  // Why the last check told nothing.
   Clock::time_point recheck_at_;

@@ -41,6 +41,7 @@ class EngineServer {
   virtual absl::StatusOr<Sighting> Look() = 0;
 
   // Returns once no request is being computed. It may be paused already.
+  // After a failure it may be paused or not, now or later.
   virtual absl::Status Pause(v1::InFlight in_flight) = 0;
   // Null if it cannot be paused.
   virtual const PauseTest* pause_test() const { return nullptr; }

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "bridge/engines/spec.h"
+#include "bridge/stats/statistics.h"
 #include "proto/engine_words.h"
 
 namespace unstick {
@@ -26,6 +27,41 @@ std::string Shortfall(const v1::EngineStatus& engine, uint64_t version) {
   if (engine.serving() > 0) text += fmt::format(", at {}", engine.serving());
   return engine.error().empty() ? text : text + ": " + engine.error();
 }
+
+// The part of a wait that is the engines' doing: from when the version exists.
+class WaitRecord {
+ public:
+  WaitRecord(Coordinator& coordinator, std::string run, uint64_t version)
+      : coordinator_(coordinator), run_(std::move(run)), version_(version) {}
+
+  bool HasBegun() {
+    if (current_ < version_) {
+      current_ = coordinator_.CurrentVersion(run_);
+      start_ = Clock::now();
+    }
+    return current_ >= version_;
+  }
+
+  void NoteBehind(std::vector<std::string> engines) {
+    if (!engines.empty()) last_behind_ = std::move(engines);
+  }
+
+  void Store() const {
+    if (last_behind_.empty()) return;
+    v1::Stages stages;
+    stages.set_waited(SecondsSince(start_));
+    stages.set_waited_for(JoinSome(last_behind_));
+    coordinator_.statistics().NoteStages(run_, current_, stages);
+  }
+
+ private:
+  Coordinator& coordinator_;
+  const std::string run_;
+  const uint64_t version_;
+  uint64_t current_ = 0;  // When it began.
+  Clock::time_point start_;
+  std::vector<std::string> last_behind_;
+};
 
 }  // namespace
 
@@ -170,22 +206,31 @@ absl::StatusOr<std::vector<v1::EngineStatus>> Fleet::Await(
   std::vector<v1::EngineStatus> engines;
   Drivers drivers;
   std::vector<std::string> late;
+  WaitRecord wait(setting_.coordinator, run, version);
   Poll(After(timeout), [&] {
+    const bool begun = wait.HasBegun();
+    std::vector<std::string> behind;
     engines.clear();
     late.clear();
     drivers = DriversOf(run);
     for (const auto& driver : drivers) {
+      if (begun) driver->Hurry(version);
       if (!asked.contains(driver)) asked[driver] = driver->AskToLook();
       const bool fresh = driver->HasLooked(asked[driver]);
       std::string why = Shortfall(
           engines.emplace_back(driver->status_without_lag()), version);
+      if (begun && !why.empty()) {
+        behind.push_back("engine " + driver->spec().name());
+      }
       if (why.empty() && !fresh) why = "it has yet to answer";
       if (why.empty()) continue;
       late.push_back(
           fmt::format("{} ({})", Quoted(driver->spec().name()), why));
     }
+    wait.NoteBehind(std::move(behind));
     return late.empty() || cancelled();
   });
+  if (timeout > 0) wait.Store();
   if (engines.empty()) {
     return NotFound("run {} has no engines: add one with `unstick engines add`",
                     Quoted(run));

@@ -13,6 +13,7 @@ std::string Revise(Belief& belief, const Sighting& sighting) {
   belief.last = sighting;
   belief.loaded |= belief.held > 0;
   if (sighting.asleep) {
+    belief.stray_pause = false;  // The pause is now its owner's.
     belief.unfit |= belief.loaded && !sighting.keeps_weights;
     return std::exchange(belief.held, 0) > 0 ? "it has gone to sleep" : "";
   }
@@ -33,10 +34,32 @@ std::string Revise(Belief& belief, const Sighting& sighting) {
   return loss;
 }
 
+Belief AfterFailedPause(Belief before, bool connection_lost) {
+  // One that was paused may have been left half loaded by an earlier
+  // coordinator.
+  before.stray_pause |= !before.unfit && !before.last.paused;
+  before.away = connection_lost;
+  return before;
+}
+
+double SecondsToServe(double paused_seconds, double share) {
+  constexpr double kLongest = 30 * 24 * 3600;  // The clock must not overflow.
+  return std::min(kLongest, paused_seconds * share / (1 - share));
+}
+
+bool IsSpaced(const Belief& belief, const Outlook& outlook) {
+  return belief.held > 0 && !belief.unfit && !outlook.share_served &&
+         outlook.awaited <= belief.held;
+}
+
 Action NextAction(const Belief& belief, const Outlook& outlook) {
   if (belief.away || belief.last.asleep) return Action::kRest;
   if (belief.unfit && !belief.last.paused) return Action::kPause;
-  if (outlook.available > belief.held && outlook.retry_due) {
+  if (belief.stray_pause && belief.last.paused && !belief.unfit) {
+    return Action::kResume;
+  }
+  if (outlook.available > belief.held && outlook.retry_due &&
+      !IsSpaced(belief, outlook)) {
     return Action::kUpdate;
   }
   if (belief.held == 0) return Action::kRest;

@@ -15,19 +15,39 @@ struct Belief {
   bool unfit = false;   // It has lost its weights, and must answer nobody.
   bool away = false;    // It did not answer the last look.
   bool loaded = false;  // It has held a version at some time.
+  // A pause of ours failed, and nothing was written. It may take effect yet.
+  bool stray_pause = false;
   Sighting last = {};
 };
 
 // Takes in a look at the engine. Returns why that costs it its version, if so.
 std::string Revise(Belief& belief, const Sighting& sighting);
 
+// What to believe once a pause has failed, given what was believed before it.
+Belief AfterFailedPause(Belief before, bool connection_lost);
+
 struct Outlook {
   uint64_t available = 0;  // The current version, if its weights are at hand.
   bool retry_due = true;
   bool audit_due = false;
+  bool share_served = true;  // Since its last pause.
+  uint64_t awaited = 0;      // The newest version that somebody waits for.
 };
 
-enum class Action : uint8_t { kRest, kPause, kUpdate, kSpotCheck, kAudit };
+// For how long an engine must serve after a pause, to have served `share` of
+// the time.
+double SecondsToServe(double paused_seconds, double share);
+// Whether it goes on serving what it holds, whatever is available.
+bool IsSpaced(const Belief& belief, const Outlook& outlook);
+
+enum class Action : uint8_t {
+  kRest,
+  kPause,
+  kResume,
+  kUpdate,
+  kSpotCheck,
+  kAudit
+};
 
 Action NextAction(const Belief& belief, const Outlook& outlook);
 

@@ -50,23 +50,15 @@ class Turnstile {
 
 }  // namespace
 
-absl::Status SglangPause::Begin(v1::InFlight in_flight) {
-  if (in_flight == v1::IN_FLIGHT_KEEP) {
-    // Retracted requests compute their context again, with the new weights.
-    RETURN_IF_ERROR(PauseIn(http_, "retract"));
-  } else if (in_flight == v1::IN_FLIGHT_ABORT) {
-    RETURN_IF_ERROR(PauseIn(http_, "abort"));
-  } else {
-    RETURN_IF_ERROR(Drain());
-  }
-  draining_ = false;
-  return absl::OkStatus();
+absl::Status SglangPause::Begin(v1::InFlight in_flight) const {
+  // Retracted requests compute their context again, with the new weights.
+  if (in_flight == v1::IN_FLIGHT_KEEP) return PauseIn(http_, "retract");
+  return in_flight == v1::IN_FLIGHT_ABORT ? PauseIn(http_, "abort") : Drain();
 }
 
-absl::Status SglangPause::Drain() {
+absl::Status SglangPause::Drain() const {
   const Clock::time_point deadline = After(timeout_);
   ASSIGN_OR_RETURN(const bool paused, SglangIsPaused(http_));
-  draining_ |= !paused;
   const Turnstile turnstile(http_);
   do {
     RETURN_IF_ERROR(AwaitIdle(http_));
@@ -74,7 +66,7 @@ absl::Status SglangPause::Drain() {
     // It is refused if a request slipped in and has begun.
     absl::Status flushed = http_.Post("/flush_cache").status();
     if (!IsAnswer(flushed, 400)) return flushed;
-    if (!draining_) {
+    if (paused) {
       // Its weights may be half loaded, so it is not for us to let it go on.
       return Refused(
           "it was already paused with requests under way, which cannot drain: "

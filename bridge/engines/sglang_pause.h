@@ -15,15 +15,13 @@ class SglangPause {
       : http_(http), timeout_(timeout) {}
 
   // New requests then wait until /continue_generation.
-  absl::Status Begin(v1::InFlight in_flight);
+  absl::Status Begin(v1::InFlight in_flight) const;
 
  private:
-  absl::Status Drain();
+  absl::Status Drain() const;
 
   const Http& http_;
   const double timeout_;
-  // A drain found it serving and has not ended, so nothing has been written.
-  bool draining_ = false;
 };
 
 // Also true while it starts, or after it has failed a health check.

@@ -1,5 +1,6 @@
 #include "bridge/engines/spec.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
@@ -59,6 +60,12 @@ absl::Status CompleteNumbers(v1::EngineSpec& spec) {
   if (!spec.has_keep_last()) spec.set_keep_last(2);
   if (!spec.has_verify_every_seconds()) spec.set_verify_every_seconds(60);
   if (!spec.has_timeout_seconds()) spec.set_timeout_seconds(120);
+  if (!spec.has_serve_share()) spec.set_serve_share(0.75);
+  if (std::isnan(spec.serve_share()) || spec.serve_share() < 0 ||
+      spec.serve_share() >= 1) {
+    return Invalid("--serve-share must be from 0 to below 1, not {}",
+                   spec.serve_share());
+  }
   if (spec.keep_last() == 0 || spec.keep_last() > kMostFolders) {
     return Invalid("--keep-last must be from 1 to {}", kMostFolders);
   }

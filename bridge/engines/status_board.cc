@@ -1,5 +1,6 @@
 #include "bridge/engines/status_board.h"
 
+#include <google/protobuf/util/time_util.h>
 #include <spdlog/spdlog.h>
 
 #include <utility>
@@ -75,6 +76,14 @@ void StatusBoard::NoteFault(const std::string& fault) {
   if (std::exchange(logged_, fault) == fault) return;
   spdlog::warn("engine {}: {}", Quoted(status_.spec().name()),
                status_.last_fault());
+}
+
+void StatusBoard::NoteSpacing(double seconds) {
+  using google::protobuf::util::TimeUtil;
+  const std::lock_guard lock(mutex_);
+  *status_.mutable_spaced_until() =
+      TimestampNow() +
+      TimeUtil::MillisecondsToDuration(static_cast<int64_t>(1000 * seconds));
 }
 
 void StatusBoard::NoteLoad(uint64_t version, const Proof& proof,

@@ -27,6 +27,8 @@ class StatusBoard {
   // Logs it, unless it is the same as the last.
   void NoteFault(const std::string& fault);
   void NoteLoad(uint64_t version, const Proof& proof, double pause_seconds);
+  // Its next update is kept back for this long from now.
+  void NoteSpacing(double seconds);
 
  private:
   mutable std::mutex mutex_;

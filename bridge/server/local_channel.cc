@@ -1,8 +1,11 @@
 #include "bridge/server/local_channel.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
+#include "bridge/coordinator/identity.h"
+#include "bridge/coordinator/lag.h"
 #include "bridge/coordinator/sessions.h"
 #include "bridge/stats/local_api.h"
 #include "model/names.h"
@@ -46,7 +49,9 @@ class LocalChannel final : public CoordinatorChannel {
   LocalChannel(Coordinator& coordinator, Fleet& fleet)
       : coordinator_(coordinator),
         fleet_(fleet),
-        stats_(MakeLocalStatsApi(*this, coordinator.statistics())) {}
+        stats_(MakeLocalStatsApi(
+            *this, coordinator.statistics(),
+            std::bind_front(&Coordinator::IsOwn, &coordinator))) {}
 
   std::string Name() const override {
     return "the coordinator in this process";
@@ -85,9 +90,9 @@ class LocalChannel final : public CoordinatorChannel {
                              const Cancelled& cancelled) override {
     ASSIGN_OR_RETURN(const std::string run, RunName(request.run()));
     uint64_t after = request.after();
-    if (const auto record = coordinator_.GetRun(run);
-        record.ok() && !request.has_after()) {
-      after = record->current.number() - 1;
+    if (!request.has_after() ||
+        !coordinator_.IsOwn(run, after, request.identity())) {
+      after = BeforeCurrent(coordinator_.CurrentVersion(run));
     }
     while (!cancelled()) {
       if (!coordinator_.AwaitCommit(run, after, After(60), cancelled)) continue;
@@ -138,6 +143,9 @@ class LocalChannel final : public CoordinatorChannel {
                             v1::AwaitEnginesResponse& response,
                             const Cancelled& cancelled) override {
     ASSIGN_OR_RETURN(const std::string run, RunName(request.run()));
+    if (!coordinator_.IsOwn(run, request.version(), request.identity())) {
+      return Refused("{}", NotOwnVersion(run, request.version()));
+    }
     ASSIGN_OR_RETURN(const auto engines,
                      fleet_.Await(run, request.version(),
                                   request.timeout_seconds(), cancelled));

@@ -256,6 +256,10 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
     return Call<StatsStub>(&StatsStub::ReportMismatch, request, response,
                            kStatsSeconds);
   }
+  absl::Status ReportWait(const v1::ReportWaitRequest& request,
+                          v1::ReportWaitResponse& response) override {
+    return Call<StatsStub>(&StatsStub::ReportWait, request, response);
+  }
 
   template <typename Service = ControlStub>
   std::unique_ptr<Service> Stub() {

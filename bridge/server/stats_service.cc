@@ -31,6 +31,13 @@ class Stats final : public v1::StatsService::Service {
                       [&] { return api_.ReportMismatch(*request, *response); });
   }
 
+  grpc::Status ReportWait(grpc::ServerContext* context,
+                          const v1::ReportWaitRequest* request,
+                          v1::ReportWaitResponse* response) override {
+    return door_.Call(context, Right::kPublish,
+                      [&] { return api_.ReportWait(*request, *response); });
+  }
+
  private:
   StatsApi& api_;
   Door& door_;

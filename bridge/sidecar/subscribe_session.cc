@@ -179,6 +179,7 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   v1::Load& wanted = *request.mutable_load();
   wanted.set_version(load.version());
   wanted.set_newer_than(load.newer_than());
+  *wanted.mutable_identity() = load.identity();
   wanted.set_timeout_seconds(load.timeout_seconds());
   wanted.set_lease_seconds(lease_.seconds);
   if (whole_model_) wanted.mutable_whole_model();

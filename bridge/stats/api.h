@@ -18,6 +18,8 @@ class StatsApi {
                                  v1::GetAlarmsResponse& response) = 0;
   virtual absl::Status ReportMismatch(const v1::ReportMismatchRequest& request,
                                       v1::ReportMismatchResponse& response) = 0;
+  virtual absl::Status ReportWait(const v1::ReportWaitRequest& request,
+                                  v1::ReportWaitResponse& response) = 0;
 };
 
 }  // namespace unstick

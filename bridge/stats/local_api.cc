@@ -1,9 +1,12 @@
 #include "bridge/stats/local_api.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
+#include <utility>
 
 #include "base/text.h"
+#include "bridge/coordinator/identity.h"
 #include "bridge/stats/sync_alarms.h"
 #include "proto/sync_words.h"
 
@@ -12,6 +15,7 @@ namespace {
 
 constexpr uint64_t kPageVersions = 1000;
 constexpr size_t kPageBytes = 2 << 20;  // Within what gRPC takes by default.
+constexpr size_t kLongestWaitedFor = 1000;
 
 struct Range {
   uint64_t first;
@@ -49,8 +53,11 @@ absl::StatusOr<Range> RangeOf(const v1::GetStatsRequest& request,
 
 class LocalStatsApi final : public StatsApi {
  public:
-  LocalStatsApi(CoordinatorChannel& coordinator, Statistics& statistics)
-      : coordinator_(coordinator), statistics_(statistics) {}
+  LocalStatsApi(CoordinatorChannel& coordinator, Statistics& statistics,
+                IsOwnVersion is_own)
+      : coordinator_(coordinator),
+        statistics_(statistics),
+        is_own_(std::move(is_own)) {}
 
   absl::Status GetStats(const v1::GetStatsRequest& request,
                         v1::GetStatsResponse& response) override {
@@ -100,11 +107,64 @@ class LocalStatsApi final : public StatsApi {
   absl::Status ReportMismatch(const v1::ReportMismatchRequest& request,
                               v1::ReportMismatchResponse& response) override {
     ASSIGN_OR_RETURN(const v1::Version current, Find(request.run(), 0));
-    ASSIGN_OR_RETURN(response, statistics_.AddMismatch(current, request));
+    RETURN_IF_ERROR(CheckOwn(current.run(), request.trainer_version(),
+                             request.trainer_identity()));
+    ASSIGN_OR_RETURN(const v1::ReportMismatchRequest report,
+                     WithOwnRollouts(current.run(), request));
+    ASSIGN_OR_RETURN(response, statistics_.AddMismatch(current, report));
+    return absl::OkStatus();
+  }
+
+  absl::Status ReportWait(const v1::ReportWaitRequest& request,
+                          v1::ReportWaitResponse& /*response*/) override {
+    RETURN_IF_ERROR(CheckSeconds("the wait", request.seconds()));
+    if (request.waited_for().size() > kLongestWaitedFor) {
+      return Invalid("waited_for has more than {} bytes", kLongestWaitedFor);
+    }
+    ASSIGN_OR_RETURN(const v1::Version current, Find(request.run(), 0));
+    if (request.version() == 0 || request.version() > current.number()) {
+      return NotFound("run {} has no version {}: it is at version {}",
+                      Quoted(current.run()), request.version(),
+                      current.number());
+    }
+    RETURN_IF_ERROR(
+        CheckOwn(current.run(), request.version(), request.identity()));
+    v1::Stages stages;
+    stages.set_waited(request.seconds());
+    stages.set_waited_for(Printable(request.waited_for()));
+    statistics_.NoteStages(current.run(), request.version(), stages);
     return absl::OkStatus();
   }
 
  private:
+  // Not a refusal, which would end a training that has only lost its server.
+  absl::Status CheckOwn(const std::string& run, uint64_t number,
+                        const v1::VersionIdentity& identity) const {
+    if (is_own_(run, number, identity)) return absl::OkStatus();
+    return NotFound("{}", NotOwnVersion(run, number));
+  }
+
+  // The lag to a version of another ledger is not known.
+  absl::StatusOr<v1::ReportMismatchRequest> WithOwnRollouts(
+      const std::string& run, v1::ReportMismatchRequest report) const {
+    const auto& identities = report.rollout_identities();
+    if (!identities.empty() &&
+        identities.size() != report.rollout_versions_size()) {
+      return Invalid("the report has {} rollout identities for {} versions",
+                     identities.size(), report.rollout_versions_size());
+    }
+    // Many sequences share few versions, and each question reads the ledger.
+    std::map<std::pair<uint64_t, std::string>, bool> own;
+    for (int i = 0; i < identities.size(); ++i) {
+      const uint64_t number = report.rollout_versions(i);
+      const auto [entry, is_new] =
+          own.try_emplace({number, identities[i].SerializeAsString()});
+      if (is_new) entry->second = is_own_(run, number, identities[i]);
+      if (!entry->second) report.set_rollout_versions(i, 0);
+    }
+    return report;
+  }
+
   // 0 is the current one.
   absl::StatusOr<v1::Version> Find(const std::string& run, uint64_t number) {
     v1::ListVersionsRequest request;
@@ -121,13 +181,16 @@ class LocalStatsApi final : public StatsApi {
 
   CoordinatorChannel& coordinator_;
   Statistics& statistics_;
+  const IsOwnVersion is_own_;
 };
 
 }  // namespace
 
 std::unique_ptr<StatsApi> MakeLocalStatsApi(CoordinatorChannel& coordinator,
-                                            Statistics& statistics) {
-  return std::make_unique<LocalStatsApi>(coordinator, statistics);
+                                            Statistics& statistics,
+                                            IsOwnVersion is_own) {
+  return std::make_unique<LocalStatsApi>(coordinator, statistics,
+                                         std::move(is_own));
 }
 
 }  // namespace unstick

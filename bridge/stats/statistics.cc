@@ -18,10 +18,14 @@ namespace {
 constexpr int kMostWaiting = 3;
 
 void KeepLongest(const v1::Stages& more, v1::Stages& stages) {
+  if (more.has_waited() && more.waited() >= stages.waited()) {
+    stages.set_waited_for(more.waited_for());
+  }
   const auto& reflection = *v1::Stages::GetReflection();
   std::vector<const google::protobuf::FieldDescriptor*> fields;
   reflection.ListFields(more, &fields);
   for (const auto* field : fields) {
+    if (field->number() == v1::Stages::kWaitedForFieldNumber) continue;
     reflection.SetDouble(&stages, field,
                          std::max(reflection.GetDouble(stages, field),
                                   reflection.GetDouble(more, field)));

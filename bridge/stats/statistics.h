@@ -30,7 +30,8 @@ class Statistics {
   // Waits for the run's last version if that may be a base, so that no crash
   // loses it, and otherwise only for the earlier ones.
   virtual void CatchUp(const std::string& run, Clock::time_point deadline) = 0;
-  // Keeps the longest time of each stage. It does not wait.
+  // Keeps the longest time of each stage, and whom the longest wait was for.
+  // It does not wait.
   virtual void NoteStages(const std::string& run, uint64_t version,
                           const v1::Stages& stages) = 0;
   virtual absl::StatusOr<v1::ReportMismatchResponse> AddMismatch(

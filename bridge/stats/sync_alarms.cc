@@ -101,8 +101,8 @@ class SyncJudge {
     MayRoundAgain(engine, who);
     const bool on_its_way =
         !engine.has_last_seen() || (updating && engine.error().empty());
-    if (!IsLate(engine.lag()) &&
-        (on_its_way || !IsFarBehind(engine.lag(), kCatchUpSeconds))) {
+    const v1::Lag owed = OwedBy(engine);
+    if (!IsLate(owed) && (on_its_way || !IsFarBehind(owed, kCatchUpSeconds))) {
       return;
     }
     Add(kAlarm, v1::ALARM_KIND_SUBSCRIBER_LAGGING, name,
@@ -146,6 +146,16 @@ class SyncJudge {
   template <typename Status>
   double Age(const Status& status) const {
     return SecondsBetween(status.last_seen(), now_);
+  }
+
+  // A healthy engine is not late while it is kept back to serve its share.
+  v1::Lag OwedBy(const v1::EngineStatus& engine) const {
+    v1::Lag lag = engine.lag();
+    if (engine.has_spaced_until() && engine.error().empty()) {
+      lag.set_seconds(
+          std::min(lag.seconds(), SecondsBetween(engine.spaced_until(), now_)));
+    }
+    return lag;
   }
 
   // Nobody is to blame for not loading weights that are gone.

@@ -183,8 +183,17 @@ void AddFigures(const std::string& group,
 void AddStages(const v1::GetStatsResponse& recent, const Labels& labels,
                Families& out) {
   v1::Stages newest;
-  for (const v1::VersionStats& version : recent.versions())
+  for (const v1::VersionStats& version : recent.versions()) {
     newest.MergeFrom(version.stages());
+    if (version.stages().has_waited()) {
+      newest.set_waited_for(version.stages().waited_for());
+    }
+  }
+  if (newest.has_waited()) {
+    out.Add("waited_for_info",
+            "Always 1. Whom the trainer waited for, in the stage `waited`.",
+            With(labels, "who", newest.waited_for()), 1);
+  }
   for (const Figure& stage : FiguresOf(newest)) {
     if (!stage.value) continue;
     out.Add("stage_seconds",

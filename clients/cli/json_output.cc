@@ -37,7 +37,8 @@ Json ToJson(const v1::Version& version) {
                {"commit_time", TimeUtil::ToString(version.commit_time())},
                {"ingest_seconds", version.ingest_seconds()},
                {"round_seconds", version.round_seconds()},
-               {"weights_held", version.weights_held()}});
+               {"weights_held", version.weights_held()},
+               {"ledger_id", TextOrNull(version.ledger_id())}});
   return json;
 }
 
@@ -79,6 +80,8 @@ Json ToJson(const v1::SubscriberStatus& status) {
       {"bytes_delivered", status.bytes_delivered()},
       {"bytes_fetched", status.bytes_fetched()},
       {"bytes_streamed", status.bytes_streamed()},
+      {"slices_stored", status.slices_stored()},
+      {"slices_staged", TextOrNull(status.slices_staged())},
       {"load_seconds", OrNull(status.held() > 0, status.load_seconds())},
       {"error", OrNull(!status.error().empty(), status.error())},
       {"last_seen", TimeUtil::ToString(status.last_seen())},
@@ -128,6 +131,9 @@ Json ToJson(const v1::EngineStatus& engine) {
           {"ranks", OrNull(engine.ranks() > 0, engine.ranks())},
           {"in_flight", InFlightName(spec.in_flight())},
           {"in_turn", TextOrNull(spec.in_turn())},
+          {"serve_share", OrNull(spec.has_serve_share(), spec.serve_share())},
+          {"spaced_until", OrNull(engine.has_spaced_until(),
+                                  TimeUtil::ToString(engine.spaced_until()))},
           {"state", StateName(engine.state())},
           {"serving", OrNull(engine.serving() > 0, engine.serving())},
           {"verification", VerificationName(engine.verification())},

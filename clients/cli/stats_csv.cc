@@ -55,13 +55,16 @@ std::string StickingCsv(std::span<const v1::VersionStats> versions,
   std::string text = fmt::format("{},base_version", kVersionHeadings);
   if (!totals) text += detail == v1::DETAIL_LAYERS ? ",layer" : ",tensor";
   text += Headings(v1::Sticking());
-  if (totals) text += Headings(v1::Stages(), "_seconds");
+  if (totals) text += Headings(v1::Stages(), "_seconds") + ",waited_for";
   text += '\n';
   for (const v1::VersionStats& stats : versions) {
     std::string start = VersionValues(stats.version()) + ',';
     if (stats.base_version() > 0) start += std::to_string(stats.base_version());
     if (totals) {
-      text += start + Values(stats.model()) + Values(stats.stages()) + '\n';
+      const v1::Stages& stages = stats.stages();
+      text += fmt::format(
+          "{}{}{},{}\n", start, Values(stats.model()), Values(stages),
+          stages.has_waited() ? TextField(stages.waited_for()) : "");
     }
     for (const v1::Part& part : PartsOf(stats, detail)) {
       text += fmt::format("{},{}{}\n", start, TextField(part.name()),

@@ -47,6 +47,12 @@ Json MismatchJson(const v1::Mismatch& mismatch) {
   return json;
 }
 
+Json StagesJson(const v1::Stages& stages) {
+  Json json = Numbers(stages);
+  json["waited_for"] = OrNull(stages.has_waited(), stages.waited_for());
+  return json;
+}
+
 Json PartJson(const v1::Part& part) {
   Json json = {{"name", part.name()}};
   json.update(StickingJson(part.sticking()));
@@ -75,7 +81,7 @@ Json StatsJson(const v1::VersionStats& stats, v1::Detail detail) {
                {"base_version", OrNull(sampled, stats.base_version())},
                {"sample_every", OrNull(sampled, stats.sample_every())},
                {"model", StickingJson(stats.model())},
-               {"stages", Numbers(stats.stages())},
+               {"stages", StagesJson(stats.stages())},
                {"mismatch", ListOf(stats.mismatch(), MismatchJson)},
                {"thinned", stats.thinned()}};
   SetParts(json, detail,

@@ -93,15 +93,19 @@ std::string StageText(History versions) {
   for (const Figure& stage : FiguresOf(v1::Stages())) {
     rows[0].push_back(absl::AsciiStrToUpper(stage.name));
   }
+  const std::string sides = std::string(rows[0].size(), 'r') + 'l';
+  rows[0].emplace_back();  // It takes no room unless somebody was waited for.
   for (const v1::VersionStats& stats : versions) {
     Row& row = rows.emplace_back(RowFor(stats));
     for (const Figure& stage : FiguresOf(stats.stages())) {
       row.push_back(stage.value ? fmt::format("{:.1f}", 1000 * *stage.value)
                                 : "-");
     }
+    row.push_back(Printable(stats.stages().waited_for()));
+    if (!row.back().empty()) rows[0].back() = "FOR";
   }
   return "\nMilliseconds in each stage, for the slowest rank or subscriber:\n" +
-         Table(rows, "r");
+         Table(rows, sides);
 }
 
 constexpr char kMismatchTitle[] =

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/util/time_util.h>
 
+#include <cmath>
 #include <vector>
 
 #include "base/text.h"
@@ -75,6 +76,10 @@ std::string StateOf(const v1::EngineStatus& engine) {
   if (engine.lag().versions() > 0 &&
       engine.state() != v1::ENGINE_STATE_ASLEEP) {
     state += ", " + Behind(engine.lag());
+    const double left = SecondsBetween(TimestampNow(), engine.spaced_until());
+    if (engine.serving() > 0 && left > 0) {
+      state += ", next update in " + FormatSeconds(std::ceil(left));
+    }
   }
   return engine.state() == v1::ENGINE_STATE_UPDATING ? state
                                                      : state + Silence(engine);
@@ -103,6 +108,22 @@ std::string MemberTable(const v1::GetStatusResponse& status) {
   return text;
 }
 
+// Ranks that have the same name and reason share a line.
+std::string SliceNotes(const v1::RunStatus& run) {
+  std::string notes;
+  for (const v1::SubscriberStatus& one : run.subscribers()) {
+    const bool staged = !one.slices_staged().empty();
+    if (!one.connected() || (!staged && !one.slices_stored())) continue;
+    const std::string note = fmt::format(
+        "  {}: its slices {}\n",
+        one.name().empty() ? "(unnamed)" : Printable(one.name()),
+        staged ? "are fetched at each load: " + Printable(one.slices_staged())
+               : "arrive at each commit");
+    if (notes.find(note) == std::string::npos) notes += note;
+  }
+  return notes;
+}
+
 std::string SubscriberTable(const v1::RunStatus& run, bool with_sidecars) {
   if (run.subscribers().empty()) return "  no subscribers\n";
   std::vector<Row> rows = {{"SUBSCRIBER", "RANK", "HOLDS", "STEP", "VERIFIED",
@@ -124,7 +145,7 @@ std::string SubscriberTable(const v1::RunStatus& run, bool with_sidecars) {
     if (with_sidecars)
       rows.back().insert(rows.back().begin() + 2, Printable(one.sidecar()));
   }
-  return Table(rows);
+  return Table(rows) + SliceNotes(run);
 }
 
 }  // namespace

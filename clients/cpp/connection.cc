@@ -199,10 +199,12 @@ absl::StatusOr<v1::EngineStatus> Connection::RemoveEngine(
 }
 
 absl::StatusOr<std::vector<v1::EngineStatus>> Connection::AwaitEngines(
-    const std::string& run, uint64_t version) {
+    const std::string& run, uint64_t version,
+    const v1::VersionIdentity& identity) {
   v1::AwaitEnginesRequest request;
   ASSIGN_OR_RETURN(*request.mutable_run(), RunName(run));
   request.set_version(version);
+  *request.mutable_identity() = identity;
   request.set_timeout_seconds(state_->options.timeout);
   v1::AwaitEnginesResponse response;
   RETURN_IF_ERROR(state_->Call(&Control::AwaitEngines, request, response));
@@ -281,10 +283,12 @@ absl::StatusOr<std::vector<v1::Version>> Connection::ListVersions(
 absl::Status Connection::WatchVersions(
     const std::string& run, std::optional<uint64_t> after,
     std::optional<double> timeout,
-    const std::function<bool(const v1::Version&)>& on_version) {
+    const std::function<bool(const v1::Version&)>& on_version,
+    const v1::VersionIdentity& identity) {
   v1::WatchVersionsRequest request;
   ASSIGN_OR_RETURN(*request.mutable_run(), RunName(run));
   if (after) request.set_after(*after);
+  *request.mutable_identity() = identity;
   grpc::ClientContext context;
   ShowToken(state_->passport, context);
   if (timeout) {
@@ -361,6 +365,13 @@ std::unique_ptr<SubscribeStream> Connection::StartSubscribe() {
         ShowToken(state_->passport, *context);
         return state_->weights->PrepareAsyncSubscribe(context, queue);
       });
+}
+
+v1::VersionIdentity IdentityOf(const v1::Version& version) {
+  v1::VersionIdentity identity;
+  identity.set_ledger_id(version.ledger_id());
+  identity.set_digest(version.digest());
+  return identity;
 }
 
 }  // namespace unstick

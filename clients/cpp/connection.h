@@ -49,6 +49,10 @@ using SubscribeStream = Session<v1::SubscribeRequest, v1::SubscribeResponse>;
 // How much longer than a deadline a client waits for the sidecar to report it.
 inline constexpr double kGraceSeconds = 3;
 
+// What tells `version` from others of its number, such as those of a server
+// that has started again without its state.
+v1::VersionIdentity IdentityOf(const v1::Version& version);
+
 class Connection {
  public:
   // kUnavailable if no sidecar answers, and kUnauthenticated for a bad token.
@@ -71,11 +75,13 @@ class Connection {
                                                         uint64_t last = 0);
 
   // Calls `on_version` until it returns false, with the versions above `after`,
-  // or else from the current one on. `timeout` limits the whole watch.
+  // or else from the current one on. `timeout` limits the whole watch. If
+  // `identity` shows that `after` is not the run's, `after` is ignored.
   absl::Status WatchVersions(
       const std::string& run, std::optional<uint64_t> after,
       std::optional<double> timeout,
-      const std::function<bool(const v1::Version&)>& on_version);
+      const std::function<bool(const v1::Version&)>& on_version,
+      const v1::VersionIdentity& identity = {});
 
   // Has the sidecar hand its GPU memory back, or take it again.
   absl::StatusOr<v1::Sidecar> ReleaseDevice();
@@ -85,7 +91,8 @@ class Connection {
   absl::StatusOr<v1::EngineStatus> AddEngine(const v1::EngineSpec& spec);
   absl::StatusOr<v1::EngineStatus> RemoveEngine(const std::string& name);
   absl::StatusOr<std::vector<v1::EngineStatus>> AwaitEngines(
-      const std::string& run, uint64_t version = 0);
+      const std::string& run, uint64_t version = 0,
+      const v1::VersionIdentity& identity = {});
 
   // As the calls of StatsService. For GetAlarms an empty run means all runs.
   absl::StatusOr<v1::GetStatsResponse> GetStats(

@@ -45,6 +45,7 @@ void Append(const SampledSequence& sequence,
   }
   request.add_lengths(length);
   request.add_rollout_versions(sequence.rollout_version.value_or(0));
+  *request.add_rollout_identities() = sequence.rollout_identity;
 }
 
 absl::Status Send(Connection& connection,
@@ -76,6 +77,7 @@ absl::Status ReportMismatch(Connection& connection,
     request.set_run(run);
     request.set_id(fmt::format("{}/{}", id, part));
     request.set_trainer_version(options.trainer_version);
+    *request.mutable_trainer_identity() = options.trainer_identity;
     request.set_temperature(options.temperature);
     while (next < sequences.size() &&
            request.trainer_log_probs_size() < kTokensPerRequest) {

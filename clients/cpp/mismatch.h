@@ -21,6 +21,8 @@ struct SampledSequence {
   // The version that the engine sampled with. Absent: not known, so that the
   // tokens have no lag and raise no alarm.
   std::optional<uint64_t> rollout_version = {};
+  // Its IdentityOf. A version that is not the run's counts as not known.
+  v1::VersionIdentity rollout_identity = {};
 };
 
 struct MismatchOptions {
@@ -33,6 +35,8 @@ struct MismatchOptions {
   std::string id = {};
   // For how many seconds it tries again if the connection is lost.
   double retry_timeout = 3;
+  // IdentityOf the trainer's version. Not found, if that is not the run's.
+  v1::VersionIdentity trainer_identity = {};
 };
 
 // Any rank may call it, any number of times: a version's reports are pooled.

@@ -109,6 +109,7 @@ absl::StatusOr<v1::Version> Subscriber::Load(Target target,
     return FromProto(reply->failure());
   }
   held_ = version.number();
+  last_loaded_ = version;
   return version;
 }
 
@@ -117,6 +118,12 @@ absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
   v1::Load load;
   load.set_version(options.version);
   load.set_newer_than(options.newer_than);
+  if (options.identity) {
+    *load.mutable_identity() = *options.identity;
+  } else if (options.newer_than > 0 &&
+             options.newer_than == last_loaded_.number()) {
+    *load.mutable_identity() = IdentityOf(last_loaded_);
+  }
   load.set_timeout_seconds(options.timeout.value_or(options_.connect.timeout));
   load.set_lease_seconds(options_.lease);
   load.set_part(options.part);

@@ -40,6 +40,10 @@ struct LoadOptions {
   std::optional<double> timeout = {};
   // The tensors are on their way elsewhere, so the status claims no version.
   bool part = false;
+  // IdentityOf the version that `version` or `newer_than` names. If that is not
+  // the run's, the first is not found, and any is newer than the second. By
+  // default a `newer_than` with the last load's number means that load's.
+  std::optional<v1::VersionIdentity> identity = {};
 };
 
 // Takes a version's weights, in no particular order.
@@ -121,6 +125,7 @@ class Subscriber {
   std::unique_ptr<Link> link_;
   std::string gpu_;  // Whose sidecar it looks for.
   uint64_t held_ = 0;
+  v1::Version last_loaded_;
   const pid_t owner_ = getpid();
 };
 

@@ -35,6 +35,7 @@ MAY = {
     "StatsService/GetAlarms": ANY,
     "StatsService/GetStats": ANY,
     "StatsService/ReportMismatch": PUBLISHERS,
+    "StatsService/ReportWait": PUBLISHERS,
     "WeightService/Publish": PUBLISHERS,
     "WeightService/Subscribe": READERS,
 }

@@ -95,6 +95,55 @@ TEST(PolicyTest, AVersionIsBelievedOnlyWhileNothingSpeaksAgainstIt) {
   }
 }
 
+TEST(PolicyTest, ServingMakesUpItsShareOfTheTime) {
+  EXPECT_EQ(SecondsToServe(2, 0.75), 6);
+  EXPECT_EQ(SecondsToServe(2, 0.5), 2);
+  EXPECT_EQ(SecondsToServe(2, 0), 0);
+  EXPECT_GT(After(SecondsToServe(100, 1 - 1e-15)), After(3600));
+}
+
+TEST(PolicyTest, OnlyAnEngineThatServesAndIsNotAwaitedIsSpaced) {
+  const Belief serving = {.held = 5};
+  const Outlook early = {.available = 9, .share_served = false};
+  EXPECT_EQ(NextAction(serving, early), Action::kSpotCheck);
+  EXPECT_EQ(NextAction(serving, {.available = 9}), Action::kUpdate);
+  EXPECT_EQ(NextAction({}, early), Action::kUpdate);
+  EXPECT_EQ(
+      NextAction({.held = 5, .unfit = true, .last = {.paused = true}}, early),
+      Action::kUpdate);
+
+  Outlook outlook = early;
+  outlook.audit_due = true;
+  outlook.awaited = 5;
+  EXPECT_EQ(NextAction(serving, outlook), Action::kAudit);
+  outlook.awaited = 6;
+  EXPECT_EQ(NextAction(serving, outlook), Action::kUpdate);
+}
+
+TEST(PolicyTest, AFailedPauseIsEndedOnlyIfTheEngineWasServing) {
+  const Sighting paused = {.paused = true, .label = "5"};
+  const auto next = [](Belief belief, const std::vector<Sighting>& sightings) {
+    for (const Sighting& sighting : sightings) Revise(belief, sighting);
+    return NextAction(belief, {});
+  };
+  const Belief failed = AfterFailedPause({.held = 5}, false);
+  EXPECT_EQ(next(failed, {{.label = "5"}}), Action::kSpotCheck);
+  EXPECT_EQ(next(failed, {{.label = "5"}, paused}), Action::kResume);
+  EXPECT_EQ(next(failed, {{.paused = true, .label = "default"}}),
+            Action::kRest);
+  EXPECT_EQ(next(failed, {{.asleep = true, .keeps_weights = true}, paused}),
+            Action::kRest);
+  // Without a label, only the lost connection hints at a restart.
+  EXPECT_EQ(next(AfterFailedPause({.held = 5}, true), {Sighting()}),
+            Action::kPause);
+
+  EXPECT_EQ(next(AfterFailedPause({.last = paused}, false), {paused}),
+            Action::kRest);
+  const Belief unfit = AfterFailedPause({.unfit = true}, false);
+  EXPECT_EQ(next(unfit, {paused}), Action::kRest);
+  EXPECT_EQ(next(unfit, {Sighting()}), Action::kPause);
+}
+
 TEST(PolicyTest, ReplicasInTurnNeitherOverlapNorStarve) {
   std::mt19937 random(7);
   for (int trial = 0; trial < 200; ++trial) {

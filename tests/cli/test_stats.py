@@ -22,7 +22,7 @@ LAYERS = {
 NAMES = [name for names in LAYERS.values() for name in names]
 STEPS = [10, 20, 30, 40]
 EVERY = 4
-STAGES = ["ingest", "round", "commit", "transfer", "load", "verify"]
+STAGES = ["ingest", "round", "commit", "transfer", "load", "verify", "paused", "waited"]
 ROLLOUT = np.float32([[-1, -2, -0.5], [-3, -0.25, -1]])
 TRAINER = ROLLOUT + np.float32([[0.01, -0.02, 0.03], [0.04, 0, -0.01]])
 
@@ -89,7 +89,7 @@ def test_json_has_the_models_totals(trained, mode):
     assert sizes == pytest.approx(expected.update_size(NAMES))
     stuck = {one["exponent"]: one["stuck"] for one in model["binades"]}
     assert stuck == pytest.approx(expected.stuck_by_binade(NAMES))
-    assert list(found["stages"]) == STAGES
+    assert list(found["stages"]) == [*STAGES, "waited_for"]
     assert (found["layers"], found["tensors"]) == (None, None)
 
 
@@ -156,7 +156,7 @@ def test_csv_has_a_row_for_each_version_or_part(trained):
     assert [(row["run"], row["step"]) for row in totals] == [("default", "30"), ("default", "40")]
     for row in totals:
         assert_figures(row, history(int(row["version"])).figures(NAMES))
-        assert list(row)[-6:] == [f"{stage}_seconds" for stage in STAGES]
+        assert list(row)[-9:] == [*(f"{stage}_seconds" for stage in STAGES), "waited_for"]
     layers = rows_of(trained.cli("stats", "--from", 3, "--layers", "--csv"))
     assert [row["layer"] for row in layers] == 2 * list(LAYERS)
     for row in layers:

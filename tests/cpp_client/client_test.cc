@@ -57,6 +57,47 @@ INSTANTIATE_TEST_SUITE_P(
     , Client, ::testing::Values(v1::TRANSPORT_SHARED, v1::TRANSPORT_STREAM),
     [](const auto& test) { return v1::Transport_Name(test.param); });
 
+TEST_P(Client, AVersionOfALostLedgerIsNotTakenForOneOfTheNew) {
+  const float weight = 0.02F;
+  const MasterTensor master = {"w", Dtype::kFloat32, {1}, &weight};
+  uint16_t served = 0;
+  const TargetTensor target = {"w", Dtype::kBfloat16, {1}, &served};
+  const auto publisher = Publisher::Connect({.connect = Options()});
+  ASSERT_OK(publisher);
+  ASSERT_OK((*publisher)->Publish({&master, 1}, 1));
+  ASSERT_OK((*publisher)->Publish({&master, 1}, 2));
+  const auto subscriber = Subscriber::Connect({.connect = Options()});
+  ASSERT_OK(subscriber);
+  const auto old = (*subscriber)->LoadInto({&target, 1});
+  ASSERT_OK(old);
+
+  sidecar_.RestartWithoutState();
+  const auto again = Publisher::Connect({.connect = Options()});
+  ASSERT_OK(again);
+  ASSERT_OK((*again)->Publish({&master, 1}, 3));
+  const auto next = (*subscriber)->LoadInto({&target, 1}, {.newer_than = 2});
+  ASSERT_OK(next);
+  EXPECT_EQ(next->number(), 1U);
+  EXPECT_NE(next->ledger_id(), old->ledger_id());
+
+  const v1::VersionIdentity lost = IdentityOf(*old);
+  EXPECT_TRUE(absl::IsNotFound(
+      (*subscriber)
+          ->LoadInto({&target, 1}, {.version = 2, .identity = lost})
+          .status()));
+  const auto connection = Connection::Open(Options());
+  ASSERT_OK(connection);
+  EXPECT_TRUE(absl::IsFailedPrecondition(
+      (*connection)->AwaitEngines("", 2, lost).status()));
+  uint64_t first = 0;
+  const auto note = [&](const v1::Version& version) {
+    first = version.number();
+    return false;
+  };
+  ASSERT_OK((*connection)->WatchVersions("", 2, 20, note, lost));
+  EXPECT_EQ(first, 1U);
+}
+
 TEST_P(Client, AnFp16RunFillsOnlyFp16Tensors) {
   const std::vector<float> masters = {1 + 0x1p-10F, -65519.996F, 0x1p-24F};
   const MasterTensor master = {"w", Dtype::kFloat32, {3}, masters.data()};

@@ -47,6 +47,19 @@ class MismatchReport : public ::testing::Test {
   std::unique_ptr<Connection> connection_;
 };
 
+TEST_F(MismatchReport, AVersionOfAnotherLedgerHasNoLagAndTakesNoReport) {
+  v1::VersionIdentity foreign;
+  foreign.set_ledger_id("another");
+  const std::vector<float> tokens = {-1};
+  EXPECT_TRUE(absl::IsNotFound(
+      Report({{tokens, tokens}},
+             {.trainer_version = 2, .trainer_identity = foreign})));
+  ASSERT_OK(Report({{tokens, tokens, {}, 2, foreign}}));
+  const std::vector<v1::Mismatch> figures = Figures();
+  ASSERT_EQ(figures.size(), 1U);
+  EXPECT_FALSE(figures[0].has_lag());
+}
+
 TEST_F(MismatchReport, IsMaskedAndKeptApartByLag) {
   const float nan = std::numeric_limits<float>::quiet_NaN();
   const std::vector<float> trainer = {-1, -2, -3, nan};

@@ -21,6 +21,7 @@ def test_the_file_sets_flags_and_engines(serve, toy, publish, tmp_path, command,
         rename = ['^=x.']
         in-flight = "keep"
         verify_every = 2.5
+        serve-share = 0.5
 
         [[engines]]
         url = "{late.url}"
@@ -32,6 +33,7 @@ def test_the_file_sets_flags_and_engines(serve, toy, publish, tmp_path, command,
     served = publish(1, to=server)
     engines = server.json("engines", "wait")
     assert [(one["name"], one["in_flight"]) for one in engines] == [("a", "keep"), ("b", "drain")]
+    assert [one["serve_share"] for one in engines] == [0.5, 0.75]
     assert up.holds(served)
     assert late.holds(served)
     assert server.json("status")["members"][0]["sidecar"]["memory_budget"] == 64 << 20

@@ -38,6 +38,14 @@ class SidecarProcess {
     Start();
   }
 
+  void RestartWithoutState() {
+    Kill();
+    std::filesystem::remove_all(directory_);
+    std::filesystem::create_directory(directory_);
+    std::filesystem::permissions(directory_, std::filesystem::perms::owner_all);
+    Start();
+  }
+
  private:
   void Start() {
     std::vector<std::string> words = {

@@ -1,12 +1,12 @@
 // What the four charts show.
 
 import { byId, show, showOptions } from "./dom.js";
-import { counted, duration, figure, number, percent } from "./format.js";
+import { counted, duration, figure, number, percent, whole } from "./format.js";
 import { Plot } from "./plot.js";
 import { whyNoUpdate } from "./summary.js";
 
 const MOST_LAGS = 6;
-const STAGES = ["ingest", "round", "commit", "transfer", "load", "verify"];
+const STAGES = ["ingest", "round", "commit", "transfer", "load", "verify", "paused", "waited"];
 
 const LAYER_FIGURES = {
   stuck: ["Stuck", "Of the masters that have moved, the share whose served value has not."],
@@ -84,12 +84,14 @@ function mismatch(versions, name) {
 }
 
 function stages(versions) {
+  const wait = versions.findLast((one) => one.stages?.waited_for);
   return {
     series: STAGES.map((stage, color) => ({
       label: stage[0].toUpperCase() + stage.slice(1),
       color,
       values: versions.map((one) => figure(one.stages?.[stage])),
     })),
+    remark: wait && `At version ${whole(wait.version.number)} the trainer waited for ${wait.stages.waited_for}`,
     format: duration,
     empty: "Nothing has been published yet.",
   };

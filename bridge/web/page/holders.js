@@ -21,7 +21,7 @@ function subscriberState(one, current, now) {
   return ["warn", `Has not asked for version ${whole(current)}`];
 }
 
-function engineState(one, current) {
+function engineState(one, current, now) {
   const why = one.error ? `: ${one.error}` : "";
   if (one.wrong_weights) return ["bad", `Wrong weights: ${one.wrong_weights}`];
   switch (word("ENGINE_STATE_", one.state)) {
@@ -35,10 +35,18 @@ function engineState(one, current) {
       return ["warn", `Updating${why}`];
     case "serving":
       if (count(one.serving) >= current) return ["good", `Up to date${why}`];
+      if (Date.parse(one.spaced_until) > now) return ["good", "Serves its share of the time before its next update"];
       return ["warn", `${one.spec.in_turn ? "Waits for its turn" : "Waits for its update"}${why}`];
     default:
       return [current === 0 ? "plain" : "warn", `Waits for its first version${why}`];
   }
+}
+
+// How a subscriber's slices reach its sidecar.
+function slicesText(one) {
+  if (!one.connected) return "";
+  if (one.slices_staged) return `Its slices are fetched at each load: ${one.slices_staged}`;
+  return one.slices_stored ? "Its slices arrive at each commit" : "";
 }
 
 function holder(one, name, held, [tone, state]) {
@@ -50,16 +58,19 @@ function holder(one, name, held, [tone, state]) {
 export function holdersOf(run, now) {
   const current = count(run.current?.number);
   const engines = (run.engines ?? []).map((one) => ({
-    ...holder(one, one.spec.name, one.serving, engineState(one, current)),
+    ...holder(one, one.spec.name, one.serving, engineState(one, current, now)),
     about: [one.kind, "engine"].filter((part) => part && part !== "other").join(" "),
     size: 1,
   }));
   const groups = new Map();
   for (const one of run.subscribers ?? []) {
     const row = holder(one, one.name, one.held, subscriberState(one, current, now));
+    row.slices = slicesText(one);
     // The row of an engine speaks for its workers.
-    if (engines.some((engine) => engine.name === row.name) && row.tone !== "bad") continue;
-    const key = JSON.stringify([row.name, row.held, row.verified, row.state, one.world_size]);
+    const engine = engines.find(({ name }) => name === row.name);
+    if (engine && (!engine.slices || one.slices_staged)) engine.slices = row.slices;
+    if (engine && row.tone !== "bad") continue;
+    const key = JSON.stringify([row.name, row.held, row.verified, row.state, row.slices, one.world_size]);
     if (!groups.has(key)) groups.set(key, { ...row, all: [], of: one.world_size ?? 1 });
     const group = groups.get(key);
     group.all.push(one.rank ?? 0);
@@ -87,7 +98,7 @@ export function holderTable(holders, now) {
     one.held > 0 ? badge({ "read-back": "good", received: "plain" }[one.verified] ?? "warn", one.verified) : NONE,
     lagText(one.lag),
     ago(one.seen, now),
-    element(`span.${one.tone}`, one.state),
+    [element(`span.${one.tone}`, one.state), Boolean(one.slices) && element("div.hint", one.slices)],
   ]);
   const more = holders.length - MOST_ROWS;
   return [
