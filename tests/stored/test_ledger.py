@@ -64,7 +64,7 @@ def test_a_ledger_and_statistics_of_format_1_are_whole_and_go_on(kept, engine):
         # It inherits the seed. Epoch 4 was given to a launch that never committed.
         assert (version.number, version.seed, version.epoch) == (4, 7, 5)
         (status,) = client.wait_for_engines()
-        assert (status.name, status.serving) == ("kept", 4)
+        assert (status.name, status.serving, status.serve_share) == ("kept", 4, 0.75)
         assert engine.holds(served(4, seed=7))
         assert len(sidecar.json("stats", "--from", 1)) == 4
         assert publish(sidecar, model(2), 2, run="half").mode == "fp16"

@@ -196,6 +196,40 @@ def test_it_says_why_anyone_waits(page, server):
         page.shows("#holders", "out of memory")
 
 
+def test_it_shows_pauses_waits_and_spacing(page, server):
+    tensors = {name: weights.masters(*shape) for name, shape in SHAPES.items()}
+    with contextlib.ExitStack() as stack:
+        engine = ScriptedEngine()
+        stack.callback(engine.stop)
+        server.cli("engines", "add", engine.url, "--name", "e", "--serve-share", 1 - 1e-8)
+        weights.publish(server, tensors, 1)
+        server.cli("engines", "wait")
+        weights.publish(server, tensors, 2)
+        server.cli("engines", "wait")
+        weights.publish(server, tensors, 3)
+        page.open()
+        page.shows("#holders", "Serves its share of the time")
+        page.shows("#stages", "At version 2 the trainer waited for engine e")
+        (second,) = stats.stats(server, first=2, last=2)
+        chart = page.chart("stages")
+        assert chart["Paused"][1:] == [second.stages.paused, None]
+        assert chart["Waited"][1:] == [second.stages.waited, None]
+
+
+def test_a_row_says_how_its_slices_arrive(page):
+    page.open()
+    rows = [{"name": "a", "slices_stored": True}, {"name": "b", "slices_staged": "no room"}]
+    text = page.run(
+        """return import("./assets/holders.js").then(({ holdersOf, holderTable }) => {
+            const table = holderTable(holdersOf({ subscribers: arguments[0] }, 0), 0);
+            return table.filter(Boolean).map((one) => one.textContent).join();
+        })""",
+        [row | {"connected": True} for row in rows],
+    )
+    assert "Its slices arrive at each commit" in text
+    assert "Its slices are fetched at each load: no room" in text
+
+
 def test_alarms_and_odd_names_are_text_at_any_width_and_in_the_dark(page, server):
     run = ODD_NAME + "x" * 300
     tensors = {f"{ODD_NAME}.layers.0.w": weights.masters(64, 64)}

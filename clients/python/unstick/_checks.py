@@ -27,6 +27,12 @@ def seconds(what: str, value: object) -> float:
     return float(value)
 
 
+def share(what: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise RefusedError(f"{what} must be from 0 to below 1, not {value!r}")
+    return float(value)
+
+
 def text(what: str, value: object) -> str:
     if not isinstance(value, str) or value.encode(errors="replace").decode() != value:
         raise RefusedError(f"{what} must be a string that UTF-8 can encode, not {value!r}")

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from unstick import _checks
 from unstick.errors import RefusedError
+from unstick.records import Version, identity_of
 from unstick.v1 import stats_pb2
 
 PerToken: TypeAlias = Any
@@ -67,11 +69,13 @@ class Report:
             request = stats_pb2.ReportMismatchRequest(
                 run=run,
                 id=f"{report_id}/{number}",
-                trainer_version=trainer_version,
+                trainer_version=operator.index(trainer_version),
+                trainer_identity=identity_of(trainer_version),
                 temperature=self._temperature,
             )
             for one in part:
                 request.rollout_versions.append(one.version)
+                request.rollout_identities.append(identity_of(one.version))
                 request.lengths.append(len(one.trainer))
                 request.trainer_log_probs.extend(one.trainer.tolist())
                 request.rollout_log_probs.extend(one.rollout.tolist())
@@ -156,6 +160,8 @@ def _unmasked(number: int, trainer: _Row, rollout: _Row, mask: _Row | None) -> t
 
 def _versions(given: Any, sequences: int) -> list[int]:  # noqa: ANN401
     def number(version: Any) -> int:  # noqa: ANN401
+        if isinstance(version, Version):
+            return version
         return 0 if version is None else _checks.whole("rollout_version", version, least=1)
 
     if hasattr(given, "tolist"):

@@ -22,6 +22,7 @@ from unstick.records import (
     TensorInfo,
     Version,
     engine_status_of,
+    identity_of,
     in_flight_number,
     route_number,
     run_status_of,
@@ -92,6 +93,7 @@ class Client:
         route: Route = "auto",
         in_flight: InFlight = "drain",
         in_turn: str = "",
+        serve_share: float = 0.75,
         rename: Mapping[str, str] | None = None,
         skip: Iterable[str] = (),
         sidecar: str = "",
@@ -116,6 +118,7 @@ class Client:
             route=route_number(route),
             in_flight=in_flight_number(in_flight),
             in_turn=text("in_turn", in_turn),
+            serve_share=_checks.share("serve_share", serve_share),
             skip=[text("skip", one) for one in ([skip] if isinstance(skip, str) else skip)],
             sidecar=text("sidecar", sidecar),
             folder=text("folder", os.path.abspath(folder) if folder else ""),
@@ -157,12 +160,14 @@ class Client:
         """Waits until each engine that is awake serves `version` or a later one.
 
         The default is the current version. Each engine is looked at afresh, so this is the call
-        to make after waking one. A DeadlineError names those that are late, and why.
+        to make after waking one. A DeadlineError names those that are late, and why. No
+        `serve_share` delays it. A `Version` that is not this run's is refused.
         """
         request = control_pb2.AwaitEnginesRequest(
             run=self._run,
             version=0 if version is None else _checks.whole("version", version, least=1),
             timeout_seconds=_checks.seconds("timeout", timeout),
+            identity=identity_of(version),
         )
         response = self._connection.call(
             "AwaitEngines",
@@ -224,8 +229,9 @@ class Client:
         """Yields versions in order as they are committed, for up to `timeout` seconds in all.
 
         It starts above `after`, or else with the version that is current at the first `next`.
+        So it does if `after` is a `Version` that is not this run's.
         """
-        request = control_pb2.WatchVersionsRequest(run=self._run)
+        request = control_pb2.WatchVersionsRequest(run=self._run, identity=identity_of(after))
         if after is not None:
             request.after = _checks.whole("after", after)
         if timeout is not None:
@@ -257,6 +263,22 @@ class Client:
         request.first = _checks.whole("first", first, least=1)
         request.last = 0 if last is None else _checks.whole("last", last, least=1)
         return [figures_of([one], prefix) for one in self._get_stats(request)]
+
+    def waited_for(self, version: int | None = None) -> str | None:
+        """Whom the trainer waited for in a version's stage `waited`, such as "engine gen"."""
+        (stats,) = self._get_stats(self._stats_request(version, histograms=False))
+        return stats.stages.waited_for or None
+
+    def _report_wait(self, version: Version, seconds: float, waited_for: str) -> None:
+        request = stats_pb2.ReportWaitRequest(
+            run=self._run,
+            version=version,
+            identity=identity_of(version),
+            seconds=seconds,
+            waited_for=waited_for[:250],  # The limit is 1,000 bytes.
+        )
+        response = stats_pb2.ReportWaitResponse
+        self._connection.call("ReportWait", request, response, self._timeout, service=_STATS)
 
     def layer_stats(
         self, version: int | None = None, *, histograms: bool = False
@@ -329,17 +351,18 @@ class Client:
                 a NaN, an infinity or None is counted and left out.
             trainer_version: The version that the trainer computed with.
             rollout_version: The one that the engine sampled with, or one for each sequence. With
-                None the lag is unknown, and the tokens raise no alarm.
+                None, or a `Version` that is not this run's, the lag is unknown, and the tokens
+                raise no alarm.
             mask: 1 or True for each token that counts. With it, one side may lack the padding
                 that the other has on the right.
             temperature: At which both sides took their log-probabilities.
             report_id: Calls with the same id and trainer's version count once, whoever makes them.
         """
-        version = _checks.whole("trainer_version", trainer_version, least=1)
+        _checks.whole("trainer_version", trainer_version, least=1)
         if report_id is not None and not _checks.text("report_id", report_id):
             raise RefusedError("report_id must not be empty")
         report = Report(trainer_log_probs, rollout_log_probs, mask, temperature, rollout_version)
-        self._send_report(report, version, report_id)
+        self._send_report(report, trainer_version, report_id)
 
     def _send_report(self, report: Report, version: int, report_id: str | None = None) -> None:
         def send(connection: Connection, request: stats_pb2.ReportMismatchRequest) -> None:

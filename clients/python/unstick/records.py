@@ -72,6 +72,8 @@ class Version(int):
     ingest_seconds: float
     round_seconds: float
     weights_held: bool
+    ledger_id: str
+    """A number names a version only within one ledger."""
 
     @property
     def number(self) -> int:
@@ -97,7 +99,16 @@ def version_of(record: model_pb2.Version) -> Version:
     version.ingest_seconds = record.ingest_seconds
     version.round_seconds = record.round_seconds
     version.weights_held = record.weights_held
+    version.ledger_id = record.ledger_id
     return version
+
+
+def identity_of(version: object) -> model_pb2.VersionIdentity:
+    """What tells it from other versions of its number. Empty for a plain number."""
+    # One that was pickled by an earlier release has no ledger.
+    return model_pb2.VersionIdentity(
+        ledger_id=getattr(version, "ledger_id", ""), digest=getattr(version, "digest", "")
+    )
 
 
 @dataclass(frozen=True)
@@ -189,6 +200,10 @@ class SubscriberStatus:
     heartbeats: bool = False
     """It sends them, so `last_seen` stays recent while it runs."""
     last_seen: datetime | None = field(default=None, compare=False)
+    slices_stored: bool = False
+    """Its sidecar stores its slices, and gets them at each commit."""
+    slices_staged: str | None = None
+    """If they are fetched at each load instead: why."""
 
 
 @dataclass(frozen=True)
@@ -246,6 +261,9 @@ class EngineStatus:
     """How its weights were found to be wrong, until a later load succeeds."""
     last_seen: datetime | None = field(default=None, compare=False)
     """When it last answered."""
+    serve_share: float = 0.0
+    spaced_until: datetime | None = field(default=None, compare=False)
+    """Until when `serve_share` keeps, or last kept, its next update back."""
 
 
 def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
@@ -272,6 +290,12 @@ def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
         lag=_lag_of(engine),
         wrong_weights=engine.wrong_weights or None,
         last_seen=_last_seen(engine),
+        serve_share=engine.spec.serve_share,
+        spaced_until=(
+            engine.spaced_until.ToDatetime(timezone.utc)
+            if engine.HasField("spaced_until")
+            else None
+        ),
     )
 
 
@@ -311,6 +335,8 @@ def run_status_of(run: control_pb2.RunStatus) -> RunStatus:
             left=one.left,
             heartbeats=one.heartbeats,
             last_seen=_last_seen(one),
+            slices_stored=one.slices_stored,
+            slices_staged=one.slices_staged or None,
         )
         for one in run.subscribers
     )

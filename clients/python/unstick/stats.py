@@ -68,7 +68,7 @@ def figures_of(versions: Sequence[stats_pb2.VersionStats], prefix: str) -> Figur
     }
     if last.HasField("model"):
         figures |= _flat(last.model, f"{prefix}model/")
-    figures |= _flat(last.stages, f"{prefix}stages/")
+    figures |= _flat(last.stages, f"{prefix}stages/", without="waited_for")
     reported = next((one for one in reversed(versions) if one.mismatch), last)
     return figures | _mismatch(reported, f"{prefix}mismatch/")
 

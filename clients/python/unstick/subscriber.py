@@ -15,7 +15,7 @@ from unstick._memory import mark_written
 from unstick._shards import Shards
 from unstick.credentials import Credentials
 from unstick.prepared import Describer
-from unstick.records import Deltas, Transport, Version, version_of
+from unstick.records import Deltas, Transport, Version, identity_of, version_of
 from unstick.shard import Tensors
 from unstick.v1 import engines_pb2, model_pb2, weights_pb2
 from unstick.v1.weights_pb2 import SubscribeRequest, SubscribeResponse
@@ -76,6 +76,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._deltas = deltas
         self._held: Version | None = None
         self._of_parts: Version | None = None
+        self._last_loaded: Version | None = None
         self._describer = Describer(writable=True)
         super().__init__(address, transport, timeout, connect_timeout, credentials)
 
@@ -99,6 +100,10 @@ class Subscriber(Endpoint[SubscribeResponse]):
         that is above `newer_than`, and waits up to `timeout` seconds for it. Tensors on a GPU
         are written after the work on PyTorch's current stream, and are complete on return.
 
+        A `Version` may not be this run's, as after the server has lost its state. Then `version`
+        is not found, and any version is newer than `newer_than`. A plain `newer_than` with the
+        number of the last load stands for that load's version.
+
         If this raises and `held` is then None, the tensors may hold a mix of versions.
         """
         load = weights_pb2.Load(
@@ -106,6 +111,9 @@ class Subscriber(Endpoint[SubscribeResponse]):
             newer_than=_checks.whole("newer_than", newer_than or 0),
             skip_unchanged=True,
         )
+        if not isinstance(newer_than, Version) and load.newer_than == self._last_loaded:
+            newer_than = self._last_loaded
+        load.identity.CopyFrom(identity_of(newer_than if version is None else version))
         return self._fill(tensors, load, timeout)
 
     def load_part(
@@ -118,6 +126,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         """
         load = weights_pb2.Load(version=_checks.whole("version", version, least=1), part=True)
         load.skip_unchanged = kept
+        load.identity.CopyFrom(identity_of(version))
         return self._fill(tensors, load, timeout)
 
     def report(
@@ -150,6 +159,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
                     f"version {version} is reported, but was not the last one loaded"
                 )
             report.version, report.step = self._of_parts.number, self._of_parts.step
+            report.identity.CopyFrom(identity_of(self._of_parts))
 
         def send(session: Session[SubscribeResponse]) -> weights_pb2.Failure | None:
             session.send(SubscribeRequest(report=report))
@@ -221,7 +231,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             mark_written(shards.torch_tensors)
             response = self._take_batches(session, shards, self._patience + offer.stall_seconds)
             if response.HasField("acknowledged"):
-                version = version_of(offer.version)
+                version = self._last_loaded = version_of(offer.version)
                 self._held, self._of_parts = (None, version) if load.part else (version, None)
                 return version
         self._signature = None

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.02
 _PROBE_SECONDS = 5.0
+_HURRY_SECONDS = 1.0
 
 
 class State(NamedTuple):
@@ -58,6 +59,10 @@ class _Look(NamedTuple):
     awaited: list[str]
     weights_lost: bool
     too_late: bool
+    laggards: Sequence[str] = ()
+    """The names of those among `awaited` that are there, and behind."""
+    lacking: int = 0
+    """The version that a registered engine among them lacks, or 0."""
 
 
 class Bridge:
@@ -89,6 +94,7 @@ class Bridge:
         self._missed = False  # The last step that was due did not become a version.
         self._owed = True  # Since the last version, masters were loaded or a step refused.
         self._excused: dict[str, int] = {}
+        self._waited = 0.0  # For engines, since the last version.
 
     @property
     def address(self) -> str:
@@ -206,7 +212,8 @@ class Bridge:
         self._check_open()
         report = Report(trainer_log_probs, rollout_log_probs, mask, temperature, rollout_version)
         if trainer_version is not None:
-            version = _checks.whole("trainer_version", trainer_version, least=1)
+            _checks.whole("trainer_version", trainer_version, least=1)
+            version = trainer_version
         elif (own := self._version_of_last_pass()) is not None:
             version = own
         elif self._version is not None:
@@ -336,7 +343,10 @@ class Bridge:
         state, version, outage = pending.result()
         was_away, self._missed = self._missed, version is None
         if version is not None:
+            if self._version is not None and self._version.ledger_id != version.ledger_id:
+                self._excused = {}  # Its numbers are the old ledger's.
             self._version, self._published, self._owed = version, state, False
+            self._waited = 0.0
             self._monitor.wake()
         if outage is None:
             self._filled = state
@@ -354,16 +364,30 @@ class Bridge:
 
     def _await(self, count: int, ahead: int, timeout: float, *, patient: bool) -> list[str]:
         """Returns who did not come in time. Only if `patient` does it wait out an outage."""
-        deadline = time.monotonic() + timeout
+        start = hurry_at = time.monotonic()
+        deadline = start + timeout
+        last_behind: Sequence[str] = ()
         while True:
             look = self._shared_look(count, ahead, deadline, patient)
             if look.weights_lost and not patient:
                 return []
+            last_behind = look.laggards or last_behind
+            if look.lacking and self._ranks.rank == 0 and time.monotonic() >= hurry_at:
+                self._channel.hurry_engines(look.lacking)
+                hurry_at = time.monotonic() + _HURRY_SECONDS
             if not look.awaited or look.too_late:
+                if last_behind and not look.weights_lost:
+                    self._note_wait(time.monotonic() - start, last_behind)
                 return look.awaited
             if look.weights_lost:
                 self.publish()
+                start = time.monotonic()  # An outage is no engine's doing.
             time.sleep(_POLL_SECONDS)
+
+    def _note_wait(self, seconds: float, laggards: Sequence[str]) -> None:
+        self._waited += seconds
+        if self._ranks.rank == 0 and self._version is not None:
+            self._channel.report_wait(self._version, self._waited, some(laggards))
 
     def _shared_look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
         return _Look(*self._ranks.from_first(lambda: self._look(count, ahead, deadline, patient)))
@@ -374,7 +398,13 @@ class Bridge:
         if not self._missed:
             with contextlib.suppress(*NO_ANSWER):
                 status = self._channel.status()
-        if not (status and status.current and status.current.weights_held and self._version):
+        if not (
+            status
+            and status.current
+            and status.current.weights_held
+            and self._version
+            and status.current.ledger_id == self._version.ledger_id
+        ):
             return _Look([f"the sidecars at {self.address}"], True, too_late)
         # An engine that has loaded nothing yet is behind by any measure, if it is asked for.
         needed = max(self._version - ahead, int(patient))
@@ -388,7 +418,8 @@ class Bridge:
         if patient and status.engines and not awaited:
             doubt = self._channel.doubt_about_engines(needed, _PROBE_SECONDS)
             awaited = [] if doubt is None else [f"the registered engines ({doubt})"]
-        return _Look(awaited, False, too_late)
+        lacking = needed if any(one.registered for one in behind) else 0
+        return _Look(awaited, False, too_late, [one.who for one in behind], lacking)
 
 
 def _warn(message: str) -> None:

@@ -1,6 +1,7 @@
 """The ranks' connections to their sidecars: commits that all ranks see alike, through outages."""
 
 import concurrent.futures
+import contextlib
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -98,6 +99,14 @@ class Channel:
         except NO_ANSWER as error:
             return str(error)
         return None
+
+    def hurry_engines(self, version: int) -> None:
+        """Keeps their `serve_share` from holding `version` back. It does not wait."""
+        self.doubt_about_engines(version, 0)
+
+    def report_wait(self, version: Version, seconds: float, waited_for: str) -> None:
+        with contextlib.suppress(errors.UnstickError):  # It is only a statistic.
+            self._control()._report_wait(version, seconds, waited_for)
 
     def _control(self) -> Client:
         if self._client is None:

@@ -12,6 +12,7 @@ class Laggard(NamedTuple):
     reached: int
     """The last version that it is known to have loaded, or 0."""
     why: str
+    registered: bool = False
 
     def __str__(self) -> str:
         return f"{self.who}, which {self.why}"
@@ -45,7 +46,7 @@ def _why(engine: EngineStatus) -> str:
 def laggards(status: RunStatus, needed: int) -> list[Laggard]:
     """Those that are awake and hold less than version `needed`."""
     return [
-        Laggard(f"engine {engine.name}", engine.serving or 0, _why(engine))
+        Laggard(f"engine {engine.name}", engine.serving or 0, _why(engine), registered=True)
         for engine in status.engines
         if engine.state != "asleep" and _held_by(engine) < needed
     ] + [
