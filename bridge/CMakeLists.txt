@@ -4,13 +4,13 @@ add_subdirectory(web)
 add_library(unstick_bridge STATIC
     coordinator/assembly.cc coordinator/restorer.cc
     coordinator/attend_session.cc coordinator/cluster.cc
-    coordinator/coordinator.cc coordinator/dispatcher.cc
+    coordinator/coordinator.cc coordinator/leasing.cc
     coordinator/follow_session.cc coordinator/holdings.cc coordinator/lag.cc
     coordinator/identity.cc
     coordinator/launch.cc coordinator/ledger.cc coordinator/run.cc
     coordinator/seat_session.cc coordinator/sqlite.cc coordinator/subscribers.cc
     device/choose_device.cc device/cpu_device.cc device/cuda_device.cc
-    device/host_memory.cc device/staging.cc
+    device/device.cc device/host_memory.cc device/staging.cc
     disk/keeper.cc disk/weights_dir.cc disk/weights_file.cc
     engines/driver.cc engines/engine_server.cc engines/fleet.cc
     engines/folder_route.cc engines/http.cc engines/leased_update.cc
@@ -20,6 +20,10 @@ add_library(unstick_bridge STATIC
     engines/version_folders.cc engines/vllm.cc
     engines/sglang.cc engines/sglang_pause.cc
     engines/stock/dialects.cc engines/stock/group.cc engines/stock/nccl_route.cc
+    relay/duties.cc relay/errand.cc relay/loans.cc relay/local_weights.cc
+    relay/passage.cc relay/relay.cc relay/subscriptions.cc relay/traffic.cc
+    rounds/compiled_schedule.cc rounds/ending.cc rounds/generations.cc
+    rounds/round_watch.cc rounds/rounds.cc rounds/starting.cc
     server/cluster_service.cc server/door.cc server/grpc_server.cc server/host.cc
     server/local_channel.cc server/options.cc server/remote_channel.cc server/server.cc
     server/socket_paths.cc server/stats_service.cc
@@ -27,6 +31,7 @@ add_library(unstick_bridge STATIC
     sidecar/inbox.cc sidecar/lease.cc sidecar/master_file.cc
     sidecar/membership.cc sidecar/publish_session.cc sidecar/sidecar.cc
     sidecar/slices.cc sidecar/storage.cc sidecar/subscribe_session.cc
+    sidecar/descriptions.cc sidecar/staged_load.cc sidecar/stored_slices.cc
     sidecar/weight_store.cc
     stats/backlog.cc stats/history.cc stats/local_api.cc stats/mismatch_alarm.cc
     stats/mismatch_book.cc stats/records.cc stats/statistics.cc

@@ -70,6 +70,9 @@ class Gpu {
                                                          bool writable) = 0;
   virtual absl::StatusOr<std::unique_ptr<Memory>> Pin(
       std::span<std::byte> host) = 0;
+  // For pages that are mapped read-only.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> PinForReading(
+      std::span<std::byte> host) = 0;
 
   // Waits for the work that the caller has put on its stream so far.
   virtual absl::Status AwaitStream(Stream stream, double timeout) = 0;

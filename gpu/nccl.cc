@@ -15,6 +15,8 @@ absl::StatusOr<Nccl> Nccl::Load(const std::string& path) {
   library.Bind("ncclGetUniqueId", nccl.get_unique_id);
   library.Bind("ncclCommInitRankConfig", nccl.comm_init_rank_config);
   library.Bind("ncclCommGetAsyncError", nccl.comm_get_async_error);
+  library.Bind("ncclGroupStart", nccl.group_start);
+  library.Bind("ncclGroupEnd", nccl.group_end);
   library.Bind("ncclSend", nccl.send);
   library.Bind("ncclRecv", nccl.recv);
   library.Bind("ncclBroadcast", nccl.broadcast);

@@ -84,6 +84,8 @@ struct Nccl {
   Result (*comm_init_rank_config)(Comm* comm, int ranks, UniqueId id, int rank,
                                   Config* config) = nullptr;
   Result (*comm_get_async_error)(Comm comm, Result* state) = nullptr;
+  Result (*group_start)() = nullptr;
+  Result (*group_end)() = nullptr;
   Result (*send)(const void* from, size_t count, int type, int peer, Comm comm,
                  Stream stream) = nullptr;
   Result (*recv)(void* to, size_t count, int type, int peer, Comm comm,

@@ -26,6 +26,20 @@ CLI::Option* AddSeconds(CLI::App& command, const char* name, double& value,
   return command.add_option(name, value, help)->type_name("SECONDS");
 }
 
+CLI::Option* AddChoice(CLI::App& command, const char* name,
+                       const std::string& first, const std::string& second,
+                       bool& is_first, const char* help) {
+  return command
+      .add_option_function<std::string>(
+          name,
+          [&is_first, first](const std::string& word) {
+            is_first = word == first;
+          },
+          help)
+      ->check(CLI::IsMember({first, second}).description(""))
+      ->type_name(first + "|" + second);
+}
+
 Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {
   Flags flags = {
       AddRepeated(
@@ -68,16 +82,16 @@ Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
       AddSeconds(
           command, "--join-timeout", options.join_timeout,
           "How long to wait for the coordinator at the start (default: 60)"),
-      command
-          .add_option_function<std::string>(
-              "--hold",
-              [&](const std::string& where) {
-                options.hold_on_host = where == "host";
-              },
-              "Keep versions on the GPU, or in pinned host memory (default: "
-              "device)")
-          ->check(CLI::IsMember({"device", "host"}).description(""))
-          ->type_name("device|host"),
+      AddChoice(command, "--hold", "device", "host", options.hold_on_device,
+                "Keep versions on the GPU, or in pinned host memory (default: "
+                "device)"),
+      AddChoice(command, "--receive", "store", "stream", options.stores_slices,
+                "Store subscribers' slices at each commit, or stream them "
+                "through staging at each load (default: store)"),
+      AddChoice(command, "--within-host", "map", "link",
+                options.maps_within_host,
+                "Read the buffers of this host's other sidecars directly, or "
+                "use NCCL or Gloo (default: map)"),
       command
           .add_option("--nccl", options.nccl,
                       "NCCL's library (default: UNSTICK_NCCL, or libnccl.so.2)")

@@ -136,6 +136,35 @@ std::optional<Box> Intersect(const Box& a, const Box& b) {
   return both;
 }
 
+bool Contains(const Shape& shape, const Region& outer, const Region& inner) {
+  if (outer == inner || ElementCount(outer) == ElementCount(shape)) return true;
+  uint64_t shared = 0;
+  for (const Box& a : AsBoxes(shape, outer)) {
+    for (const Box& b : AsBoxes(shape, inner)) {
+      if (const auto both = Intersect(a, b)) {
+        shared += ElementCount(both->extent);
+      }
+    }
+  }
+  return shared == ElementCount(inner);
+}
+
+std::vector<Box> Split(const Box& box, uint64_t most) {
+  const uint64_t count = ElementCount(box.extent);
+  if (count <= most) return {box};
+  size_t d = 0;
+  while (box.extent[d] == 1) ++d;
+  const uint64_t step = std::max<uint64_t>(most / (count / box.extent[d]), 1);
+  std::vector<Box> parts;
+  for (uint64_t at = 0; at < box.extent[d]; at += step) {
+    Box slab = box;
+    slab.offset[d] += at;
+    slab.extent[d] = std::min(step, box.extent[d] - at);
+    for (Box& part : Split(slab, most)) parts.push_back(std::move(part));
+  }
+  return parts;
+}
+
 std::vector<Overlap> Overlaps(const Shape& shape, const Region& have,
                               const Region& want) {
   std::vector<Overlap> overlaps;

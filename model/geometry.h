@@ -19,6 +19,12 @@ std::vector<Box> AsBoxes(const Shape& shape, const Region& region);
 
 std::optional<Box> Intersect(const Box& a, const Box& b);
 
+// Whether every element of `inner` is in `outer`.
+bool Contains(const Shape& shape, const Region& outer, const Region& inner);
+
+// A box as boxes of at most `most` elements, in the order of its elements.
+std::vector<Box> Split(const Box& box, uint64_t most);
+
 // A strip that two regions share, and where its rows lie among the packed
 // elements of each.
 struct Overlap {

@@ -1,11 +1,9 @@
-// The planner: from who holds which shards and which slices are wanted, to the
-// copies that each holder makes, in buckets of bounded size.
+// The copies that take slices out of one buffer, whole or in buckets.
 #ifndef UNSTICK_MODEL_ROUTES_H_
 #define UNSTICK_MODEL_ROUTES_H_
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,37 +13,53 @@
 namespace unstick {
 
 struct Want {
-  size_t slice;  // The subscriber's number for it.
+  size_t slice;  // The caller's number for it.
   size_t tensor;
   const Region* region;
+  const Region* within = nullptr;  // If set, only extents that meet it count.
 };
 
-// A strip of a tensor on its way from a holder's buffer to a slice.
+// One for each extent, numbered in order.
+std::vector<Want> WantsOf(const Holding& holding);
+
+// A strip of a tensor on its way from a buffer to a slice.
 struct Move {
   Strip strip;
   uint64_t element_size = 0;
-  Piece piece;                 // Out of the holder's buffer.
+  Piece piece;                 // Out of the buffer.
   uint64_t bucket_offset = 0;  // Of its packed elements, once it is in one.
+  size_t extent = 0;           // The buffer's, in which it lies.
 
   uint64_t bytes() const { return strip.count() * element_size; }
 };
 
-struct Receiver {
-  std::optional<size_t> holder = {};  // If it is one itself.
-  uint64_t turn = 0;  // Receivers with different turns spread over the holders.
+// For each want, whether one extent has all of it.
+std::vector<bool> HeldWhole(const Manifest& manifest, const Holding& holding,
+                            std::span<const Want> wants);
+
+// Every wanted element that the holding has is in one move, if its extents are
+// disjoint. The moves come in the order of the wants.
+std::vector<Move> Route(const Manifest& manifest, const Holding& holding,
+                        std::span<const Want> wants);
+
+// The moves that lay out `cells`, each of which lies in one of the holding's
+// extents. Their bucket offsets ascend.
+absl::StatusOr<std::vector<Move>> RouteCells(const Manifest& manifest,
+                                             const Holding& holding,
+                                             const Holding& cells);
+
+// Bytes of a buffer. No element straddles either end.
+struct ByteRange {
+  uint64_t offset = 0;
+  uint64_t size = 0;
+
+  bool operator==(const ByteRange&) const = default;
 };
 
-// The moves of each holder. Every wanted element is in exactly one: the
-// receiver's own if it can be, else that of the replica with the least to send.
-// The usable holdings must cover the model.
-std::vector<std::vector<Move>> Route(const Manifest& manifest,
-                                     std::span<const Holding> holdings,
-                                     const std::vector<bool>& usable,
-                                     std::span<const Want> wants,
-                                     const Receiver& receiver);
+// The parts of RouteCells' moves that go to this range.
+std::vector<Move> MovesInto(std::span<const Move> moves, ByteRange range);
 
 struct Bucket {
-  size_t holder = 0;
   uint64_t size = 0;
   std::vector<Move> moves = {};
 };
@@ -53,11 +67,7 @@ struct Bucket {
 // Room for any one element, wherever its alignment puts it.
 inline constexpr uint64_t kSmallestBucket = 64;
 
-// Cuts each holder's moves into buckets of at most its limit. The holders take
-// turns, so that several can be sending at once.
-std::vector<Bucket> FillBuckets(std::span<const std::vector<Move>> moves,
-                                std::span<const uint64_t> limits,
-                                uint64_t turn);
+std::vector<Bucket> FillBuckets(std::span<const Move> moves, uint64_t limit);
 
 // The copy out of a bucket that completes the move.
 Piece PieceInBucket(const Move& move, uint64_t bucket_start);

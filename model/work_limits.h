@@ -33,6 +33,10 @@ inline constexpr uint64_t kFreeLoadBytes = uint64_t{1} << 30;
 inline constexpr uint64_t kMaxSliceShardPairs = 100'000'000;
 inline constexpr uint64_t kMaxPiecesPerLoad = 8'000'000;
 
+// Of one schedule.
+inline constexpr uint64_t kMaxCutsPerSchedule = 200'000'000;
+inline constexpr uint64_t kMaxCellsPerSchedule = 16'000'000;
+
 // "`count` `what` are above the limit of `most`", if they are.
 inline absl::Status CheckCount(uint64_t count, std::string_view what,
                                uint64_t most) {
@@ -45,7 +49,7 @@ absl::Status CheckTensors(std::span<const Tensor> tensors);
 
 // Whether Route can plan this load within the limits. It stores no moves.
 absl::Status CheckRoutable(const Manifest& manifest,
-                           std::span<const Holding> holdings,
+                           std::span<const Holding* const> holdings,
                            std::span<const Want> wants);
 
 }  // namespace unstick

@@ -1,6 +1,5 @@
 #include "proto/convert_cluster.h"
 
-#include <bit>
 #include <utility>
 #include <vector>
 
@@ -42,36 +41,15 @@ absl::StatusOr<Holding> FromProto(const v1::Holding& message,
   return LayOut(manifest, std::move(extents));
 }
 
-v1::Move ToProto(const Move& move) {
-  v1::Move message;
-  message.set_first(move.strip.first);
-  message.set_stride(move.strip.stride);
-  message.set_element_size(move.element_size);
-  message.set_bucket_offset(move.bucket_offset);
-  *message.mutable_source() =
-      ToProto(Piece{.length = move.piece.length,
-                    .rows = move.piece.rows,
-                    .buffer_offset = move.piece.buffer_offset,
-                    .buffer_stride = move.piece.buffer_stride});
-  return message;
+std::string Serialized(const Holding& holding) {
+  return ToProto(holding).SerializeAsString();
 }
 
-absl::StatusOr<Move> FromProto(const v1::Move& message, uint64_t buffer_size,
-                               uint64_t bucket_size) {
-  Piece piece = FromProto(message.source());
-  piece.slice_offset = 0;
-  piece.slice_stride = piece.length;
-  const uint64_t size = message.element_size();
-  if (size > 8 || !std::has_single_bit(size) ||
-      message.bucket_offset() > bucket_size ||
-      !PieceFits(piece, buffer_size,
-                 (bucket_size - message.bucket_offset()) / size, size)) {
-    return Invalid("a move is out of bounds");
-  }
-  return Move{{message.first(), piece.length, piece.rows, message.stride()},
-              size,
-              piece,
-              message.bucket_offset()};
+absl::StatusOr<Holding> ParseHolding(const std::string& bytes,
+                                     const Manifest& manifest) {
+  v1::Holding message;
+  if (!message.ParseFromString(bytes)) return Internal("a holding is damaged");
+  return FromProto(message, manifest);
 }
 
 }  // namespace unstick

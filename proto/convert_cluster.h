@@ -2,7 +2,9 @@
 #ifndef UNSTICK_PROTO_CONVERT_CLUSTER_H_
 #define UNSTICK_PROTO_CONVERT_CLUSTER_H_
 
-#include "model/routes.h"
+#include <string>
+
+#include "model/placement.h"
 #include "proto/convert.h"
 #include "unstick/v1/cluster.pb.h"
 
@@ -12,11 +14,10 @@ v1::Holding ToProto(const Holding& holding);
 absl::StatusOr<Holding> FromProto(const v1::Holding& message,
                                   const Manifest& manifest);
 
-// Without the move's place in the slice, which the holder has no use for.
-v1::Move ToProto(const Move& move);
-// Fails unless the move stays inside both the holder's buffer and the bucket.
-absl::StatusOr<Move> FromProto(const v1::Move& message, uint64_t buffer_size,
-                               uint64_t bucket_size);
+// A holding as the bytes of its message, which are cheap to share and compare.
+std::string Serialized(const Holding& holding);
+absl::StatusOr<Holding> ParseHolding(const std::string& bytes,
+                                     const Manifest& manifest);
 
 }  // namespace unstick
 

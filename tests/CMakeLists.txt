@@ -58,7 +58,7 @@ unstick_add_test(checkpoint_test
     SOURCES checkpoint/safetensors_test.cc LIBRARIES unstick_checkpoint)
 unstick_add_test(bridge_test
     SOURCES bridge/assembly_test.cc bridge/delta_choice_test.cc
-            bridge/dispatcher_test.cc bridge/engines_test.cc
+            bridge/engines_test.cc
             bridge/gate_test.cc bridge/last_words_test.cc
             bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)

@@ -6,7 +6,6 @@
 #include <random>
 #include <utility>
 
-#include "base/address.h"
 #include "base/release.h"
 #include "base/text.h"
 #include "model/names.h"
@@ -26,7 +25,6 @@ v1::Holder HolderOf(const std::string& id, const v1::Hello& hello) {
   v1::Holder holder;
   holder.set_id(id);
   holder.set_name(NameOf(hello));
-  holder.set_bucket_size(hello.bucket_size());
   return holder;
 }
 
@@ -43,13 +41,7 @@ std::string BestAddress(const v1::MemberStatus& member) {
 Cluster::Cluster(std::string ledger_id, double peer_timeout)
     : ledger_id_(std::move(ledger_id)),
       peer_timeout_(peer_timeout),
-      number_(uint64_t{std::random_device()() >> 1} << 32),
-      dispatcher_(peer_timeout,
-                  [this](const std::string& id, v1::AttendResponse order) {
-                    if (Member* member = Live(id)) {
-                      member->orders->Push(std::move(order));
-                    }
-                  }) {}
+      number_(uint64_t{std::random_device()() >> 1} << 32) {}
 
 Cluster::Member* Cluster::Live(const std::string& id) {
   const auto member = members_.find(id);
@@ -117,8 +109,8 @@ absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
   Member& member = members_[id] = {hello, in_process, orders, {}, ++changes_};
   member.hello.mutable_member()->mutable_sidecar()->set_name(name);
   Hear(member);
-  dispatcher_.Add(id, name,
-                  Address{"", hello.ip()}.IsLoopback() ? "" : hello.ip());
+  MemberNews joined = {id};
+  *joined.request.mutable_hello() = member.hello;
   if (!in_process) spdlog::info("sidecar {} has joined", Quoted(name));
 
   v1::AttendResponse order;
@@ -128,6 +120,7 @@ absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
   welcome.set_name(name);
   welcome.set_peer_timeout_seconds(peer_timeout_);
   orders->Push(std::move(order));
+  news_.Push(std::move(joined));
   return absl::OkStatus();
 }
 
@@ -146,15 +139,14 @@ void Cluster::Take(const std::string& id, const Orders& orders,
         NameOf(member->hello));
     *member->hello.mutable_member() = request.heartbeat();
     v1::AttendResponse pulse;
-    pulse.set_pulse(dispatcher_.Awaited(Now()));
+    pulse.set_pulse(links_.awaited);
     member->orders->Push(std::move(pulse));
-  } else if (request.has_fetch()) {
-    dispatcher_.Request(id, std::move(*request.mutable_fetch()), Now());
-  } else if (request.has_link()) {
-    dispatcher_.TakeReport(id, request.link(), Now());
+  } else {
+    ++messages_;
   }
   Hear(*member);
-  LogChanges();
+  if (!request.has_heartbeat() || !request.progress().empty())
+    news_.Push({id, std::move(request)});
 }
 
 void Cluster::Leave(const std::string& id, const Orders& orders) {
@@ -176,7 +168,7 @@ void Cluster::Drop(const std::string& id, const std::string& why) {
   for (const auto& [owner, hang_up] : tethers_) {
     if (owner == id) hang_up();
   }
-  dispatcher_.Remove(id, reason, Now());
+  news_.Push({id, {}, reason});
 }
 
 absl::StatusOr<Cluster::Tether> Cluster::Tie(const std::string& id,
@@ -210,6 +202,7 @@ std::map<std::string, Cluster::KeepingMember> Cluster::KeepingMembers() {
 
 void Cluster::Post(const std::string& id, v1::AttendResponse order) {
   const std::lock_guard lock(mutex_);
+  ++messages_;
   if (Member* member = Live(id)) member->orders->Push(std::move(order));
 }
 
@@ -224,19 +217,11 @@ void Cluster::Tick() {
       Drop(id, fmt::format("no heartbeat for {} s", peer_timeout_));
     }
   }
-  dispatcher_.Tick(Now());
-  LogChanges();
 }
 
-void Cluster::LogChanges() {
-  if (std::exchange(logged_failures_, dispatcher_.failures()) !=
-      dispatcher_.failures()) {
-    spdlog::warn("{}", dispatcher_.last_failure());
-  }
-  if (logged_generation_ < dispatcher_.generation()) {
-    logged_generation_ = dispatcher_.generation();
-    spdlog::info("generation {} of the links has formed", logged_generation_);
-  }
+void Cluster::Show(LinkState links) {
+  const std::lock_guard lock(mutex_);
+  links_ = std::move(links);
 }
 
 void Cluster::Describe(v1::GetStatusResponse& status) {
@@ -248,8 +233,9 @@ void Cluster::Describe(v1::GetStatusResponse& status) {
   for (const auto& [name, member] : by_name) {
     *status.add_members() = member->hello.member();
   }
-  status.set_generation(dispatcher_.generation());
-  status.set_last_link_failure(dispatcher_.last_failure());
+  status.set_generation(links_.generation);
+  status.set_last_link_failure(links_.last_failure);
+  status.set_messages(messages_);
 }
 
 v1::FindSidecarResponse Cluster::Find(const v1::FindSidecarRequest& request) {

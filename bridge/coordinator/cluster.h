@@ -1,5 +1,5 @@
 // The member sidecars: who they are, whether they are still heard from, and the
-// orders for their links. Thread-safe, and no call waits.
+// messages to and from them. Thread-safe, and no call waits.
 #ifndef UNSTICK_BRIDGE_COORDINATOR_CLUSTER_H_
 #define UNSTICK_BRIDGE_COORDINATOR_CLUSTER_H_
 
@@ -13,11 +13,25 @@
 #include <string>
 
 #include "base/mailbox.h"
-#include "bridge/coordinator/dispatcher.h"
+#include "unstick/v1/cluster.pb.h"
 
 namespace unstick {
 
 using Orders = Mailbox<v1::AttendResponse>;
+
+// What a member has said, or with `lost` its end. Its Hello comes first. With
+// no member, it only says that the versions or the leases have changed.
+struct MemberNews {
+  std::string member = {};
+  v1::AttendRequest request = {};
+  absl::Status lost = {};
+};
+
+struct LinkState {
+  uint64_t generation = 0;
+  std::string last_failure = {};
+  std::string awaited = {};  // What has kept the links waiting for a while.
+};
 
 class Cluster {
  public:
@@ -57,6 +71,11 @@ class Cluster {
   // Only a member gets it.
   void Post(const std::string& id, v1::AttendResponse order);
 
+  Mailbox<MemberNews>& news() { return news_; }
+  void Show(LinkState links);
+  // For GetStatusResponse.messages.
+  void CountMessages(uint64_t count) { messages_ += count; }
+
   // Enforces the deadlines. Call it many times a second.
   void Tick();
 
@@ -78,7 +97,6 @@ class Cluster {
   std::string TakeName(const std::string& wanted);
   void Drop(const std::string& id, const std::string& why);
   void Hear(Member& member);
-  void LogChanges();
   // It stands still while this process does, so a pause costs no members.
   Clock::time_point Now() const { return Clock::now() - paused_; }
 
@@ -86,13 +104,13 @@ class Cluster {
   const double peer_timeout_;
   std::atomic<uint64_t> number_;
   std::atomic<uint64_t> changes_ = 0;
+  std::atomic<uint64_t> messages_ = 0;
+  Mailbox<MemberNews> news_;
 
   std::mutex mutex_;
   std::map<std::string, Member> members_;  // By id.
   std::list<std::pair<std::string, HangUp>> tethers_;
-  Dispatcher dispatcher_;
-  uint64_t logged_generation_ = 0;
-  uint64_t logged_failures_ = 0;
+  LinkState links_;
   Clock::time_point last_tick_ = Clock::now();
   Clock::duration paused_ = {};
 };

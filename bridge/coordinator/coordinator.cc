@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/text.h"
@@ -10,10 +11,6 @@
 
 namespace unstick {
 namespace {
-
-// A load that would not wait at all gives the disk this long. It is below the
-// clients' grace.
-constexpr double kDiskGraceSeconds = 2;
 
 bool IsLastToArrive(const Place& place) {
   // From the back, since ranks tend to come in order.
@@ -72,12 +69,25 @@ absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
   // This step may bring them back, under a record that is old.
   if (place_.seat->rank == 0) coordinator_.NoteIfGone(run_.record().name);
   run_.TakeReport(place_, std::move(report));
+  if (place_.seat->state != Seat::State::kReported) coordinator_.WakeRounds();
   RETURN_IF_ERROR(
       AwaitLeaving(lock, Seat::State::kReported, timeout, cancelled));
   ASSIGN_OR_RETURN(v1::Version version, place_.seat->verdict);
   if (!version.weights_held()) coordinator_.MarkHeld(version);
   return version;
 }
+
+Coordinator::Coordinator(Ledger ledger, Statistics& statistics,
+                         double peer_timeout)
+    : ledger_(std::move(ledger)),
+      statistics_(statistics),
+      cluster_(ledger_.id(), peer_timeout),
+      rounds_(
+          peer_timeout, std::bind_front(&Cluster::Post, &cluster_),
+          [this](const std::string& run) {
+            return runs_.contains(run) ? &runs_.at(run).holdings() : nullptr;
+          },
+          [](const std::string& warning) { spdlog::warn("{}", warning); }) {}
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
     Ledger ledger, Statistics& statistics, double peer_timeout) {
@@ -92,7 +102,53 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
       std::jthread([self = self.get()](const std::stop_token& stop) {
         self->KeepTime(stop);
       });
+  self->round_leader_ =
+      std::jthread(std::bind_front(&Coordinator::LeadRounds, self.get()));
   return self;
+}
+
+void Coordinator::WakeRounds() {
+  if (!rounds_.IsIdle()) cluster_.news().Push({});
+}
+
+void Coordinator::LeadRounds(const std::stop_token& stop) {
+  constexpr double kTickSeconds = 0.02;
+  // The rounds' clock stands still while this thread does, so that a pause or a
+  // large schedule is not taken for a stall.
+  constexpr std::chrono::milliseconds kLongestTick(200);
+  Clock::time_point now = Clock::now();
+  Clock::time_point last_tick = now;
+  uint64_t changes = 0;
+  uint64_t generation = 0;
+  for (bool more = false; !stop.stop_requested();) {
+    auto news = cluster_.news()
+                    .Pop(After(more ? 0 : kTickSeconds))
+                    .value_or(std::nullopt);
+    std::unique_lock lock(mutex_);
+    const Clock::time_point tick = Clock::now();
+    now += std::min<Clock::duration>(tick - std::exchange(last_tick, tick),
+                                     kLongestTick);
+    rounds_.SetTime(now);
+    for (; news; news = cluster_.news().Pop({}).value_or(std::nullopt))
+      rounds_.Take(*std::move(news));
+    std::optional<Rounds::Uncompiled> uncompiled = rounds_.Advance();
+    more = uncompiled.has_value();
+    if (uncompiled) {
+      lock.unlock();
+      auto compiled =
+          Compile(std::move(uncompiled->request), uncompiled->earlier);
+      lock.lock();
+      rounds_.Install(std::move(compiled));
+    }
+    if (std::exchange(changes, rounds_.changes()) != rounds_.changes())
+      changed_.notify_all();
+    const LinkState links = rounds_.Describe();
+    cluster_.Show(links);
+    lock.unlock();
+    if (links.generation <= generation) continue;
+    generation = links.generation;
+    spdlog::info("generation {} of the links has formed", generation);
+  }
 }
 
 void Coordinator::KeepTime(const std::stop_token& stop) {
@@ -143,36 +199,6 @@ const HeldVersion* Coordinator::FindHeld(const std::string& run,
                               : entry->second.holdings().Find(version);
 }
 
-absl::Status Coordinator::Gone(const std::string& run, uint64_t version) const {
-  const uint64_t current = CurrentNumber(run);
-  const std::vector<std::string> lost = runs_.at(run).holdings().LostHolders();
-  std::string why = fmt::format("the current version is {}", current);
-  if (version == current) {
-    why = lost.empty()
-              ? "the coordinator has restarted"
-              : fmt::format("sidecar {} held some and is lost", JoinSome(lost));
-    why += ", so publish that step again";
-  }
-  if (const Restoration* tried = runs_.at(run).restorer().Find(version)) {
-    const std::string shortfall = tried->Shortfall();
-    if (!shortfall.empty())
-      why += "; they did not come from disk: " + shortfall;
-  }
-  return NotFound("the weights of version {} of run {} are gone: {}", version,
-                  Quoted(run), why);
-}
-
-absl::Status Coordinator::StillOnDisk(const std::string& run,
-                                      uint64_t version) const {
-  const Restoration* restoration = runs_.at(run).restorer().Find(version);
-  return TimedOut(
-      "version {} of run {} waits for {} from disk: give it a longer timeout",
-      version, Quoted(run),
-      restoration == nullptr ? "another version to come"
-                             : fmt::format("sidecar {} to read it",
-                                           JoinSome(restoration->Awaited())));
-}
-
 void Coordinator::MarkHeld(v1::Version& version) {
   version.set_weights_held(FindHeld(version.run(), version.number()) !=
                            nullptr);
@@ -209,11 +235,6 @@ uint64_t Coordinator::CurrentVersion(const std::string& run) {
   return CurrentNumber(run);
 }
 
-void Coordinator::EndLease(const std::string& run, uint64_t lease) {
-  const std::lock_guard lock(mutex_);
-  runs_.at(run).holdings().EndLeases(lease);
-}
-
 void Coordinator::NoteEviction(const std::string& member,
                                const v1::Eviction& eviction) {
   const std::lock_guard lock(mutex_);
@@ -234,57 +255,6 @@ void Coordinator::TakeRestored(const std::string& member,
 void Coordinator::Remind(const std::string& member) {
   const std::lock_guard lock(mutex_);
   for (auto& [name, run] : runs_) run.holdings().Remind(member);
-}
-
-absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
-    const std::string& run, Wanted wanted, double timeout, double lease_seconds,
-    const Cancelled& cancelled) {
-  std::unique_lock lock(mutex_);
-  uint64_t number = 0;
-  bool exists = false;
-  bool on_its_way = false;
-  // The current version's weights can come back, with a sidecar or a trainer
-  // that reconnects. Those of an older one can come only from disk.
-  const auto settled = [&] {
-    const uint64_t current = CurrentNumber(run);
-    number = wanted.version > 0 ? wanted.version : current;
-    exists = number <= current && number > wanted.newer_than;
-    on_its_way = exists && runs_.at(run).restorer().Seek(number);
-    return exists && ((number < current && !on_its_way) ||
-                      FindHeld(run, number) != nullptr);
-  };
-  const Clock::time_point grace = After(kDiskGraceSeconds);
-  if (!Await(lock, changed_, After(timeout), cancelled, settled) &&
-      timeout < kDiskGraceSeconds) {
-    Await(
-        lock, changed_, grace, [&] { return !on_its_way; }, settled);
-  }
-  if (exists) {
-    const HeldVersion* held = FindHeld(run, number);
-    if (held == nullptr) {
-      return on_its_way ? StillOnDisk(run, number) : Gone(run, number);
-    }
-    Holdings& holdings = runs_.at(run).holdings();
-    return Leased{holdings.Lease(held->draft, After(lease_seconds)),
-                  held->draft,
-                  held->record,
-                  held->placed,
-                  holdings.Usable(*held),
-                  held->digests};
-  }
-  const uint64_t current = CurrentNumber(run);
-  const std::string state =
-      current == 0
-          ? MessageOf(NoVersions(run))
-          : fmt::format("run {} is at version {}", Quoted(run), current);
-  std::string what = "a version";
-  if (wanted.version > 0) what = fmt::format("version {}", wanted.version);
-  if (wanted.newer_than > 0) {
-    what += fmt::format(" above {}", wanted.newer_than);
-  }
-  if (timeout == 0) return TimedOut("cannot load {}: {}", what, state);
-  return TimedOut("waited {} s for the publishers to commit {}: {}", timeout,
-                  what, state);
 }
 
 bool Coordinator::AwaitCommit(const std::string& run, uint64_t after,
@@ -343,7 +313,7 @@ absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
       all[name] = std::move(status);
     }
   }
-  for (auto& [name, subscriber, since] : subscribers_.Snapshot()) {
+  for (auto& [name, subscriber, since, readers] : subscribers_.Snapshot()) {
     // The workers of an engine that was removed stay connected, but nobody
     // should wait for them.
     const std::string& engine = subscriber.name();

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "base/wait.h"
 #include "bridge/coordinator/run.h"
 #include "bridge/coordinator/subscribers.h"
+#include "bridge/rounds/rounds.h"
 #include "unstick/v1/weights.pb.h"
 
 namespace unstick {
@@ -24,6 +26,12 @@ namespace unstick {
 struct Wanted {
   uint64_t version = 0;  // 0: the current one, if it is above `newer_than`.
   uint64_t newer_than = 0;
+  Readers readers = {};
+  // With version 0, any from this on will do if the readers have it or are
+  // getting it. Until `step_by`, the lease waits for such a one: see
+  // Rounds::InStep.
+  uint64_t at_least = 0;
+  Clock::time_point step_by = {};
 };
 
 class Coordinator {
@@ -63,7 +71,8 @@ class Coordinator {
     v1::Version record;
     std::shared_ptr<const Placed> placed;
     std::vector<bool> usable;  // For each holder.
-    std::string digests;
+    std::shared_ptr<const std::string> digests;
+    uint64_t definition_number;
   };
 
   static absl::StatusOr<std::unique_ptr<Coordinator>> Create(
@@ -77,9 +86,18 @@ class Coordinator {
   absl::StatusOr<std::unique_ptr<Rank>> Join(Joiner joiner);
 
   // Waits up to `timeout` for the wanted version's weights.
-  absl::StatusOr<Leased> Lease(const std::string& run, Wanted wanted,
+  absl::StatusOr<Leased> Lease(const std::string& run, const Wanted& wanted,
                                double timeout, double lease_seconds,
                                const Cancelled& cancelled);
+  void RenewLease(const std::string& run, uint64_t lease, double seconds);
+  // The leased version is then brought to these readers.
+  void SetReaders(const std::string& run, uint64_t lease, Readers readers);
+  // Until it has reached them all.
+  absl::Status AwaitCopies(const std::string& run, const Leased& leased,
+                           double timeout, const Cancelled& cancelled);
+  // The versions that the readers could load with no wait for a round.
+  std::set<uint64_t> VersionsAtHand(const std::string& run,
+                                    const Readers& readers);
   void EndLease(const std::string& run, uint64_t lease);
   void NoteEviction(const std::string& member, const v1::Eviction& eviction);
   void TakeRestored(const std::string& member, const v1::Restored& answer);
@@ -120,16 +138,20 @@ class Coordinator {
       const std::string& run, const std::vector<v1::EngineStatus>& engines);
 
  private:
-  Coordinator(Ledger ledger, Statistics& statistics, double peer_timeout)
-      : ledger_(std::move(ledger)),
-        statistics_(statistics),
-        cluster_(ledger_.id(), peer_timeout) {}
+  Coordinator(Ledger ledger, Statistics& statistics, double peer_timeout);
 
   void KeepTime(const std::stop_token& stop);
+  void LeadRounds(const std::stop_token& stop);
 
   // These need the lock.
   uint64_t CurrentNumber(const std::string& run) const;
   const HeldVersion* FindHeld(const std::string& run, uint64_t version) const;
+  // The same, or else one of which the readers have copies.
+  const HeldVersion* FindFor(const std::string& run, uint64_t version,
+                             const Readers& readers) const;
+  absl::Status NotCommitted(const std::string& run, const Wanted& wanted,
+                            double timeout) const;
+  void WakeRounds();
   absl::Status NoVersions(const std::string& run) const;
   absl::Status Gone(const std::string& run, uint64_t version) const;
   absl::Status StillOnDisk(const std::string& run, uint64_t version) const;
@@ -147,7 +169,9 @@ class Coordinator {
   // When each run's current weights were last found to be gone.
   std::map<std::string, Clock::time_point> found_gone_;
   Subscribers subscribers_;
+  Rounds rounds_;
   std::jthread timekeeper_;
+  std::jthread round_leader_;
 };
 
 }  // namespace unstick

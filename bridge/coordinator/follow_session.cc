@@ -36,11 +36,14 @@ class FollowSession final : public FollowDialogue {
   absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request,
                                          const Cancelled& cancelled) override {
     v1::FollowResponse response;
+    coordinator_.cluster().CountMessages(2);
     if (request.has_status()) {
       RETURN_IF_ERROR(Update(request));
     } else if (request.has_load() && id_ != 0) {
       const absl::Status outcome = Locate(request.load(), cancelled, response);
       if (!outcome.ok()) *response.mutable_failure() = ToProto(outcome);
+    } else if (request.has_describe() && leased_) {
+      Describe(request.describe(), *leased_, response);
     } else {
       return Invalid("out of order: send a status first");
     }
@@ -66,12 +69,27 @@ class FollowSession final : public FollowDialogue {
     status_.set_sidecar(sidecar_->name());
     if (id_ == 0) id_ = coordinator_.subscribers().Add(run_, status_);
     if (status_.loading() == 0) EndLease();
-    coordinator_.subscribers().Update(id_, status_);
+    RETURN_IF_ERROR(AmendLease(request));
+    coordinator_.subscribers().Update(id_, status_, readers_);
+    return absl::OkStatus();
+  }
+
+  absl::Status AmendLease(const v1::FollowRequest& request) {
+    Readers readers = {.copies_suffice = request.copy_suffices()};
+    if (request.subscription() != 0)
+      readers.subscriptions = {{sidecar_->id(), request.subscription()}};
+    const bool changed = std::exchange(readers_, readers) != readers;
+    if (!leased_) return absl::OkStatus();
+    if (changed) coordinator_.SetReaders(run_, leased_->lease, readers_);
+    if (request.lease_seconds() == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckSeconds("the lease", request.lease_seconds()));
+    coordinator_.RenewLease(run_, leased_->lease, request.lease_seconds());
     return absl::OkStatus();
   }
 
   void EndLease() {
-    if (lease_ != 0) coordinator_.EndLease(run_, std::exchange(lease_, 0));
+    if (leased_) coordinator_.EndLease(run_, leased_->lease);
+    leased_.reset();
   }
 
   // Nothing, if the wait goes on. The sidecar then asks again.
@@ -81,7 +99,11 @@ class FollowSession final : public FollowDialogue {
     const double slice = wait_ends_ ? kWaitSliceSeconds : 0;
     const Clock::time_point end = wait_ends_.value_or(After(timeout));
     const Clock::time_point pause = std::min(end, After(slice));
-    ASSIGN_OR_RETURN(const Wanted wanted, coordinator_.WantedBy(run_, load));
+    if (!wait_ends_) current_when_asked_ = coordinator_.CurrentVersion(run_);
+    ASSIGN_OR_RETURN(Wanted wanted, coordinator_.WantedBy(run_, load));
+    wanted.readers = readers_;
+    wanted.at_least = current_when_asked_;
+    wanted.step_by = end;
     bool paused = false;
     absl::StatusOr<Coordinator::Leased> leased =
         coordinator_.Lease(run_, wanted, timeout, load.lease_seconds(), [&] {
@@ -90,7 +112,8 @@ class FollowSession final : public FollowDialogue {
         });
     wait_ends_.reset();
     if (leased.ok()) return *std::move(leased);
-    if (!paused || Clock::now() >= end) return leased.status();
+    if (!paused || (Clock::now() >= end && !absl::IsCancelled(leased.status())))
+      return leased.status();
     wait_ends_ = end;
     return std::nullopt;
   }
@@ -103,32 +126,29 @@ class FollowSession final : public FollowDialogue {
       return Invalid("give either a version or newer_than, not both");
     }
     EndLease();
-    ASSIGN_OR_RETURN(auto found, WaitAWhile(load, cancelled));
-    if (!found) return absl::OkStatus();
-    Coordinator::Leased& leased = *found;
-    lease_ = leased.lease;
-    *response.mutable_version() = std::move(leased.record);
-    response.set_draft(leased.draft);
-    response.set_digests(std::move(leased.digests));
-    response.mutable_usable()->Assign(leased.usable.begin(),
-                                      leased.usable.end());
-
-    const Placed& placed = *leased.placed;
-    if (placed_ == nullptr ||
-        placed_->plan->definition != placed.plan->definition ||
-        (load.has_whole_model() && !has_files_)) {
-      has_files_ = load.has_whole_model();
-      *response.mutable_definition() =
-          ToProto(*placed.plan->definition, has_files_);
-      placed_ = nullptr;
-    }
-    if (std::exchange(placed_, leased.placed) != leased.placed) {
-      for (size_t i = 0; i < placed.holders.size(); ++i) {
-        v1::Holder& holder = *response.add_holders() = placed.holders[i];
-        *holder.mutable_holding() = ToProto(placed.placement.holdings[i]);
+    ASSIGN_OR_RETURN(leased_, WaitAWhile(load, cancelled));
+    if (!leased_) return absl::OkStatus();
+    *response.mutable_version() = leased_->record;
+    response.set_draft(leased_->draft);
+    response.set_definition_number(leased_->definition_number);
+    const std::vector<v1::Holder>& holders = leased_->placed->holders;
+    for (size_t i = 0; i < holders.size(); ++i) {
+      if (holders[i].id() == sidecar_->id()) {
+        response.set_holds_shards(leased_->usable[i]);
+      } else {
+        response.set_others_hold(true);
       }
     }
     return absl::OkStatus();
+  }
+
+  static void Describe(const v1::FollowRequest::Describe& asked,
+                       const Coordinator::Leased& leased,
+                       v1::FollowResponse& response) {
+    if (asked.digests()) response.set_digests(*leased.digests);
+    if (asked.definition())
+      *response.mutable_definition() =
+          ToProto(*leased.placed->plan->definition, asked.files());
   }
 
   Coordinator& coordinator_;
@@ -137,13 +157,11 @@ class FollowSession final : public FollowDialogue {
   std::string run_;
   uint64_t id_ = 0;  // Among the subscribers. 0 before the first status.
   v1::SubscriberStatus status_;
-  uint64_t lease_ = 0;
+  Readers readers_;
+  std::optional<Coordinator::Leased> leased_;
   uint64_t joined_after_ = 0;  // Its lag counts from here until it has loaded.
   std::optional<Clock::time_point> wait_ends_;
-
-  // As the sidecar was last told.
-  std::shared_ptr<const Placed> placed_;
-  bool has_files_ = false;
+  uint64_t current_when_asked_ = 0;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "bridge/coordinator/holdings.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -29,13 +30,22 @@ void Holdings::DiscardDraft() {
 
 void Holdings::InstallDraft(const v1::Version& record, std::string digests) {
   const uint64_t draft = retain_.open();
-  held_[draft] = {draft, record, open_, std::move(digests)};
+  held_[draft] = {draft, record, open_,
+                  std::make_shared<const std::string>(std::move(digests)),
+                  NumberOf(open_->plan->definition)};
   held_[draft].record.set_weights_held(true);
   retain_.set_current(draft);
   *retain_.mutable_label() = LabelOf(record);
   // Its holders learn of it with their ranks' verdicts.
   for (const v1::Holder& holder : open_->holders) told_.erase(holder.id());
   DiscardDraft();
+}
+
+uint64_t Holdings::NumberOf(
+    const std::shared_ptr<const Definition>& definition) {
+  if (std::exchange(definition_, definition).lock() != definition)
+    definition_number_ = cluster_.NextNumber();
+  return definition_number_;
 }
 
 v1::WeightsLabel Holdings::LabelOf(const v1::Version& record) const {
@@ -66,6 +76,7 @@ void Holdings::OrderRestore(const std::string& member,
 
 void Holdings::InstallRestored(HeldVersion version, bool current) {
   version.record.set_weights_held(true);
+  version.definition_number = NumberOf(version.placed->plan->definition);
   held_.try_emplace(version.draft, version).first->second.placed =
       version.placed;
   if (!current || retain_.current() == version.draft) return;
@@ -84,6 +95,13 @@ bool Holdings::IsWanted(const HeldVersion& held) const {
          restoring_.contains(held.draft);
 }
 
+bool Holdings::NeedsHolders(const HeldVersion& held) const {
+  return held.draft == retain_.current() || restoring_.contains(held.draft) ||
+         std::ranges::any_of(held.leases, [](const auto& one) {
+           return one.second.needs_holders;
+         });
+}
+
 void Holdings::Announce() {
   std::erase_if(held_,
                 [&](const auto& entry) { return !IsWanted(entry.second); });
@@ -93,7 +111,9 @@ void Holdings::Announce() {
   retain_.set_revision(cluster_.NextNumber());
   retain_.clear_leased();
   std::set<const Placed*> in_use = {open_.get()};
-  for (const auto& [draft, held] : held_) {
+  for (auto& [draft, held] : held_) {
+    held.only_copies |= !NeedsHolders(held);
+    if (held.only_copies) continue;
     if (draft != retain_.current()) retain_.add_leased(draft);
     in_use.insert(held.placed.get());
   }
@@ -119,7 +139,7 @@ void Holdings::Remind(const std::string& member) {
 std::vector<bool> Holdings::Usable(const HeldVersion& held) const {
   std::vector<bool> usable;
   for (const v1::Holder& holder : held.placed->holders) {
-    usable.push_back(cluster_.IsMember(holder.id()) &&
+    usable.push_back(!held.only_copies && cluster_.IsMember(holder.id()) &&
                      !held.evicted_by.contains(holder.id()));
   }
   return usable;
@@ -148,8 +168,40 @@ std::vector<std::string> Holdings::LostHolders() const {
 }
 
 uint64_t Holdings::Lease(uint64_t draft, Clock::time_point end) {
-  held_.at(draft).leases[++last_lease_] = end;
+  held_.at(draft).leases[++last_lease_] = {end};
   return last_lease_;
+}
+
+VersionLease* Holdings::FindLease(uint64_t lease) {
+  for (auto& [draft, held] : held_) {
+    if (held.leases.contains(lease)) return &held.leases.at(lease);
+  }
+  return nullptr;
+}
+
+bool Holdings::FailClaims(const SubscriptionId& id, uint64_t draft,
+                          const absl::Status& reason) {
+  bool any = false;
+  for (auto& [own, held] : held_) {
+    if (draft != 0 && draft != own) continue;
+    for (auto& [number, lease] : held.leases) {
+      if (std::erase(lease.readers.subscriptions, id) == 0) continue;
+      lease.readers.copies_suffice = false;
+      lease.failure = reason;
+      any = true;
+    }
+  }
+  return any;
+}
+
+void Holdings::RelieveHolders(const HaveWhole& have_whole) {
+  for (auto& [draft, held] : held_) {
+    for (auto& [number, lease] : held.leases) {
+      lease.needs_holders = !lease.readers.copies_suffice ||
+                            !have_whole(lease.readers.subscriptions, draft);
+    }
+  }
+  EndLeases(0);
 }
 
 void Holdings::EndLeases(uint64_t lease) {
@@ -157,9 +209,9 @@ void Holdings::EndLeases(uint64_t lease) {
   bool freed = false;
   for (auto& [draft, held] : held_) {
     std::erase_if(held.leases, [&](const auto& entry) {
-      return entry.first == lease || entry.second <= now;
+      return entry.first == lease || entry.second.end <= now;
     });
-    freed |= !IsWanted(held);
+    freed |= !IsWanted(held) || (!held.only_copies && !NeedsHolders(held));
   }
   if (freed) Announce();
 }

@@ -5,13 +5,16 @@
 #define UNSTICK_BRIDGE_COORDINATOR_HOLDINGS_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "bridge/coordinator/cluster.h"
+#include "bridge/coordinator/readers.h"
 #include "model/placement.h"
 
 namespace unstick {
@@ -19,18 +22,28 @@ namespace unstick {
 // A plan on its sidecars. Steps share it while neither changes.
 struct Placed {
   std::shared_ptr<const Plan> plan;
-  std::vector<v1::Holder> holders;  // Without their holdings.
+  std::vector<v1::Holder> holders;
   std::vector<size_t> holder_of_rank;
   Placement placement;
+};
+
+struct VersionLease {
+  Clock::time_point end;
+  Readers readers = {};
+  bool needs_holders =
+      true;  // Until its readers' copies have all that they read.
+  absl::Status failure = {};  // Why a copy will not come.
 };
 
 struct HeldVersion {
   uint64_t draft = 0;
   v1::Version record;
   std::shared_ptr<const Placed> placed;
-  std::string digests;  // Of its tensors.
+  std::shared_ptr<const std::string> digests;  // Of its tensors.
+  uint64_t definition_number = 0;              // As in FollowResponse.
   std::set<std::string> evicted_by = {};
-  std::map<uint64_t, Clock::time_point> leases = {};
+  bool only_copies = false;  // Its holders have been told to let go of it.
+  std::map<uint64_t, VersionLease> leases = {};
 };
 
 class Holdings {
@@ -58,17 +71,31 @@ class Holdings {
 
   // Returns the lease's number.
   uint64_t Lease(uint64_t draft, Clock::time_point end);
+  // Null if it has ended.
+  VersionLease* FindLease(uint64_t lease);
+  // Takes a subscription out of the leases on a draft, or with 0 on any.
+  // Returns whether it was in one.
+  bool FailClaims(const SubscriptionId& id, uint64_t draft,
+                  const absl::Status& reason);
+  // Lets the holders reuse the buffers of versions that are read only from
+  // copies.
+  using HaveWhole =
+      std::function<bool(std::span<const SubscriptionId>, uint64_t draft)>;
+  void RelieveHolders(const HaveWhole& have_whole);
   // Ends that lease, if it is not 0, and any that have run out.
   void EndLeases(uint64_t lease);
   void NoteEviction(const std::string& member, uint64_t draft);
 
   Cluster& cluster() const { return cluster_; }
+  const std::map<uint64_t, HeldVersion>& held() const { return held_; }
   const v1::Retain& retain() const { return retain_; }
   void Remind(const std::string& member);
 
  private:
   void Announce();
   bool IsWanted(const HeldVersion& held) const;
+  bool NeedsHolders(const HeldVersion& held) const;
+  uint64_t NumberOf(const std::shared_ptr<const Definition>& definition);
 
   Cluster& cluster_;
   v1::Retain retain_;
@@ -79,6 +106,8 @@ class Holdings {
   // By draft, the members that were ordered to restore it. Any may have a part.
   std::map<uint64_t, std::set<std::string>> readers_;
   uint64_t last_lease_ = 0;
+  std::weak_ptr<const Definition> definition_;  // The last to be numbered.
+  uint64_t definition_number_ = 0;
 };
 
 }  // namespace unstick

@@ -132,7 +132,9 @@ absl::Status Restoration::Install() {
     placed->placement.holdings.push_back(parts[i]->holding);
   }
   holdings_.InstallRestored(
-      {draft_, record_, placed, ToBytes(assembly.tensor_digests)}, current_);
+      {draft_, record_, placed,
+       std::make_shared<const std::string>(ToBytes(assembly.tensor_digests))},
+      current_);
   installed_ = true;
   return absl::OkStatus();
 }

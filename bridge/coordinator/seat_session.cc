@@ -2,6 +2,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/text.h"
 #include "bridge/coordinator/sessions.h"
 #include "bridge/stats/statistics.h"
 #include "figures/sample.h"
@@ -56,6 +57,7 @@ class SeatSession final : public SeatDialogue {
     const absl::Status problem =
         request.has_problem() ? FromProto(request.problem()) : absl::OkStatus();
     v1::TakeSeatResponse response;
+    coordinator_.cluster().CountMessages(2);
     absl::Status outcome;
     if (request.has_join() && rank_ == nullptr) {
       RETURN_IF_ERROR(Join(request, *response.mutable_epoch()));
@@ -85,7 +87,7 @@ class SeatSession final : public SeatDialogue {
   absl::Status Join(const v1::TakeSeatRequest& request, v1::Epoch& epoch) {
     const v1::Join& join = request.join();
     RETURN_IF_ERROR(CheckRank(join.rank(), join.world_size()));
-    ASSIGN_OR_RETURN(std::string run, RunName(join.run()));
+    ASSIGN_OR_RETURN(run_, RunName(join.run()));
     ASSIGN_OR_RETURN(Settings settings, SettingsOf(join));
     ASSIGN_OR_RETURN(sidecar_,
                      coordinator_.cluster().Tie(request.member(), hang_up_));
@@ -93,8 +95,8 @@ class SeatSession final : public SeatDialogue {
     const bool resumes = join.resume().ledger_id() == coordinator_.ledger_id();
     ASSIGN_OR_RETURN(
         rank_,
-        coordinator_.Join({std::move(run), join.rank(), join.world_size(),
-                           join.launch(), resumes ? join.resume().number() : 0,
+        coordinator_.Join({run_, join.rank(), join.world_size(), join.launch(),
+                           resumes ? join.resume().number() : 0,
                            std::move(settings), *sidecar_}));
     epoch.set_ledger_id(coordinator_.ledger_id());
     epoch.set_number(rank_->epoch());
@@ -118,6 +120,8 @@ class SeatSession final : public SeatDialogue {
                      rank_->Begin({begin.step(), layout_, problem},
                                   begin.timeout_seconds(), cancelled));
     sending_ = true;
+    loading_ = coordinator_.subscribers().LoadingBelow(
+        run_, coordinator_.CurrentVersion(run_));
     response.set_draft(draft.id);
     if (std::exchange(placed_, draft.placed) != draft.placed) {
       *response.mutable_assignment() = AssignmentOf(*placed_, number_);
@@ -141,6 +145,15 @@ class SeatSession final : public SeatDialogue {
     ASSIGN_OR_RETURN(
         *response.mutable_committed(),
         rank_->Finish(std::move(report), message.timeout_seconds(), cancelled));
+    if (message.waited_seconds() > 0) {
+      const v1::Version& version = response.committed();
+      v1::Stages stages;
+      stages.set_waited(message.waited_seconds());
+      stages.set_waited_for(loading_.empty() ? "loads of older versions"
+                                             : JoinSome(loading_));
+      coordinator_.statistics().NoteStages(version.run(), version.number(),
+                                           stages);
+    }
     if (number_ == 0) {
       coordinator_.statistics().CatchUp(response.committed().run(), deadline);
     }
@@ -150,11 +163,13 @@ class SeatSession final : public SeatDialogue {
   Coordinator& coordinator_;
   const Cluster::HangUp hang_up_;
   Cluster::Tether sidecar_;
+  std::string run_;
   uint32_t number_ = 0;
   std::unique_ptr<Coordinator::Rank> rank_;
   std::shared_ptr<const Layout> layout_;
   std::shared_ptr<const Placed> placed_;  // As the sidecar was last told.
   bool sending_ = false;
+  std::vector<std::string> loading_;  // Who may hold this step up.
   std::string sample_;  // The parts that came ahead of the report.
 };
 

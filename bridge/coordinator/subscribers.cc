@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "base/text.h"
 #include "proto/sync_words.h"
 
 namespace unstick {
@@ -40,11 +41,13 @@ uint64_t Subscribers::Add(const std::string& run,
   return id;
 }
 
-void Subscribers::Update(uint64_t id, const v1::SubscriberStatus& status) {
+void Subscribers::Update(uint64_t id, const v1::SubscriberStatus& status,
+                         Readers readers) {
   const std::lock_guard lock(mutex_);
   Row& row = rows_.at(id);
   if (row.status.waiting()) row.since = Clock::now();
   row.status = status;
+  row.readers = std::move(readers);
   row.status.set_connected(true);
   *row.status.mutable_last_seen() = TimestampNow();
 }
@@ -95,6 +98,33 @@ std::vector<Subscribers::Entry> Subscribers::Named(
     if (IsNamed(row, run, name)) entries.emplace_back(row.run, row.status);
   }
   return entries;
+}
+
+Readers Subscribers::ReadersOf(const std::string& run,
+                               const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  Readers all = {.copies_suffice = true};
+  for (const auto& [id, row] : rows_) {
+    if (!IsNamed(row, run, name) || !row.status.connected()) continue;
+    const std::vector<SubscriptionId>& own = row.readers.subscriptions;
+    all.subscriptions.insert(all.subscriptions.end(), own.begin(), own.end());
+    all.copies_suffice &= row.readers.copies_suffice;
+  }
+  return all;
+}
+
+std::vector<std::string> Subscribers::LoadingBelow(const std::string& run,
+                                                   uint64_t version) const {
+  const std::lock_guard lock(mutex_);
+  std::set<std::string> names;
+  for (const auto& [id, row] : rows_) {
+    if (row.run != run || row.status.loading() == 0 ||
+        row.status.loading() >= version)
+      continue;
+    names.insert(row.status.name().empty() ? "a subscriber with no name"
+                                           : Quoted(row.status.name()));
+  }
+  return {names.begin(), names.end()};
 }
 
 }  // namespace unstick

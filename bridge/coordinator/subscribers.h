@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/wait.h"
+#include "bridge/coordinator/readers.h"
 #include "unstick/v1/control.pb.h"
 
 namespace unstick {
@@ -24,12 +25,14 @@ class Subscribers {
     v1::SubscriberStatus status;
     // When it connected, or last waited for a version. Its lag is no older.
     Clock::time_point since;
+    Readers readers = {};
   };
 
   // Returns the id for the other calls. Takes the place of a subscriber of the
   // same name that has left, if it had that rank or one that is no more.
   uint64_t Add(const std::string& run, const v1::SubscriberStatus& status);
-  void Update(uint64_t id, const v1::SubscriberStatus& status);
+  void Update(uint64_t id, const v1::SubscriberStatus& status,
+              Readers readers = {});
   // A named subscriber stays listed, as disconnected.
   void Leave(uint64_t id);
   // Those that have this name now are not listed once they are disconnected.
@@ -40,6 +43,11 @@ class Subscribers {
   // One subscriber's ranks.
   std::vector<Entry> Named(const std::string& run,
                            const std::string& name) const;
+  // What those of its ranks read that are connected.
+  Readers ReadersOf(const std::string& run, const std::string& name) const;
+  // The quoted names of those that are loading a version below this.
+  std::vector<std::string> LoadingBelow(const std::string& run,
+                                        uint64_t version) const;
 
  private:
   mutable std::mutex mutex_;

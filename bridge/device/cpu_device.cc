@@ -32,6 +32,11 @@ class CpuDevice final : public Device {
     return AllocateOnHost(size, access);
   }
 
+  absl::StatusOr<std::unique_ptr<SharedBuffer>> Import(
+      int fd, uint64_t size, Location /*location*/) override {
+    return ImportOnHost(fd, size);
+  }
+
   absl::StatusOr<std::vector<Tally>> RunPass(std::span<const PassJob> jobs,
                                              Draw draw) override {
     return cpu::RunPass(jobs, draw, threads_);

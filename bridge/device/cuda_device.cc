@@ -76,6 +76,18 @@ class CudaDevice final : public Device {
     return std::make_unique<PinnedBuffer>(std::move(host), std::move(pinned));
   }
 
+  absl::StatusOr<std::unique_ptr<SharedBuffer>> Import(
+      int fd, uint64_t size, Location location) override {
+    if (location == Location::kGpu) {
+      ASSIGN_OR_RETURN(auto memory, gpu_.Import(fd, size, /*writable=*/false));
+      return std::make_unique<GpuBuffer>(std::move(memory), imported_);
+    }
+    ASSIGN_OR_RETURN(auto host, ImportOnHost(fd, size));
+    ASSIGN_OR_RETURN(auto pinned,
+                     gpu_.PinForReading({host->host_data(), size}));
+    return std::make_unique<PinnedBuffer>(std::move(host), std::move(pinned));
+  }
+
   absl::StatusOr<std::vector<Tally>> RunPass(std::span<const PassJob> jobs,
                                              Draw draw) override {
     return gpu_.RunPass(jobs, draw, timeout_);
@@ -90,6 +102,7 @@ class CudaDevice final : public Device {
   gpu::Gpu& gpu_;
   const double timeout_;
   std::atomic<uint64_t> on_gpu_ = 0;
+  std::atomic<uint64_t> imported_ = 0;  // It lies on other GPUs.
 };
 
 }  // namespace

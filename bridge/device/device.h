@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
 #include "base/status.h"
 #include "gpu/gpu.h"
 #include "kernels/core/gather.h"
@@ -19,6 +20,7 @@
 namespace unstick {
 
 enum class Location : uint8_t { kHost, kGpu };
+enum class ClientAccess : uint8_t { kReadOnly, kWritable };
 
 // Memory that other processes can map through a descriptor.
 class SharedBuffer {
@@ -43,7 +45,9 @@ class SharedBuffer {
   const uint64_t id_ = ++count;
 };
 
-enum class ClientAccess : uint8_t { kReadOnly, kWritable };
+// A descriptor of the buffer, for another process.
+absl::StatusOr<Descriptor> DescriptorOf(const SharedBuffer& buffer,
+                                        ClientAccess access);
 
 // Thread-safe. Each call returns once its work has finished.
 class Device {
@@ -65,6 +69,10 @@ class Device {
   // The buffer may be larger, and must not outlive the device.
   virtual absl::StatusOr<std::unique_ptr<SharedBuffer>> Allocate(
       uint64_t size, Location location, ClientAccess access) = 0;
+
+  // Another sidecar's buffer, for reading. The descriptor may then be closed.
+  virtual absl::StatusOr<std::unique_ptr<SharedBuffer>> Import(
+      int fd, uint64_t size, Location location) = 0;
 
   // The jobs' pointers lie in this device's buffers, at either location.
   virtual absl::StatusOr<std::vector<Tally>> RunPass(

@@ -18,6 +18,10 @@ class MemfdBuffer final : public SharedBuffer {
  public:
   MemfdBuffer(Descriptor fd, Mapping mapping)
       : fd_(std::move(fd)), mapping_(std::move(mapping)) {}
+  // An idle client may keep it mapped. Sealed pages refuse this.
+  ~MemfdBuffer() override {
+    if (fd_.valid()) madvise(data(), size(), MADV_REMOVE);
+  }
 
   std::byte* data() const override { return mapping_.bytes().data(); }
   std::byte* host_data() const override { return data(); }
@@ -68,6 +72,13 @@ absl::StatusOr<std::unique_ptr<SharedBuffer>> AllocateOnHost(
     return SystemError("Linux 5.1 or later is needed: cannot seal", what);
   }
   return std::make_unique<MemfdBuffer>(std::move(fd), std::move(mapping));
+}
+
+absl::StatusOr<std::unique_ptr<SharedBuffer>> ImportOnHost(int fd,
+                                                           uint64_t size) {
+  ASSIGN_OR_RETURN(Mapping mapping,
+                   Mapping::Create(fd, size, /*writable=*/false));
+  return std::make_unique<MemfdBuffer>(Descriptor(), std::move(mapping));
 }
 
 uint64_t HostCapacity() {

@@ -11,6 +11,9 @@ namespace unstick {
 absl::StatusOr<std::unique_ptr<SharedBuffer>> AllocateOnHost(
     uint64_t size, ClientAccess access);
 
+absl::StatusOr<std::unique_ptr<SharedBuffer>> ImportOnHost(int fd,
+                                                           uint64_t size);
+
 // The machine's memory, or this control group's limit.
 uint64_t HostCapacity();
 

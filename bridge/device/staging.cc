@@ -1,8 +1,18 @@
 #include "bridge/device/staging.h"
 
+#include <malloc.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/core/stream.h"
+
 namespace unstick {
 
-Staging::Area::Area(Staging& staging) : staging_(staging) {
+constexpr double kIdleStagingSeconds = 3;
+constexpr uint64_t kLeastStaging = 256 << 10;
+
+Staging::Area::Area(Staging& staging, Use use) : staging_(staging), use_(use) {
   const std::lock_guard lock(staging_.mutex_);
   staging_.areas_.insert(this);
 }
@@ -24,8 +34,28 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> Staging::Area::Get(
   }
   const std::lock_guard lock(staging_.mutex_);
   buffer_ = buffer;
+  used_ = Clock::now();
   if (!staging_.released_ || location == Location::kHost) kept_ = buffer;
   return buffer;
+}
+
+absl::StatusOr<std::shared_ptr<SharedBuffer>> Staging::Area::GetUpTo(
+    uint64_t size, Location location) {
+  const std::lock_guard one_at_a_time(staging_.sizing_);
+  uint64_t left = staging_.budget_(location);
+  {
+    const std::lock_guard lock(staging_.mutex_);
+    for (const Area* area : staging_.areas_) {
+      const auto buffer = area->buffer_.lock();
+      if (area != this && area->use_ == Use::kSubscriber && buffer != nullptr &&
+          buffer->location() == location) {
+        left -= std::min(left, buffer->size());
+      }
+    }
+  }
+  // The rest is for its other buffers, its messages, and whoever comes next.
+  return Get(std::min(size, RoundUp(std::max(kLeastStaging, left / 8), 128)),
+             location);
 }
 
 void Staging::Area::Forget() {
@@ -42,6 +72,21 @@ void Staging::SetReleased(bool released) {
       area->kept_ = nullptr;
     }
   }
+}
+
+void Staging::FreeIdle() {
+  std::vector<std::shared_ptr<SharedBuffer>> idle;
+  {
+    const std::lock_guard lock(mutex_);
+    for (Area* area : areas_) {
+      if (area->use_ != Use::kSubscriber || area->kept_ == nullptr) continue;
+      if (area->kept_.use_count() > 1) area->used_ = Clock::now();
+      if (SecondsSince(area->used_) < kIdleStagingSeconds) continue;
+      idle.push_back(std::move(area->kept_));
+    }
+  }
+  // Streamed weights have also passed through the heap.
+  if (!idle.empty()) malloc_trim(0);
 }
 
 bool Staging::released() const {

@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <limits>
+#include <set>
 #include <utility>
 
 #include "bridge/engines/reports.h"
@@ -193,12 +194,38 @@ bool Driver::TryUpdate() {
   return belief_.unfit;
 }
 
-absl::StatusOr<LeasedUpdate> Driver::Prepare() {
+absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
+  const Cancelled stopping = [this] { return stopping_.load(); };
   ASSIGN_OR_RETURN(LeasedUpdate leased,
-                   LeaseUpdate(setting_.coordinator, spec_));
+                   LeaseUpdate(setting_.coordinator, spec_, version, stopping));
   current_ = leased.update.version.number();
   RETURN_IF_ERROR(route_->Prepare(leased.update));
+  if (route_->PrepareTakesACopy()) {
+    leased.lease = nullptr;
+  } else {
+    RETURN_IF_ERROR(
+        AwaitArrival(setting_.coordinator, spec_, leased, stopping));
+  }
   return leased;
+}
+
+// A drain may have taken long.
+absl::Status Driver::TakeNewest(LeasedUpdate& leased) {
+  if (route_->PrepareTakesACopy()) return absl::OkStatus();
+  Coordinator& coordinator = setting_.coordinator;
+  const uint64_t prepared = leased.update.version.number();
+  const std::set<uint64_t> at_hand = coordinator.VersionsAtHand(
+      spec_.run(),
+      coordinator.subscribers().ReadersOf(spec_.run(), spec_.name()));
+  const bool is_lost = !at_hand.contains(prepared);
+  if (!is_lost && (*at_hand.rbegin() == prepared || !route_->PreparesQuickly()))
+    return absl::OkStatus();
+  absl::StatusOr<LeasedUpdate> newest =
+      Prepare(is_lost ? 0 : *at_hand.rbegin());
+  // Yet another has just replaced it, and the one that is leased will do.
+  if (!is_lost && absl::IsNotFound(newest.status())) return absl::OkStatus();
+  ASSIGN_OR_RETURN(leased, std::move(newest));
+  return absl::OkStatus();
 }
 
 template <typename Write>
@@ -216,24 +243,19 @@ absl::Status Driver::Deliver() {
   }
   // While retries go on, the reason for them stays in view.
   board_.Show(v1::ENGINE_STATE_UPDATING, belief_.held, failure_);
-  ASSIGN_OR_RETURN(LeasedUpdate leased, Prepare());
-  // A drain may take long, and leases on old versions hold the trainer up.
-  leased.lease = nullptr;
+  ASSIGN_OR_RETURN(LeasedUpdate leased, Prepare(0));
 
   const Clock::time_point paused = Clock::now();
   board_.Show(v1::ENGINE_STATE_UPDATING, 0, failure_);
   RETURN_IF_ERROR(Pause());
   const Belief before = std::exchange(belief_, {.unfit = true, .loaded = true});
   FaultPoint("engine.paused");
-  if (!route_->PrepareTakesACopy()) {
-    absl::StatusOr<LeasedUpdate> newest = Prepare();
+  if (absl::Status taken = TakeNewest(leased); !taken.ok()) {
     // Nothing has been written, so it may go on as it was. One that was paused
     // may have been left half loaded by an earlier coordinator.
-    if (!newest.ok() && !before.unfit &&
-        (before.last.paused || server_->Resume().ok())) {
+    if (!before.unfit && (before.last.paused || server_->Resume().ok()))
       belief_ = before;
-    }
-    ASSIGN_OR_RETURN(leased, std::move(newest));
+    return taken;
   }
   const Update& update = leased.update;
   const Clock::time_point start = Clock::now();

@@ -50,7 +50,9 @@ class Driver {
   absl::Status Look();
   Outlook LookAhead();
   bool TryUpdate();
-  absl::StatusOr<LeasedUpdate> Prepare();
+  // All that comes before the pause. Version 0 is as for LeaseUpdate.
+  absl::StatusOr<LeasedUpdate> Prepare(uint64_t version);
+  absl::Status TakeNewest(LeasedUpdate& leased);
   template <typename Write>
   auto WhilePaused(const Write& write);
   absl::Status Deliver();

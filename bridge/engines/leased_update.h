@@ -1,7 +1,8 @@
-// A run's current version, as one engine is to get it.
+// A version, as one engine is to get it.
 #ifndef UNSTICK_BRIDGE_ENGINES_LEASED_UPDATE_H_
 #define UNSTICK_BRIDGE_ENGINES_LEASED_UPDATE_H_
 
+#include <cstdint>
 #include <memory>
 
 #include "bridge/engines/route.h"
@@ -10,11 +11,21 @@ namespace unstick {
 
 struct LeasedUpdate {
   Update update;
+  Coordinator::Leased leased;
   std::shared_ptr<void> lease;  // The sidecars keep the version while it lives.
 };
 
+// With version 0, the current one or any that comes after it.
 absl::StatusOr<LeasedUpdate> LeaseUpdate(Coordinator& coordinator,
-                                         const v1::EngineSpec& spec);
+                                         const v1::EngineSpec& spec,
+                                         uint64_t version,
+                                         const Cancelled& cancelled);
+
+// Until it is in the sidecars of all the engine's ranks that store their
+// slices.
+absl::Status AwaitArrival(Coordinator& coordinator, const v1::EngineSpec& spec,
+                          const LeasedUpdate& update,
+                          const Cancelled& cancelled);
 
 }  // namespace unstick
 

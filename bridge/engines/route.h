@@ -57,6 +57,8 @@ class EngineRoute {
   virtual absl::Status Prepare(const Update& update) = 0;
   // If so, the version is not kept for Load, and no newer one takes its place.
   virtual bool PrepareTakesACopy() const { return false; }
+  // If so, a version that has come during the drain is prepared in its place.
+  virtual bool PreparesQuickly() const { return true; }
   // Into the paused engine, in full.
   virtual absl::StatusOr<Proof> Load(const Update& update) = 0;
   // kDataLoss if the last load is no longer there. Other errors prove nothing.

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/release.h"
@@ -66,6 +67,10 @@ class Server final : public Service {
     if (gate_->Refresh()) grpc_->RecheckSessions();
     if (sidecar_ == nullptr) return true;
     RETURN_IF_ERROR(WithContext("the GPU has failed", device_->Health()));
+    subscriptions_->YieldToTrainers();
+    staging_->FreeIdle();
+    store_->FreeIdle();
+    loans_->FreeIdle();
     const absl::Status state = membership_->State();
     if (!absl::IsUnavailable(state)) RETURN_IF_ERROR(state);
     // Once it has been a member, it waits for the coordinator to come back.
@@ -180,8 +185,16 @@ class Server final : public Service {
       RETURN_IF_ERROR(paths_.Claim(beside));
       ASSIGN_OR_RETURN(listeners.emplace_back(), ListenForPackets(beside));
     }
-    buffers_ = std::make_unique<BufferServer>(id, std::move(listeners));
+    buffers_ = std::make_unique<BufferServer>(
+        id, std::move(listeners), std::bind_front(&Loans::Lend, loans_.get()));
     return absl::OkStatus();
+  }
+
+  // The sidecars of all GPUs together leave half of the host's memory alone.
+  uint64_t HostShare() const {
+    const int sidecars =
+        device_->card() != nullptr ? gpu::CountCards().value_or(1) : 1;
+    return device_->Capacity(Location::kHost) / 2 / sidecars;
   }
 
   absl::Status BuildSidecar() {
@@ -193,41 +206,46 @@ class Server final : public Service {
     const uint64_t bucket_size =
         Or(options_.bucket_size, (on_gpu ? 64 : 8) << 20);
     const Location location =
-        options_.hold_on_host ? Location::kHost : device_->home();
+        options_.hold_on_device ? device_->home() : Location::kHost;
     const uint64_t budget =
         Or(options_.memory_budget, device_->Capacity(location) / 5 * 4);
     spdlog::info("memory budget {}", FormatBytes(budget));
 
     const std::string id = RandomId();
     const std::string buffer_socket = "unstick-" + id;
-    RETURN_IF_ERROR(ListenForBuffers(id, buffer_socket));
-    staging_ = std::make_unique<Staging>(*device_);
     store_ = std::make_unique<WeightStore>(
         *device_, WeightStore::Settings{
                       location, budget,
-                      kRingSlots * (on_gpu ? gpu_chunk_size : chunk_size)});
-    links_ = std::make_unique<Links>(
-        *device_, *staging_, bucket_size, NcclPath(),
-        [this](const std::string& run, uint64_t draft)
-            -> absl::StatusOr<std::shared_ptr<const SharedBuffer>> {
-          ASSIGN_OR_RETURN(const WeightStore::Pin pin,
-                           store_->Access(run, draft));
-          return std::shared_ptr<const SharedBuffer>(pin, pin->buffer.get());
+                      kRingSlots * (on_gpu ? gpu_chunk_size : chunk_size),
+                      Or(options_.memory_budget, HostShare())});
+    // A budget that the runs fill must still leave room for a few loads.
+    staging_ = std::make_unique<Staging>(
+        *device_,
+        [this, least = 16 * std::max(bucket_size, chunk_size)](Location at) {
+          return std::max(least, store_->SpareBytes(at));
         });
+    links_ = std::make_unique<Links>(*device_, *staging_, NcclPath());
+    subscriptions_ = std::make_unique<Subscriptions>(*device_, *store_);
+    loans_ = std::make_unique<Loans>(*device_, *store_, *subscriptions_);
+    relay_ = std::make_unique<Relay>(
+        RelayParts{*device_, *store_, *subscriptions_, *loans_, bucket_size},
+        *links_);
+    RETURN_IF_ERROR(ListenForBuffers(id, buffer_socket));
     if (!options_.weights_dir.empty()) {
       ASSIGN_OR_RETURN(
           keeper_, Keeper::Start(options_.weights_dir, options_.weights_kept,
                                  *device_, *staging_, *store_));
     }
-    membership_ = std::make_unique<Membership>(*channel_, *store_, *links_,
+    membership_ = std::make_unique<Membership>(*channel_, *store_, *relay_,
                                                keeper_.get());
     sidecar_ = std::make_unique<Sidecar>(Sidecar{
         id,
         options_.name.empty() ? Printable(HostName()) + "/" + device_->Name()
                               : options_.name,
         buffer_socket, chunk_size, gpu_chunk_size, bucket_size,
-        options_.lease_seconds, *device_, *staging_, *store_, *buffers_,
-        *links_, *membership_});
+        options_.lease_seconds, options_.stores_slices, *device_, *staging_,
+        *store_, *buffers_, *links_, *subscriptions_, descriptions_,
+        *membership_});
     return absl::OkStatus();
   }
 
@@ -244,6 +262,10 @@ class Server final : public Service {
     hello.set_release(kRelease);
     hello.set_link_problem(MessageOf(library.status()));
     hello.set_bucket_size(sidecar_->bucket_size);
+    hello.set_loan_key(loans_->key());
+    if (options_.maps_within_host) {
+      ASSIGN_OR_RETURN(*hello.mutable_host(), HostIdentity());
+    }
     v1::MemberStatus fixed;
     fixed.set_host(Printable(HostName()));
     fixed.set_link(library.value_or(""));
@@ -251,8 +273,8 @@ class Server final : public Service {
     membership_->Start(std::move(hello), [this, fixed] {
       v1::MemberStatus status = fixed;
       *status.mutable_sidecar() = sidecar_->Describe();
-      status.set_bytes_sent(links_->bytes_sent());
-      status.set_bytes_received(links_->bytes_received());
+      status.set_bytes_sent(relay_->counts().sent);
+      status.set_bytes_received(relay_->counts().received);
       if (keeper_ != nullptr) status.set_disk_failure(keeper_->Failure());
       return status;
     });
@@ -272,11 +294,15 @@ class Server final : public Service {
   std::unique_ptr<CoordinatorChannel> channel_;
   Descriptor default_socket_lock_;
   SocketPaths paths_;
-  std::unique_ptr<BufferServer> buffers_;
-  std::unique_ptr<Staging> staging_;
   std::unique_ptr<WeightStore> store_;
+  std::unique_ptr<Staging> staging_;
   std::unique_ptr<Keeper> keeper_;
   std::unique_ptr<Links> links_;
+  std::unique_ptr<Subscriptions> subscriptions_;
+  std::unique_ptr<Loans> loans_;
+  std::unique_ptr<BufferServer> buffers_;
+  std::unique_ptr<Relay> relay_;
+  Descriptions descriptions_;
   std::unique_ptr<Membership> membership_;
   std::unique_ptr<Sidecar> sidecar_;
   std::unique_ptr<GrpcServer> grpc_;

@@ -1,6 +1,5 @@
 #include "bridge/sidecar/buffer_server.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -20,9 +19,10 @@ constexpr int kPollMilliseconds = 200;
 }  // namespace
 
 BufferServer::BufferServer(std::string sidecar_id,
-                           std::vector<Descriptor> listeners)
+                           std::vector<Descriptor> listeners, Lend lend)
     : sidecar_id_(std::move(sidecar_id)),
       listeners_(std::move(listeners)),
+      lend_(std::move(lend)),
       thread_([this](const std::stop_token& stop) { Serve(stop); }) {}
 
 BufferServer::~BufferServer() {
@@ -31,12 +31,6 @@ BufferServer::~BufferServer() {
   for (const Descriptor& listener : listeners_) {
     shutdown(listener.get(), SHUT_RDWR);
   }
-}
-
-absl::StatusOr<BufferServer::Ticket> BufferServer::Offer(int fd) {
-  Descriptor copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
-  if (!copy.valid()) return SystemError("cannot share", "a buffer");
-  return Enter(std::move(copy));
 }
 
 Descriptor BufferServer::Collect(const Ticket& ticket) {
@@ -95,8 +89,12 @@ void BufferServer::Serve(const std::stop_token& stop) {
 }
 
 void BufferServer::Answer(int client) {
-  absl::StatusOr<Packet> request = ReceivePacket(client);
+  absl::StatusOr<Packet> request = ReceivePacket(client, kLongestLoanPacket);
   if (!request.ok()) return;
+  if (request->text.starts_with(kLoanPrefix)) {
+    const Packet loan = lend_(request->text.substr(kLoanPrefix.size()));
+    return SendPacket(client, loan.text, loan.attached.get()).IgnoreError();
+  }
   const std::lock_guard lock(mutex_);
   const auto offer = offers_.find(request->text);
   // A client that has gone needs no answer.

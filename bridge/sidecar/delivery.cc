@@ -1,202 +1,164 @@
 #include "bridge/sidecar/delivery.h"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "base/text.h"
 #include "bridge/transport/buckets.h"
 #include "model/work_limits.h"
-#include "proto/convert_cluster.h"
+#include "proto/convert.h"
 
 namespace unstick {
-
-// How long a holder is avoided after a failure, where replicas allow.
-constexpr double kShunSeconds = 600;
 
 Delivery::Delivery(const Sidecar& sidecar, DeltaSource& deltas,
                    const Cancelled& cancelled)
     : sidecar_(sidecar),
       deltas_(deltas),
       cancelled_(cancelled),
-      ring_(sidecar.staging),
-      landing_(sidecar.staging) {}
+      ring_(sidecar.staging, Staging::Use::kSubscriber),
+      staged_(sidecar) {}
 
 absl::Status Delivery::Start(const Lease& lease, Slices& slices,
-                             const std::vector<bool>& needed, Client client) {
+                             const std::vector<bool>& needed, Client client,
+                             std::optional<LocalWeights> own,
+                             Subscriptions::Share* subscription) {
   now_ = {};
   now_.lease = &lease;
   now_.slices = &slices;
   now_.client = client;
-  const std::vector<v1::Holder>& holders = lease.holders->sidecars;
-  for (size_t i = 0; i < holders.size(); ++i) {
-    if (holders[i].id() != sidecar_.id || !lease.usable[i]) continue;
-    now_.own = i;
-    ASSIGN_OR_RETURN(const auto pin,
-                     sidecar_.store.Access(lease.run, lease.draft));
-    if (client.shared && pin->buffer->location() == client.location) {
-      now_.stored = pin->buffer;
+  const bool is_all_here =
+      subscription != nullptr && own &&
+      std::ranges::count(HeldWhole(lease.definition->manifest, *own->layout(),
+                                   slices.Wants(needed)),
+                         false) == 0;
+  now_.supplies[kOwnShards] = std::move(own);
+  if (subscription != nullptr && !is_all_here) {
+    ASSIGN_OR_RETURN(std::shared_ptr<const Copy> copy, Await(*subscription));
+    now_.supplies[kStoredCopy].emplace(std::move(copy));
+  }
+  RETURN_IF_ERROR(UpdatePlan(needed));
+  RETURN_IF_ERROR(TakeRing());
+  if (const std::optional<LocalWeights>& stored = now_.supplies[kStoredCopy]) {
+    ExpectRecorded(plan_.readings[kStoredCopy].recorded, *stored->copy());
+  }
+  for (const Want& want : plan_.staged)
+    now_.lacking[want.slice] = ElementCount(*want.region);
+  for (size_t i = 0; is_staged() && i < plan_.readings[kOwnShards].moves.size();
+       ++i) {
+    const Move& move = plan_.readings[kOwnShards].moves[i];
+    if (now_.lacking.contains(move.piece.slice))
+      now_.lacking[move.piece.slice] -= move.strip.count();
+  }
+  return staged_.Start(lease, plan_.staged, client.location);
+}
+
+absl::StatusOr<std::shared_ptr<const Copy>> Delivery::Await(
+    Subscriptions::Share& share) {
+  const Clock::time_point start = Clock::now();
+  while (true) {
+    ASSIGN_OR_RETURN(std::shared_ptr<const Copy> copy,
+                     share.Await(now_.lease->draft, After(0.05)));
+    if (copy != nullptr) {
+      transfer_seconds_ += SecondsSince(start);
+      return copy;
     }
-  }
-  PlanKey key = {lease.holders, WithoutFailed().value_or(lease.usable), needed,
-                 now_.stored != nullptr};
-  if (key != plan_.key) {
-    RETURN_IF_ERROR(CheckRoutable(lease.definition->manifest,
-                                  lease.holders->holdings,
-                                  slices.Wants(needed)));
-    MakePlan(std::move(key));
-  }
-  RETURN_IF_ERROR(TakeStaging());
-  RequestBuckets();
-  return absl::OkStatus();
-}
-
-std::optional<std::vector<bool>> Delivery::WithoutFailed() const {
-  const Lease& lease = *now_.lease;
-  std::vector<bool> usable = lease.usable;
-  for (size_t i = 0; i < usable.size(); ++i) {
-    const auto failed = failed_.find(lease.holders->sidecars[i].id());
-    if (failed != failed_.end() && SecondsSince(failed->second) < kShunSeconds)
-      usable[i] = false;
-  }
-  if (usable != lease.usable &&
-      Covers(lease.definition->manifest, lease.holders->holdings, usable)) {
-    return usable;
-  }
-  return std::nullopt;
-}
-
-absl::Status Delivery::Blame(size_t holder, const absl::Status& failure) {
-  const v1::Holder& sidecar = now_.lease->holders->sidecars[holder];
-  failed_[sidecar.id()] = Clock::now();
-  // The client tries again after kUnavailable.
-  return WithContext(
-      "cannot fetch from sidecar " + Quoted(sidecar.name()),
-      WithoutFailed() ? Unavailable("{}", MessageOf(failure)) : failure);
-}
-
-void Delivery::MakePlan(PlanKey key) {
-  static std::atomic<uint64_t> plans = 0;
-  const uint64_t turn = std::hash<std::string>()(sidecar_.id) / 2 + plans++;
-  const Holders& holders = *key.holders;
-  std::vector<std::vector<Move>> moves =
-      Route(now_.lease->definition->manifest, holders.holdings, key.usable,
-            now_.slices->Wants(key.needed), {now_.own, turn});
-  plan_ = {};
-  std::vector<uint64_t> limits;
-  for (size_t i = 0; i < moves.size(); ++i) {
-    const bool own = i == now_.own;
-    limits.push_back(own ? sidecar_.host_chunk_size
-                         : std::min(sidecar_.bucket_size,
-                                    holders.sidecars[i].bucket_size()));
-    for (const Move& move : moves[i]) {
-      plan_.bytes += move.bytes();
-      plan_.bytes_fetched += own ? 0 : move.bytes();
-    }
-    if (own && key.in_place) plan_.in_place = std::exchange(moves[i], {});
-  }
-  for (const Move& move : plan_.in_place) {
-    if (!now_.slices->IsWhole(move.piece.slice))
-      plan_.to_digest.push_back(move);
-  }
-  plan_.buckets = FillBuckets(moves, limits, turn);
-  for (const Bucket& bucket : plan_.buckets) {
-    plan_.slot_size = std::max(plan_.slot_size, RoundUp(bucket.size, 64));
-  }
-  plan_.key = std::move(key);
-}
-
-absl::Status Delivery::TakeStaging() {
-  if (plan_.buckets.empty()) return absl::OkStatus();
-  const uint64_t size =
-      std::min<uint64_t>(plan_.buckets.size(), kBucketSlots) * plan_.slot_size;
-  ASSIGN_OR_RETURN(now_.ring, ring_.Get(size, now_.client.location));
-  now_.landing = now_.ring;
-  if (plan_.bytes_fetched > 0 &&
-      now_.client.location != sidecar_.device.home()) {
-    ASSIGN_OR_RETURN(now_.landing, landing_.Get(size, sidecar_.device.home()));
-  }
-  return absl::OkStatus();
-}
-
-// The buckets that were sent have been taken, so their slots are free.
-void Delivery::RequestBuckets() {
-  const size_t end = std::min(plan_.buckets.size(), now_.sent + kBucketSlots);
-  for (; now_.requested < end; ++now_.requested) {
-    const Bucket& bucket = plan_.buckets[now_.requested];
-    if (bucket.holder == now_.own) continue;
-    const Lease& lease = *now_.lease;
-    now_.answers.push_back(sidecar_.links.Fetch(
-        FetchOf(bucket, lease.holders->sidecars[bucket.holder].id(), lease.run,
-                lease.draft),
-        {now_.landing, SlotOf(now_.requested), bucket.size}));
-  }
-}
-
-absl::StatusOr<std::vector<Digest>> Delivery::AwaitBucket(const Bucket& bucket,
-                                                          uint64_t offset) {
-  std::future<v1::Fetched> answer = std::move(now_.answers.front());
-  now_.answers.pop_front();
-  while (answer.wait_until(After(0.05)) != std::future_status::ready) {
     if (const absl::Status expired = now_.lease->Check(); !expired.ok()) {
       const std::string delay = sidecar_.links.Delay();
-      return TimedOut(
-          "{}, waiting for {}", MessageOf(expired),
-          delay.empty()
-              ? "sidecar " +
-                    Quoted(now_.lease->holders->sidecars[bucket.holder].name())
-              : delay);
+      return TimedOut("{}, waiting for {}", MessageOf(expired),
+                      delay.empty() ? "the sidecars that hold it" : delay);
     }
     if (cancelled_())
       return absl::CancelledError("it disconnected during a load");
   }
-  const v1::Fetched fetched = answer.get();
-  if (fetched.has_failure())
-    return Blame(bucket.holder, FromProto(fetched.failure()));
-  ASSIGN_OR_RETURN(
-      std::vector<Digest> packed,
-      FromBytes<Digest>(fetched.digests(), bucket.moves.size(), "digests"));
-  ASSIGN_OR_RETURN(
-      const std::vector<Digest> arrived,
-      DigestBucket(
-          sidecar_.device, bucket.moves, now_.landing->data() + offset,
-          now_.landing != now_.ring ? now_.ring->data() + offset : nullptr));
-  for (size_t i = 0; i < arrived.size(); ++i) {
-    if (arrived[i] == packed[i]) continue;
-    return WrongBits(
-        "part of tensor {} was damaged on its way from sidecar {}",
-        Quoted(now_.slices->name(bucket.moves[i].piece.slice)),
-        Quoted(now_.lease->holders->sidecars[bucket.holder].name()));
-  }
-  return packed;
 }
 
-absl::Status Delivery::CheckBucket() {
-  const Lease& lease = *now_.lease;
-  const Bucket& bucket = plan_.buckets[now_.checked];
-  const uint64_t offset = SlotOf(now_.checked++);
-  absl::StatusOr<std::vector<Digest>> digests;
-  if (bucket.holder == now_.own) {
-    ASSIGN_OR_RETURN(const auto pin,
-                     sidecar_.store.Access(lease.run, lease.draft));
-    digests = PackBucket(sidecar_.device, bucket.moves, pin->buffer->data(),
-                         now_.ring->data() + offset);
-  } else {
-    const Clock::time_point start = Clock::now();
-    digests = AwaitBucket(bucket, offset);
-    transfer_seconds_ += SecondsSince(start);
+absl::Status Delivery::UpdatePlan(const std::vector<bool>& needed) {
+  static const auto nothing = std::make_shared<const Holding>();
+  Plan plan;
+  bool is_same = plan_.needed == needed;
+  for (size_t i = 0; i < plan.readings.size(); ++i) {
+    Reading& reading = plan.readings[i];
+    reading.layout = nothing;
+    if (const std::optional<LocalWeights>& supply = now_.supplies[i]) {
+      ASSIGN_OR_RETURN(const auto buffer, supply->Buffer());
+      reading.layout = supply->layout();
+      reading.in_place =
+          now_.client.shared && buffer->location() == now_.client.location;
+      if (reading.in_place) now_.in_place[i] = buffer;
+    }
+    const Reading& before = plan_.readings[i];
+    is_same =
+        is_same && before.in_place == reading.in_place &&
+        (before.layout == reading.layout || *before.layout == *reading.layout);
   }
-  RETURN_IF_ERROR(digests.status());
-  for (size_t i = 0; i < bucket.moves.size(); ++i) {
-    now_.slices->Expect(bucket.moves[i].piece.slice, (*digests)[i]);
+  if (is_same) return absl::OkStatus();
+
+  const Manifest& manifest = now_.lease->definition->manifest;
+  const std::vector<Want> wants = now_.slices->Wants(needed);
+  Reading& own = plan.readings[kOwnShards];
+  Reading& copy = plan.readings[kStoredCopy];
+  ASSIGN_OR_RETURN(LoadPlan routes,
+                   PlanLoad(manifest, *own.layout, *copy.layout, wants));
+  own.moves = std::move(routes.from_own);
+  copy.moves = std::move(routes.from_copy);
+  copy.recorded = WholeExtentsOf(*copy.layout, copy.moves);
+  plan.staged = std::move(routes.staged);
+  for (const Want& want : wants)
+    plan.bytes += ElementCount(*want.region) *
+                  SizeOf(manifest.tensors()[want.tensor].served_dtype());
+  plan.bytes_fetched = plan.bytes;
+  for (const Move& move : own.moves) plan.bytes_fetched -= move.bytes();
+  for (Reading& reading : plan.readings) {
+    for (const Move& move : reading.moves) {
+      const size_t slice = move.piece.slice;
+      if (!reading.in_place) {
+        plan.packed_bytes += move.bytes() + kSmallestBucket;
+      } else if (!now_.slices->IsWhole(slice) &&
+                 !reading.recorded.slices.contains(slice)) {
+        reading.to_digest.push_back(move);
+      }
+    }
+  }
+  plan.needed = needed;
+  plan_ = std::move(plan);
+  return absl::OkStatus();
+}
+
+absl::Status Delivery::TakeRing() {
+  uint64_t slot_size =
+      std::min(RoundUp(plan_.packed_bytes, 64), sidecar_.host_chunk_size);
+  if (slot_size > 0) {
+    ASSIGN_OR_RETURN(now_.ring,
+                     ring_.GetUpTo(slots() * slot_size, now_.client.location));
+    slot_size = std::min(slot_size, now_.ring->size() / slots() / 64 * 64);
+  }
+  if (std::exchange(plan_.slot_size, slot_size) == slot_size &&
+      !plan_.steps.empty())
+    return absl::OkStatus();
+  plan_.steps.clear();
+  for (size_t i = 0; i < plan_.readings.size(); ++i) {
+    const Reading& reading = plan_.readings[i];
+    if (reading.in_place && !reading.moves.empty())
+      plan_.steps.insert(plan_.steps.begin(), {i});
+    if (reading.in_place) continue;
+    for (Bucket& bucket : FillBuckets(reading.moves, slot_size))
+      plan_.steps.push_back({i, std::move(bucket)});
   }
   return absl::OkStatus();
+}
+
+// The digests that were checked on arrival, so that no later damage goes
+// unseen.
+void Delivery::ExpectRecorded(const WholeExtents& recorded, const Copy& copy) {
+  for (const auto& [slice, extent] : recorded.pairs)
+    now_.slices->Expect(slice, copy.digests[extent]);
 }
 
 absl::Status Delivery::Share(const SharedBuffer& buffer, v1::Batch& batch) {
   auto& [ticket, message] = now_.shared[buffer.id()];
   if (ticket == nullptr) {
-    ASSIGN_OR_RETURN(ticket, sidecar_.Share(buffer, message));
+    ASSIGN_OR_RETURN(ticket,
+                     sidecar_.Share(buffer, ClientAccess::kReadOnly, message));
   }
   *batch.mutable_buffer() = message;
   return absl::OkStatus();
@@ -205,74 +167,124 @@ absl::Status Delivery::Share(const SharedBuffer& buffer, v1::Batch& batch) {
 absl::Status Delivery::Next(v1::Batch& batch) {
   RETURN_IF_ERROR(now_.failure);
   RETURN_IF_ERROR(now_.lease->Check());
-  if (!plan_.in_place.empty() && !std::exchange(now_.in_place_sent, true)) {
-    batch.set_last(plan_.buckets.empty());
-    batch.set_same_pieces(std::exchange(plan_.client_has_pieces, batch.last()));
-    for (size_t i = 0; !batch.same_pieces() && i < plan_.in_place.size(); ++i) {
-      *batch.add_pieces() = ToProto(plan_.in_place[i].piece);
-    }
-    return Share(*now_.stored, batch);
-  }
-  batch.set_last(now_.sent + 1 >= plan_.buckets.size());
-  if (plan_.buckets.empty()) return absl::OkStatus();
+  if (now_.sent < plan_.steps.size()) return NextStep(batch);
+  if (!staged_.IsOver()) return NextWindow(batch);
+  batch.set_last(true);
+  return absl::OkStatus();
+}
 
-  RequestBuckets();
-  if (now_.checked == now_.sent) RETURN_IF_ERROR(CheckBucket());
-  const Bucket& bucket = plan_.buckets[now_.sent];
-  const uint64_t offset = SlotOf(now_.sent++);
-  for (const Move& move : bucket.moves) {
-    *batch.add_pieces() =
-        ToProto(PieceInBucket(move, now_.client.shared ? offset : 0));
+absl::Status Delivery::MakeReady() {
+  const uint64_t offset = SlotOf(now_.ready);
+  const auto& [supply, bucket] = plan_.steps[now_.ready++];
+  const std::optional<LocalWeights>& weights = now_.supplies[supply];
+  if (bucket.moves.empty() || !weights) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto buffer, weights->Access());
+  ASSIGN_OR_RETURN(const auto digests,
+                   PackBucket(sidecar_.device, bucket.moves, buffer->data(),
+                              now_.ring->data() + offset));
+  for (size_t i = 0; i < digests.size(); ++i) {
+    const size_t slice = bucket.moves[i].piece.slice;
+    if (!plan_.readings[supply].recorded.slices.contains(slice))
+      now_.slices->Expect(slice, digests[i]);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Delivery::NextStep(v1::Batch& batch) {
+  if (now_.ready == now_.sent) RETURN_IF_ERROR(MakeReady());
+  const uint64_t offset = SlotOf(now_.sent);
+  const auto& [supply, bucket] = plan_.steps[now_.sent++];
+  const Reading& reading = plan_.readings[supply];
+  batch.set_last(now_.sent == plan_.steps.size() && staged_.IsOver());
+  if (reading.in_place) {
+    batch.set_same_pieces(
+        std::exchange(plan_.client_has_pieces, batch.last() && now_.sent == 1));
+    for (size_t i = 0; !batch.same_pieces() && i < reading.moves.size(); ++i)
+      *batch.add_pieces() = ToProto(reading.moves[i].piece);
+    return Share(*now_.in_place[supply], batch);
+  }
+  for (const Move& move : bucket.moves)
+    *batch.add_pieces() = ToProto(PieceInBucket(move, offset));
+  if (now_.client.shared) {
+    batch.set_lent(!batch.last());
+    return Share(*now_.ring, batch);
+  }
+  const std::byte* bytes = now_.ring->host_data();
+  if (auto code = deltas_.Encode(*now_.lease, *now_.slices, now_.supplies,
+                                 supply, bucket, bytes)) {
+    batch.set_delta(*std::move(code));
+  } else {
+    batch.set_data(bytes, bucket.size);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Delivery::NextWindow(v1::Batch& batch) {
+  const auto [share, wants] = staged_.TakeNext();
+  ASSIGN_OR_RETURN(now_.window, Await(share));
+  const Copy& copy = *now_.window;
+  const Manifest& manifest = now_.lease->definition->manifest;
+  const Holding* const only[] = {copy.layout.get()};
+  RETURN_IF_ERROR(CheckRoutable(manifest, only, wants));
+  const std::vector<Move> moves = Route(manifest, *copy.layout, wants);
+  ExpectRecorded(WholeExtentsOf(*copy.layout, moves), copy);
+  for (const Move& move : moves) {
+    now_.lacking[move.piece.slice] -= move.strip.count();
+    *batch.add_pieces() = ToProto(move.piece);
+  }
+  batch.set_last(staged_.IsOver());
+  for (auto slice = now_.lacking.begin();
+       batch.last() && slice != now_.lacking.end(); ++slice) {
+    if (slice->second != 0)
+      return Unavailable("the holders of tensor {} changed during the load",
+                         Quoted(now_.slices->name(slice->first)));
   }
   if (!now_.client.shared) {
-    const std::byte* bytes = now_.ring->host_data() + offset;
-    if (auto code = deltas_.Encode(*now_.lease, *now_.slices, bucket, bytes)) {
-      batch.set_delta(*std::move(code));
-    } else {
-      batch.set_data(bytes, bucket.size);
-    }
+    batch.set_data(copy.buffer->host_data(), copy.layout->size);
     return absl::OkStatus();
   }
   batch.set_lent(!batch.last());
-  return Share(*now_.ring, batch);
+  return Share(*copy.buffer, batch);
 }
 
 absl::Status Delivery::DigestInPlace() {
-  if (plan_.to_digest.empty() || std::exchange(now_.in_place_digested, true)) {
-    return absl::OkStatus();
-  }
-  ASSIGN_OR_RETURN(const auto pin,
-                   sidecar_.store.Access(now_.lease->run, now_.lease->draft));
-  ASSIGN_OR_RETURN(const std::vector<Digest> digests,
-                   PackBucket(sidecar_.device, plan_.to_digest,
-                              pin->buffer->data(), nullptr));
-  for (size_t i = 0; i < digests.size(); ++i) {
-    now_.slices->Expect(plan_.to_digest[i].piece.slice, digests[i]);
+  if (std::exchange(now_.in_place_digested, true)) return absl::OkStatus();
+  for (size_t i = 0; i < plan_.readings.size(); ++i) {
+    const std::vector<Move>& moves = plan_.readings[i].to_digest;
+    const std::optional<LocalWeights>& weights = now_.supplies[i];
+    if (moves.empty() || !weights) continue;
+    ASSIGN_OR_RETURN(const auto buffer, weights->Access());
+    ASSIGN_OR_RETURN(const auto digests, PackBucket(sidecar_.device, moves,
+                                                    buffer->data(), nullptr));
+    for (size_t move = 0; move < moves.size(); ++move)
+      now_.slices->Expect(moves[move].piece.slice, digests[move]);
   }
   return absl::OkStatus();
 }
 
 void Delivery::Overlap() {
   now_.failure.Update(DigestInPlace());
-  if (now_.failure.ok() && now_.checked == now_.sent &&
-      now_.checked < now_.requested) {
-    now_.failure = CheckBucket();
-  }
+  if (now_.failure.ok() && now_.ready == now_.sent &&
+      now_.ready < plan_.steps.size())
+    now_.failure = MakeReady();
 }
 
 absl::Status Delivery::Confirm() {
   RETURN_IF_ERROR(now_.lease->Check());
   RETURN_IF_ERROR(now_.failure);
-  if (plan_.in_place.empty()) return absl::OkStatus();
-  return sidecar_.store.Access(now_.lease->run, now_.lease->draft).status();
+  for (size_t i = 0; i < plan_.readings.size(); ++i) {
+    const Reading& reading = plan_.readings[i];
+    const std::optional<LocalWeights>& weights = now_.supplies[i];
+    // The sidecar's own shards are pinned while they are packed.
+    if (weights && !reading.moves.empty() &&
+        (reading.in_place || i == kStoredCopy))
+      RETURN_IF_ERROR(weights->Access().status());
+  }
+  return absl::OkStatus();
 }
 
 void Delivery::End(bool succeeded) {
-  // A transfer that we no longer wait for may yet land in its slot.
-  if (!succeeded && now_.requested > 0) {
-    ring_.Forget();
-    landing_.Forget();
-  }
+  staged_.End(succeeded);
   if (!succeeded) plan_.client_has_pieces = false;
   now_ = {};
 }

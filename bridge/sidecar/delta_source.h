@@ -4,6 +4,7 @@
 #ifndef UNSTICK_BRIDGE_SIDECAR_DELTA_SOURCE_H_
 #define UNSTICK_BRIDGE_SIDECAR_DELTA_SOURCE_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -17,37 +18,40 @@
 
 namespace unstick {
 
+// What a load reads in its sidecar.
+using Supplies = std::array<std::optional<LocalWeights>, 2>;
+inline constexpr size_t kOwnShards = 0;
+inline constexpr size_t kStoredCopy = 1;
+
 class DeltaSource {
  public:
-  DeltaSource(const Sidecar& sidecar, const Cancelled& cancelled);
+  explicit DeltaSource(const Sidecar& sidecar);
 
   // Before each load, with what the subscriber offered.
-  void Begin(const Lease& lease, const v1::Base& offer);
-  // Nothing if the bucket must go whole. `next` has its bytes.
+  void Begin(const v1::Base& offer);
+  // Nothing if the bucket must go whole. `next` has its bytes, from that
+  // supply.
   std::optional<std::string> Encode(const Lease& lease, Slices& slices,
+                                    const Supplies& supplies, size_t supply,
                                     const Bucket& bucket,
                                     const std::byte* next);
   // After a streamed load that was verified. Its version is the next base.
-  void NoteLoaded(const Lease& lease, uint64_t bytes, double seconds);
+  void NoteLoaded(const Lease& lease, const Supplies& supplies, uint64_t bytes,
+                  double seconds);
 
  private:
   struct Base {
-    std::shared_ptr<const Holders> holders;
-    uint64_t draft = 0;
+    Supplies supplies;
     uint64_t step = 0;
     std::shared_ptr<const void> spared = {};
   };
 
-  absl::StatusOr<std::shared_ptr<SharedBuffer>> PackBase(const Lease& lease,
-                                                         const Bucket& bucket);
-  absl::Status FetchBase(const Lease& lease, const Bucket& bucket,
-                         const SharedBuffer& to);
+  absl::StatusOr<std::shared_ptr<SharedBuffer>> PackBase(
+      const LocalWeights& base, const Bucket& bucket);
 
   const Sidecar& sidecar_;
-  const Cancelled& cancelled_;
   Staging::Area packed_;
-  Staging::Area landing_;
-  uint64_t room_ = 0;  // Of each. It only grows, so that they are kept.
+  uint64_t room_ = 0;  // It only grows, so that the buffer is kept.
   DeltaChoice choice_;
   Base base_;
 

@@ -67,8 +67,8 @@ void Membership::Run(const std::stop_token& stop) {
     const bool was_member = std::exchange(attendance_, nullptr) != nullptr;
     const bool is_news = std::exchange(state_, ended) != ended;
     lock.unlock();
-    links_.Suspend(ended);
     attendance->Close();
+    relay_.Suspend(ended);
     if (stop.stop_requested() || !absl::IsUnavailable(ended)) return;
     if (is_news) spdlog::warn("{}; trying again", MessageOf(ended));
     if (!was_member) Poll(After(0.2), [&] { return stop.stop_requested(); });
@@ -109,7 +109,7 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
   const auto tell = [attendance](v1::AttendRequest news) {
     attendance->Send(std::move(news));
   };
-  links_.Resume(tell, hello_.ip(), timeout);
+  relay_.Resume(tell, hello_.ip(), timeout);
   if (keeper_ != nullptr) keeper_->NoteLedger(welcome.ledger_id());
   {
     const std::lock_guard lock(mutex_);
@@ -133,14 +133,16 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
                            [&] { return done.stop_requested(); })) {
       v1::AttendRequest request;
       *request.mutable_heartbeat() = figures_();
+      for (v1::Progress& one : relay_.Progress())
+        *request.add_progress() = std::move(one);
       ++unanswered;
       attendance->Send(std::move(request));
     }
   });
   while (!stop.stop_requested()) {
-    const auto next = attendance->Receive(After(kStopSeconds));
+    auto next = attendance->Receive(After(kStopSeconds));
     if (!next.ok()) return Unavailable("lost {}", channel_.Name());
-    const std::optional<v1::AttendResponse>& order = *next;
+    std::optional<v1::AttendResponse>& order = *next;
     if (!order && unanswered * interval > timeout && !channel_.in_process()) {
       return Unavailable("{} has been silent for {} s", channel_.Name(),
                          timeout);
@@ -151,7 +153,7 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     if (order->has_restore() && keeper_ != nullptr) {
       keeper_->Restore(order->restore(), tell);
     }
-    links_.Obey(*order);
+    relay_.Obey(*std::move(order));
   }
   return Unavailable("this sidecar is stopping");
 }

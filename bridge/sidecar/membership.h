@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "bridge/coordinator/channel.h"
+#include "bridge/relay/relay.h"
 #include "bridge/sidecar/weight_store.h"
-#include "bridge/transport/links.h"
 
 namespace unstick {
 
@@ -22,9 +22,9 @@ class Membership {
   using Figures = std::function<v1::MemberStatus()>;
 
   // `keeper` is null if weights live in memory alone.
-  Membership(CoordinatorChannel& channel, WeightStore& store, Links& links,
+  Membership(CoordinatorChannel& channel, WeightStore& store, Relay& relay,
              Keeper* keeper)
-      : channel_(channel), store_(store), links_(links), keeper_(keeper) {}
+      : channel_(channel), store_(store), relay_(relay), keeper_(keeper) {}
 
   // `hello` lacks only the member's figures and its IP address.
   void Start(v1::Hello hello, Figures figures);
@@ -51,7 +51,7 @@ class Membership {
 
   CoordinatorChannel& channel_;
   WeightStore& store_;
-  Links& links_;
+  Relay& relay_;
   Keeper* const keeper_;
   v1::Hello hello_;
   Figures figures_;

@@ -134,7 +134,7 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
     ingest_ = std::make_unique<Ingest>(std::move(ingest));
   }
   v1::AttendRequest news;
-  const absl::Status prepared = sidecar_.store.PrepareDraft(
+  const absl::StatusOr<double> waited = sidecar_.store.PrepareDraft(
       run_, step.draft, ingest_->storage(), patience, cancelled_,
       [&](uint64_t draft) { news.mutable_eviction()->set_draft(draft); });
   if (news.has_eviction()) {
@@ -143,7 +143,7 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
     news.mutable_eviction()->set_run(run_);
     sidecar_.membership.Tell(std::move(news));
   }
-  RETURN_IF_ERROR(prepared);
+  ASSIGN_OR_RETURN(step.waited_seconds, waited);
 
   // Chunks that come in messages wait in gRPC, and need only one slot.
   const uint64_t slots = shared_ ? kRingSlots : 1;
@@ -154,7 +154,8 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
   }
   if (ring_location_ == Location::kGpu) {
     ASSIGN_OR_RETURN(step.ticket,
-                     sidecar_.Share(*step.ring, *ready.mutable_gpu_ring()));
+                     sidecar_.Share(*step.ring, ClientAccess::kWritable,
+                                    *ready.mutable_gpu_ring()));
   }
   if (!registered) return absl::OkStatus();
 
@@ -169,7 +170,8 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
     plan.set_file_ticket(*step.ticket);
   } else if (shared_ && ring_location_ == Location::kHost) {
     ASSIGN_OR_RETURN(step.ticket,
-                     sidecar_.Share(*step.ring, *plan.mutable_ring()));
+                     sidecar_.Share(*step.ring, ClientAccess::kWritable,
+                                    *plan.mutable_ring()));
   }
   return absl::OkStatus();
 }
@@ -294,6 +296,7 @@ absl::Status PublishSession::Finish(const v1::Finish& finish, Step step,
   }
   report.set_compared(step.compared);
   report.set_round_seconds(step.round_seconds);
+  report.set_waited_seconds(step.waited_seconds);
   report.set_timeout_seconds(step.timeout);
   ASSIGN_OR_RETURN(const auto verdict, Ask(std::move(request), step.error));
   if (verdict.has_committed()) {

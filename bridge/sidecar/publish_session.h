@@ -43,6 +43,7 @@ class PublishSession {
     std::vector<uint32_t> sample = {};  // The bits of its sampled masters.
     bool compared = true;  // Until a chunk finds nothing to compare with.
     double round_seconds = 0;
+    double waited_seconds = 0;  // For a buffer that was leased.
     absl::Status error = {};
   };
 

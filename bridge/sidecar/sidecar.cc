@@ -18,7 +18,7 @@ v1::Sidecar Sidecar::Describe() const {
   message.set_kernel(device.KernelName());
   if (device.card() != nullptr) message.set_gpu(device.card()->uuid);
   message.set_buffer_socket(buffer_socket);
-  message.set_memory_used(store.BytesInUse());
+  message.set_memory_used(store.BytesInUse() + subscriptions.BytesInUse());
   message.set_memory_budget(store.settings().budget);
   message.set_staging_used(staging.BytesInUse());
   message.set_gpu_used(device.BytesOnGpu());
@@ -51,8 +51,10 @@ absl::Status Sidecar::ReleaseDevice(const v1::ReleaseDeviceRequest& request,
 }
 
 absl::StatusOr<BufferServer::Ticket> Sidecar::Share(
-    const SharedBuffer& buffer, v1::SharedBuffer& message) const {
-  ASSIGN_OR_RETURN(BufferServer::Ticket ticket, buffers.Offer(buffer.fd()));
+    const SharedBuffer& buffer, ClientAccess access,
+    v1::SharedBuffer& message) const {
+  ASSIGN_OR_RETURN(Descriptor descriptor, DescriptorOf(buffer, access));
+  BufferServer::Ticket ticket = buffers.Offer(std::move(descriptor));
   message.set_id(buffer.id());
   message.set_ticket(*ticket);
   message.set_size(buffer.size());

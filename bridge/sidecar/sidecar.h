@@ -7,6 +7,7 @@
 
 #include "bridge/device/staging.h"
 #include "bridge/sidecar/buffer_server.h"
+#include "bridge/sidecar/descriptions.h"
 #include "bridge/sidecar/membership.h"
 #include "bridge/sidecar/weight_store.h"
 #include "bridge/transport/links.h"
@@ -28,6 +29,7 @@ struct Sidecar {
 
   // Fills in the message. Clients can map the buffer while the ticket lives.
   absl::StatusOr<BufferServer::Ticket> Share(const SharedBuffer& buffer,
+                                             ClientAccess access,
                                              v1::SharedBuffer& message) const;
 
   std::string id;
@@ -37,11 +39,14 @@ struct Sidecar {
   uint64_t gpu_chunk_size;
   uint64_t bucket_size;
   double lease_seconds;
+  bool stores_slices;  // That it receives. Otherwise they are staged.
   Device& device;
   Staging& staging;
   WeightStore& store;
   BufferServer& buffers;
   Links& links;
+  Subscriptions& subscriptions;
+  Descriptions& descriptions;
   Membership& membership;
 };
 

@@ -3,10 +3,10 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "base/text.h"
 #include "bridge/fault_point.h"
-#include "bridge/transport/rules.h"
 #include "model/names.h"
 #include "model/selection.h"
 #include "model/work_limits.h"
@@ -14,6 +14,10 @@
 #include "proto/sync_words.h"
 
 namespace unstick {
+
+// Parts renew their lease at the coordinator only once this share of it has
+// passed, and it lasts that much longer there.
+constexpr double kRenewalShare = 0.25;
 
 absl::Status ServeSubscriber(const Sidecar& sidecar, Inbox::Read read,
                              SubscribeSession::Send send, Cancelled cancelled) {
@@ -29,7 +33,8 @@ SubscribeSession::SubscribeSession(const Sidecar& sidecar, Inbox& inbox,
       send_(std::move(send)),
       cancelled_(std::move(cancelled)),
       listening_([this] { return !Listen().ok() || cancelled_(); }),
-      deltas_(sidecar, listening_),
+      stored_(sidecar),
+      deltas_(sidecar),
       delivery_(sidecar, deltas_, listening_) {}
 
 absl::Status SubscribeSession::Run() {
@@ -39,6 +44,16 @@ absl::Status SubscribeSession::Run() {
     RETURN_IF_ERROR(Handle(*request));
   }
   return absl::OkStatus();
+}
+
+// Between loads. What fails here is tried again at the next heartbeat.
+void SubscribeSession::Tend() {
+  if (between_parts_ && (!lease_.Check().ok() || !coordinator_lost_.ok()))
+    EndParts();
+  if (!coordinator_lost_.ok() && sidecar_.membership.State().ok())
+    Follow().IgnoreError();
+  if (!between_parts_ && coordinator_lost_.ok() && stored_.IsStale())
+    SubscribeAhead().IgnoreError();
 }
 
 // If the coordinator is lost, the subscriber learns that from its next load.
@@ -58,9 +73,10 @@ absl::Status SubscribeSession::Listen() {
 
 absl::Status SubscribeSession::Handle(const v1::SubscribeRequest& request) {
   if (request.has_heartbeat() && due_ != Due::kOpen) {
-    if (!coordinator_lost_.ok() && due_ == Due::kLoad &&
-        sidecar_.membership.State().ok()) {
-      Follow().IgnoreError();  // The next heartbeat tries again.
+    if (request.heartbeat().leaving()) {
+      EndParts();
+    } else if (due_ == Due::kLoad) {
+      Tend();
     }
     Hear(request.heartbeat().leaving());
     return absl::OkStatus();
@@ -76,6 +92,8 @@ absl::Status SubscribeSession::Handle(const v1::SubscribeRequest& request) {
     outcome = Acknowledge(request.acknowledge());
   } else if (request.has_report() && due == Due::kLoad) {
     outcome = TakeReport(request.report());
+  } else if (request.has_declare() && due == Due::kLoad) {
+    outcome = Declare(request.declare());
   } else {
     return Invalid("out of order: send Open, then Load and Acknowledge");
   }
@@ -93,10 +111,18 @@ absl::StatusOr<v1::FollowResponse> SubscribeSession::Ask(
   return answer;
 }
 
-absl::Status SubscribeSession::SendStatus() {
+absl::Status SubscribeSession::SendStatus(double lease_seconds) {
   v1::FollowRequest request;
   request.set_member(sidecar_.id);
   request.set_run(lease_.run);
+  const Subscriptions::Share* share = stored_.share();
+  if (share != nullptr && !share->HasEnded()) {
+    request.set_subscription(share->number());
+    request.set_copy_suffices(stored_.suffices() &&
+                              status_.slices_staged().empty());
+  }
+  request.set_lease_seconds(lease_seconds);
+  status_.set_slices_stored(request.subscription() != 0);
   *request.mutable_status() = status_;
   return Ask(request).status();
 }
@@ -141,9 +167,7 @@ absl::Status SubscribeSession::Open(const v1::Open& open) {
   return send_(response);
 }
 
-absl::Status SubscribeSession::Load(const v1::Load& load) {
-  part_ = load.part();
-  status_.clear_report();
+absl::Status SubscribeSession::Select(const v1::Load& load) {
   if (load.selection_case() != v1::Load::SELECTION_NOT_SET) {
     whole_model_ = load.has_whole_model();
     layout_ = nullptr;
@@ -159,17 +183,55 @@ absl::Status SubscribeSession::Load(const v1::Load& load) {
   client_.shared = status_.transport() == v1::TRANSPORT_SHARED;
   client_.location = client_.shared ? sidecar_.device.LocationFor(load.gpu())
                                     : Location::kHost;
-  RETURN_IF_ERROR(TakeLease(load));
+  return absl::OkStatus();
+}
+
+absl::Status SubscribeSession::Load(const v1::Load& load) {
+  const bool continues = Continues(load);
+  if (between_parts_ && !continues) {
+    EndParts();
+    RETURN_IF_ERROR(SendStatus());
+  }
+  between_parts_ = false;
+  part_ = load.part();
+  status_.clear_report();
+  RETURN_IF_ERROR(Select(load));
+  RETURN_IF_ERROR(continues ? RenewLease() : TakeLease(load));
   FaultPoint("sidecar.leased");
-  RETURN_IF_ERROR(SendOffer());
+  RETURN_IF_ERROR(SendOffer(continues));
   std::vector<Digest> base;
   if (load.has_base()) {
     ASSIGN_OR_RETURN(base, FromBytes<Digest>(load.base().digests(),
                                              slices_->count(), "base digests"));
   }
-  deltas_.Begin(lease_, load.base());
+  deltas_.Begin(load.base());
   return Deliver(
-      slices_->Begin(lease_.tensor_digests, load.skip_unchanged(), base));
+      slices_->Begin(*lease_.tensor_digests, load.skip_unchanged(), base));
+}
+
+bool SubscribeSession::Continues(const v1::Load& load) const {
+  const auto fits = [](const std::string& given, const std::string& own) {
+    return given.empty() || given == own;
+  };
+  return between_parts_ && load.part() && !load.has_whole_model() &&
+         load.newer_than() == 0 && load.version() == lease_.record.number() &&
+         lease_.Check().ok() && coordinator_lost_.ok() &&
+         fits(load.identity().ledger_id(), lease_.record.ledger_id()) &&
+         fits(load.identity().digest(), lease_.record.digest());
+}
+
+absl::Status SubscribeSession::RenewLease() {
+  lease_.end = After(lease_.seconds);
+  if (SecondsSince(renewed_) < kRenewalShare * lease_.seconds)
+    return absl::OkStatus();
+  renewed_ = Clock::now();
+  return SendStatus((1 + kRenewalShare) * lease_.seconds);
+}
+
+void SubscribeSession::EndParts() {
+  if (!std::exchange(between_parts_, false)) return;
+  status_.clear_loading();
+  stored_.EndParts();
 }
 
 absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
@@ -181,8 +243,9 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   wanted.set_newer_than(load.newer_than());
   *wanted.mutable_identity() = load.identity();
   wanted.set_timeout_seconds(load.timeout_seconds());
-  wanted.set_lease_seconds(lease_.seconds);
-  if (whole_model_) wanted.mutable_whole_model();
+  wanted.set_lease_seconds(lease_.seconds *
+                           (load.part() ? 1 + kRenewalShare : 1));
+  if (stored_.share() != nullptr) stored_.share()->ForgetFailures();
   ASSIGN_OR_RETURN(v1::FollowResponse answer, Ask(request));
   while (!answer.has_failure() && !answer.has_version()) {  // Not yet.
     if (!status_.waiting()) {
@@ -194,20 +257,64 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   }
   status_.set_waiting(false);
   if (answer.has_failure()) return FromProto(answer.failure());
-  return coordinator_lost_ = lease_.Renew(std::move(answer));
+  renewed_ = Clock::now();
+  lease_.end = After(lease_.seconds);
+  lease_.record = answer.version();
+  lease_.draft = answer.draft();
+  lease_.others_hold = answer.others_hold();
+  lease_.definition_number = answer.definition_number();
+  RETURN_IF_ERROR(sidecar_.descriptions.Fill(
+      lease_, /*with_files=*/whole_model_,
+      std::bind_front(&SubscribeSession::Ask, this)));
+  own_.reset();
+  if (answer.holds_shards()) {
+    ASSIGN_OR_RETURN(
+        own_, LocalWeights::Own(sidecar_.store, lease_.run, lease_.draft));
+  }
+  return absl::OkStatus();
 }
 
-absl::Status SubscribeSession::SendOffer() {
+absl::Status SubscribeSession::Declare(const v1::Layout& message) {
+  EndParts();
+  ASSIGN_OR_RETURN(Layout layout, FromProto(message));
+  stored_.Declare(layout.shards.empty()
+                      ? nullptr
+                      : std::make_shared<const Layout>(std::move(layout)));
+  return stored_.IsStale() ? SubscribeAhead() : absl::OkStatus();
+}
+
+// The next status ends the lease, which is only for the version's description.
+absl::Status SubscribeSession::SubscribeAhead() {
+  if (!TakeLease({}).ok())
+    return coordinator_lost_;  // There is no version yet.
+  return UpdateStored();
+}
+
+absl::Status SubscribeSession::UpdateStored() {
+  absl::Status status = stored_.Update(lease_, own_);
+  status_.set_slices_staged(stored_.refusal());
+  return status;
+}
+
+void SubscribeSession::BeginLoad() {
+  stages_.Clear();
+  status_.clear_stages();
+  status_.set_loading(lease_.record.number());
+  status_.clear_held();
+  status_.clear_held_step();
+  status_.set_verification(v1::VERIFICATION_UNVERIFIED);
+  status_.clear_tensors();
+  status_.clear_bytes();
+  status_.clear_bytes_delivered();
+  status_.clear_bytes_fetched();
+  status_.clear_bytes_streamed();
+}
+
+absl::Status SubscribeSession::SendOffer(bool continues) {
   v1::SubscribeResponse response;
   v1::Offer& offer = *response.mutable_offer();
   *offer.mutable_version() = lease_.record;
-  const std::vector<v1::Holder>& holders = lease_.holders->sidecars;
-  if (holders.size() > 1 || holders[0].id() != sidecar_.id) {
-    offer.set_stall_seconds(
-        std::min(lease_.seconds,
-                 kAttempts * kFormingTimeouts *
-                     sidecar_.membership.welcome().peer_timeout_seconds()));
-  }
+  if (lease_.others_hold) offer.set_stall_seconds(lease_.seconds);
   if (slices_ == nullptr || slices_->definition() != lease_.definition.get()) {
     if (whole_model_) {
       layout_ = std::make_shared<const Layout>(
@@ -219,26 +326,26 @@ absl::Status SubscribeSession::SendOffer() {
     delivery_.ForgetPlan();
     offer.set_reset(true);
   }
+  part_ ? stored_.NotePart(*layout_) : stored_.NoteWholeLoad(layout_);
   offered_ = Clock::now();
-  if (!part_ || version_of_parts_ != lease_.record.number()) stages_.Clear();
   delivery_.TakeTransferSeconds();
-  status_.clear_stages();
   version_of_parts_ = 0;
-  status_.set_loading(lease_.record.number());
-  status_.clear_held();
-  status_.clear_held_step();
-  status_.set_verification(v1::VERIFICATION_UNVERIFIED);
-  status_.set_tensors(slices_->tensor_count());
-  status_.set_bytes(slices_->bytes());
-  status_.clear_bytes_delivered();
-  status_.clear_bytes_fetched();
-  status_.clear_bytes_streamed();
-  RETURN_IF_ERROR(SendStatus());
+  if (!continues) BeginLoad();
+  status_.set_tensors(status_.tensors() + slices_->tensor_count());
+  status_.set_bytes(status_.bytes() + slices_->bytes());
+  if (!continues) {
+    // If the run has changed under a declaration, this load still fits it.
+    UpdateStored().IgnoreError();
+    RETURN_IF_ERROR(SendStatus());
+  }
   return send_(response);
 }
 
 absl::Status SubscribeSession::Deliver(const std::vector<bool>& needed) {
-  RETURN_IF_ERROR(delivery_.Start(lease_, *slices_, needed, client_));
+  RETURN_IF_ERROR(delivery_.Start(lease_, *slices_, needed, client_, own_,
+                                  stored_.share()));
+  if (delivery_.is_staged() && status_.slices_staged().empty())
+    status_.set_slices_staged("they were not declared");
   status_.set_bytes_delivered(status_.bytes_delivered() + delivery_.bytes());
   status_.set_bytes_fetched(status_.bytes_fetched() +
                             delivery_.bytes_fetched());
@@ -300,13 +407,14 @@ absl::Status SubscribeSession::Acknowledge(const v1::Acknowledge& acknowledge) {
   }
   slices_->MarkHeld();
   if (!client_.shared) {
-    deltas_.NoteLoaded(lease_, status_.bytes_delivered(),
+    deltas_.NoteLoaded(lease_, delivery_.supplies(), delivery_.bytes(),
                        SecondsSince(offered_));
   }
   NoteStages(acknowledge.verify_seconds(), acknowledged);
   status_.set_lag_from(lease_.record.number());
   if (part_) {
     version_of_parts_ = lease_.record.number();
+    between_parts_ = true;
     return absl::OkStatus();
   }
   last_whole_ = lease_.record.number();
@@ -331,6 +439,7 @@ void SubscribeSession::NoteStages(double verify_seconds,
 }
 
 absl::Status SubscribeSession::TakeReport(const v1::LoadReport& report) {
+  EndParts();
   // The coordinator keeps it, and shows its error in every status.
   constexpr uint64_t kMaxReportBytes = uint64_t{32} << 20;
   constexpr uint64_t kMaxReportErrorBytes = uint64_t{1} << 20;
@@ -376,11 +485,11 @@ absl::Status SubscribeSession::EndLoad(const absl::Status& outcome) {
                  Quoted(status_.name()), status_.rank(), status_.error());
   }
   delivery_.End(outcome.ok());
-  status_.clear_loading();
   status_.clear_waiting();
+  if (!between_parts_) status_.clear_loading();
   // Without the coordinator the client must open anew, but a load that was
   // verified still counts.
-  absl::Status reported = SendStatus();
+  absl::Status reported = between_parts_ ? absl::OkStatus() : SendStatus();
   if (!reported.ok() && !outcome.ok()) return reported;
   v1::SubscribeResponse response;
   response.mutable_acknowledged();

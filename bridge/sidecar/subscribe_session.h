@@ -12,6 +12,7 @@
 
 #include "bridge/sidecar/delivery.h"
 #include "bridge/sidecar/inbox.h"
+#include "bridge/sidecar/stored_slices.h"
 #include "unstick/v1/weights.pb.h"
 
 namespace unstick {
@@ -33,8 +34,16 @@ class SubscribeSession {
   absl::Status Handle(const v1::SubscribeRequest& request);
   absl::Status Open(const v1::Open& open);
   absl::Status Load(const v1::Load& load);
+  absl::Status Select(const v1::Load& load);
   absl::Status TakeLease(const v1::Load& load);
-  absl::Status SendOffer();
+  bool Continues(const v1::Load& load) const;
+  absl::Status RenewLease();
+  void BeginLoad();
+  absl::Status SendOffer(bool continues);
+  void EndParts();
+  absl::Status Declare(const v1::Layout& message);
+  absl::Status SubscribeAhead();
+  absl::Status UpdateStored();
   absl::Status Deliver(const std::vector<bool>& needed);
   absl::Status SendBatches();
   absl::Status Acknowledge(const v1::Acknowledge& acknowledge);
@@ -42,13 +51,14 @@ class SubscribeSession {
   absl::Status EndLoad(const absl::Status& outcome);
   void NoteStages(double verify_seconds, Clock::time_point acknowledged);
 
+  void Tend();
   void Hear(bool leaving);
   // For work that takes long. Passes heartbeats on, and fails on a goodbye.
   absl::Status Listen();
 
   absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request);
   absl::Status Follow();
-  absl::Status SendStatus();
+  absl::Status SendStatus(double lease_seconds = 0);
 
   const Sidecar& sidecar_;
   Inbox& inbox_;
@@ -63,6 +73,8 @@ class SubscribeSession {
   v1::SubscriberStatus status_;
 
   bool part_ = false;
+  bool between_parts_ = false;  // Their lease goes on.
+  Clock::time_point renewed_;   // At the coordinator.
   // The version of the last part, or 0 if that failed.
   std::optional<uint64_t> version_of_parts_;
   v1::Stages stages_;        // So far, of the load or of its earlier parts.
@@ -73,6 +85,9 @@ class SubscribeSession {
   std::unique_ptr<Slices> slices_;
 
   Lease lease_;
+  std::optional<LocalWeights>
+      own_;  // The sidecar's shards of the leased version.
+  StoredSlices stored_;
   Delivery::Client client_;
   DeltaSource deltas_;
   Delivery delivery_;

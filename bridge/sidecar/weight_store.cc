@@ -37,8 +37,12 @@ struct WeightStore::Slab {
   std::shared_ptr<SharedBuffer> buffer;  // Null while it is being allocated.
   bool comparable = false;               // With the version before it.
   int pins = 0;
+  // Set for an extra one, which is in host memory: a trainer needs its GPU.
+  std::shared_ptr<const void> set_aside = {};
+  Clock::time_point used = {};
 
   uint64_t size() const { return storage->holding.size; }
+  bool is_extra() const { return set_aside != nullptr; }
 };
 
 struct WeightStore::Pool {
@@ -67,9 +71,10 @@ struct WeightStore::Pool {
            (slab.draft == saving || (unsaved && slab.draft == unsaved->draft));
   }
 
+  // Without the extra ones.
   uint64_t Bytes() const {
     uint64_t bytes = 0;
-    for (const auto& slab : slabs) bytes += slab->size();
+    for (const auto& slab : slabs) bytes += slab->is_extra() ? 0 : slab->size();
     return bytes;
   }
 
@@ -79,7 +84,7 @@ struct WeightStore::Pool {
       return IsFree(*slab) &&
              ((wanted == nullptr ? !IsOwedToDisk(*slab)
                                  : slab->size() != wanted->holding.size) ||
-              slab->buffer->location() != location);
+              (!slab->is_extra() && slab->buffer->location() != location));
     });
   }
   void Trim(Location location) {
@@ -95,15 +100,19 @@ struct WeightStore::Pool {
     const auto worth = [&](const Slab& slab) {
       return std::pair(IsOwedToDisk(slab), slab.draft);
     };
+    const auto extras = std::stable_partition(
+        slabs.begin(), slabs.end(),
+        [](const auto& slab) { return !slab->is_extra(); });
+    const bool may_grow = extras - slabs.begin() < ptrdiff_t{kBuffersPerRun};
     std::shared_ptr<Slab> least_missed;
     for (const auto& slab : slabs) {
-      if (!IsFree(*slab)) continue;
+      if (!IsFree(*slab) || (may_grow && slab->is_extra())) continue;
       if (!spared.contains(slab->draft) && !IsOwedToDisk(*slab)) return slab;
       if (least_missed == nullptr || worth(*slab) < worth(*least_missed)) {
         least_missed = slab;
       }
     }
-    if (slabs.size() >= kBuffersPerRun) return least_missed;
+    if (!may_grow) return least_missed;
     return slabs.emplace_back(std::make_shared<Slab>());
   }
 
@@ -143,7 +152,8 @@ WeightStore::Pool& WeightStore::PoolOf(const std::string& run) {
 
 WeightStore::Pin WeightStore::PinSlab(const std::shared_ptr<Slab>& slab) {
   ++slab->pins;
-  return {new Pinned{slab->buffer}, [this, slab](const Pinned* pinned) {
+  return {new Pinned{slab->buffer, slab->storage},
+          [this, slab](const Pinned* pinned) {
             delete pinned;
             const std::lock_guard lock(mutex_);
             --slab->pins;
@@ -155,9 +165,63 @@ uint64_t WeightStore::BytesInUse() {
   const std::lock_guard lock(mutex_);
   uint64_t bytes = 0;
   for (const auto& [run, pool] : pools_) {
-    bytes += pool->Bytes() + (pool->parked ? pool->parked->size() : 0);
+    for (const auto& slab : pool->slabs) bytes += slab->size();
+    bytes += pool->parked ? pool->parked->size() : 0;
   }
   return bytes;
+}
+
+uint64_t WeightStore::BudgetLeft(Location location) const {
+  if (location != settings_.location) {
+    return location == Location::kHost ? settings_.host_budget
+                                       : settings_.budget;
+  }
+  uint64_t left = settings_.budget;
+  for (const auto& [run, pool] : pools_) {
+    left -= std::min(left, std::max(pool->reserved, pool->Bytes()));
+  }
+  return left;
+}
+
+uint64_t WeightStore::SpareBytes(Location location) {
+  const std::lock_guard lock(mutex_);
+  const uint64_t left = BudgetLeft(location);
+  return location == Location::kHost
+             ? left - std::min<uint64_t>(left, set_aside_)
+             : left;
+}
+
+std::shared_ptr<const void> WeightStore::TakeFromBudget(uint64_t bytes) {
+  if (set_aside_ + bytes > BudgetLeft(Location::kHost)) return nullptr;
+  set_aside_ += bytes;
+  return {this, [bytes](WeightStore* store) { store->set_aside_ -= bytes; }};
+}
+
+std::shared_ptr<const void> WeightStore::SetAside(uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return TakeFromBudget(bytes);
+}
+
+bool WeightStore::IsOverdrawn() {
+  const std::lock_guard lock(mutex_);
+  return set_aside_ > BudgetLeft(Location::kHost);
+}
+
+void WeightStore::FreeIdle() {
+  constexpr double kIdleSeconds = 30;
+  std::vector<std::shared_ptr<Slab>> idle;  // Freed after the lock.
+  const std::lock_guard lock(mutex_);
+  for (const auto& entry : pools_) {
+    Pool& pool = *entry.second;
+    std::erase_if(pool.slabs, [&](const auto& slab) {
+      if (!pool.IsFree(*slab) || pool.IsOwedToDisk(*slab))
+        slab->used = Clock::now();
+      if (!slab->is_extra() || SecondsSince(slab->used) < kIdleSeconds)
+        return false;
+      idle.push_back(slab);
+      return true;
+    });
+  }
 }
 
 void WeightStore::StartTerm(uint32_t term) {
@@ -298,7 +362,7 @@ absl::Status WeightStore::Reserve(const std::string& run, uint64_t size) {
   return absl::OkStatus();
 }
 
-absl::Status WeightStore::PrepareDraft(
+absl::StatusOr<double> WeightStore::PrepareDraft(
     const std::string& run, uint64_t draft,
     const std::shared_ptr<const Storage>& storage, Clock::time_point patience,
     const Cancelled& cancelled, const OnEviction& on_eviction) {
@@ -306,13 +370,22 @@ absl::Status WeightStore::PrepareDraft(
   RETURN_IF_ERROR(Reserve(run, storage->holding.size));
   Pool& pool = PoolOf(run);
   std::shared_ptr<Slab> taken;
+  const Clock::time_point start = Clock::now();
+  bool held_up = false;
   // Past `patience` this waits only for the sidecar's own passes.
   while (!Await(lock, changed_, After(1), cancelled, [&] {
     if (pool.retain.open() != draft) return true;
     if (const auto slab = pool.Find(draft)) return slab->buffer != nullptr;
     taken = pool.Take(*storage, location_);
     Slab* oldest = taken == nullptr ? pool.OldestLeased() : nullptr;
-    if (oldest != nullptr && Clock::now() >= patience) {
+    if (oldest == nullptr) return taken != nullptr;
+    if (auto room = TakeFromBudget(storage->holding.size)) {
+      taken = pool.slabs.emplace_back(std::make_shared<Slab>());
+      taken->set_aside = std::move(room);
+      return true;
+    }
+    held_up = true;
+    if (Clock::now() >= patience) {
       on_eviction(std::exchange(oldest->draft, 0));
       taken = pool.Take(*storage, location_);
     }
@@ -320,24 +393,27 @@ absl::Status WeightStore::PrepareDraft(
   })) {
     if (cancelled()) return absl::CancelledError("the publisher has gone");
   }
-  if (taken == nullptr) return absl::OkStatus();
+  const double waited = held_up ? SecondsSince(start) : 0;
+  if (taken == nullptr) return waited;
 
   const std::shared_ptr<Slab> current = pool.Find(pool.retain.current());
   taken->draft = draft;
   taken->storage = storage;
   taken->comparable = current && current->draft != pool.restoring &&
                       current->storage->IsLaidOutLike(*storage);
-  return GiveBuffer(lock, pool, taken);
+  RETURN_IF_ERROR(GiveBuffer(lock, pool, taken));
+  return waited;
 }
 
 absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
                                      Pool& pool,
                                      const std::shared_ptr<Slab>& taken) {
+  taken->used = Clock::now();
   if (taken->buffer != nullptr) return absl::OkStatus();
 
   // Allocation takes long, and readers must not wait for it.
   ++taken->pins;
-  const Location location = location_;
+  const Location location = taken->is_extra() ? Location::kHost : location_;
   lock.unlock();
   auto buffer =
       device_.Allocate(taken->size(), location, ClientAccess::kReadOnly);
@@ -388,7 +464,7 @@ absl::Status WeightStore::MoveTo(Location location) {
       pool->Trim(location);
       for (const auto& slab : pool->slabs) {
         if (pool->IsKept(*slab) && slab->draft != pool->retain.open() &&
-            slab->draft != pool->restoring &&
+            slab->draft != pool->restoring && !slab->is_extra() &&
             slab->buffer->location() != location) {
           misplaced.emplace_back(pool.get(), slab, PinSlab(slab));
         }

@@ -1,12 +1,14 @@
-// Keeps this sidecar's part of each run in at most three pooled buffers: the
-// current version, the draft, and an older version that is leased. The
-// coordinator says which drafts those are. Thread-safe.
+// Keeps this sidecar's part of each run in three pooled buffers: the current
+// version, the draft, and an older version that is leased. The coordinator says
+// which drafts those are. While more are leased, it borrows extra buffers from
+// what is left of the budget. Thread-safe.
 //
 // Only a Pin keeps a buffer from reuse, and pins last for one pass inside the
 // sidecar. A client that stalls holds a lease, which can be overruled.
 #ifndef UNSTICK_BRIDGE_SIDECAR_WEIGHT_STORE_H_
 #define UNSTICK_BRIDGE_SIDECAR_WEIGHT_STORE_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -29,6 +31,7 @@ class WeightStore {
   struct Pinned {
     // By itself, this keeps the memory alive but not its content.
     std::shared_ptr<const SharedBuffer> buffer;
+    std::shared_ptr<const Storage> storage;
   };
   using Pin = std::shared_ptr<const Pinned>;
 
@@ -41,6 +44,8 @@ class WeightStore {
     Location location = Location::kHost;
     uint64_t budget = 0;
     uint64_t ring_bytes = 0;  // Reckoned for each publisher.
+    // If `location` is the GPU: the budget for what is set aside on the host.
+    uint64_t host_budget = 0;
   };
   // A committed draft that is not on disk yet.
   struct Unsaved {
@@ -56,6 +61,14 @@ class WeightStore {
   const Settings& settings() const { return settings_; }
   uint64_t BytesInUse();
 
+  // What the runs' buffers and SetAside leave of the budget there.
+  uint64_t SpareBytes(Location location);
+  // Counts host memory against the budget while the result lives. Null if there
+  // is no room. A publisher that comes later has the better right to it.
+  std::shared_ptr<const void> SetAside(uint64_t bytes);
+  bool IsOverdrawn();
+  void FreeIdle();
+
   // A coordinator that has restarted knows of none of the weights.
   void StartTerm(uint32_t term);
   void Apply(const v1::Retain& retain);
@@ -64,12 +77,13 @@ class WeightStore {
   std::shared_ptr<const void> AddPublisher(const std::string& run);
 
   // Checks the budget and gives the open draft a buffer, if it has none. If all
-  // are leased, waits until `patience` and then takes the oldest version's.
-  absl::Status PrepareDraft(const std::string& run, uint64_t draft,
-                            const std::shared_ptr<const Storage>& storage,
-                            Clock::time_point patience,
-                            const Cancelled& cancelled,
-                            const OnEviction& on_eviction);
+  // are leased and the budget has no other, waits until `patience` and then
+  // takes the oldest version's. Returns the seconds for which leases held it
+  // up.
+  absl::StatusOr<double> PrepareDraft(
+      const std::string& run, uint64_t draft,
+      const std::shared_ptr<const Storage>& storage, Clock::time_point patience,
+      const Cancelled& cancelled, const OnEviction& on_eviction);
   // Fails once the draft has ended.
   absl::StatusOr<DraftAccess> AccessDraft(const std::string& run,
                                           uint64_t draft);
@@ -109,6 +123,8 @@ class WeightStore {
   // These need the lock.
   Pool& PoolOf(const std::string& run);
   Pin PinSlab(const std::shared_ptr<Slab>& slab);
+  uint64_t BudgetLeft(Location location) const;  // Before what is set aside.
+  std::shared_ptr<const void> TakeFromBudget(uint64_t bytes);
   absl::Status Reserve(const std::string& run, uint64_t size);
   absl::Status GiveBuffer(std::unique_lock<std::mutex>& lock, Pool& pool,
                           const std::shared_ptr<Slab>& taken);
@@ -121,6 +137,7 @@ class WeightStore {
   Location location_;
   uint32_t term_ = 0;
   bool tracks_unsaved_ = false;
+  std::atomic<uint64_t> set_aside_ = 0;
   std::map<std::string, std::unique_ptr<Pool>> pools_;
 };
 

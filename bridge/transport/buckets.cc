@@ -1,7 +1,5 @@
 #include "bridge/transport/buckets.h"
 
-#include "proto/convert_cluster.h"
-
 namespace unstick {
 namespace {
 
@@ -46,15 +44,10 @@ absl::StatusOr<std::vector<Digest>> DigestBucket(Device& device,
               [](const Move& move) { return PieceInBucket(move, 0); });
 }
 
-v1::Fetch FetchOf(const Bucket& bucket, const std::string& holder,
-                  const std::string& run, uint64_t draft) {
-  v1::Fetch fetch;
-  fetch.set_holder(holder);
-  fetch.set_run(run);
-  fetch.set_draft(draft);
-  fetch.set_size(bucket.size);
-  for (const Move& move : bucket.moves) *fetch.add_moves() = ToProto(move);
-  return fetch;
+void AddBySlice(std::span<const Move> moves, std::span<const Digest> digests,
+                std::span<Digest> sums) {
+  for (size_t i = 0; i < moves.size(); ++i)
+    sums[moves[i].piece.slice].Add(digests[i].value());
 }
 
 }  // namespace unstick

@@ -9,7 +9,6 @@
 
 #include "bridge/device/device.h"
 #include "model/routes.h"
-#include "unstick/v1/cluster.pb.h"
 
 namespace unstick {
 
@@ -19,15 +18,16 @@ absl::StatusOr<std::vector<Digest>> PackBucket(Device& device,
                                                const std::byte* stored,
                                                std::byte* bucket);
 
-// Also copies the bucket, unless `copy` is null.
+// Of the moves where they lie in the bucket. Also copies them to the same
+// places in `copy`, unless that is null.
 absl::StatusOr<std::vector<Digest>> DigestBucket(Device& device,
                                                  std::span<const Move> moves,
                                                  const std::byte* bucket,
                                                  std::byte* copy);
 
-// Asks a holder for the bucket's bytes in that draft.
-v1::Fetch FetchOf(const Bucket& bucket, const std::string& holder,
-                  const std::string& run, uint64_t draft);
+// Adds each move's digest to the sum for its slice.
+void AddBySlice(std::span<const Move> moves, std::span<const Digest> digests,
+                std::span<Digest> sums);
 
 }  // namespace unstick
 

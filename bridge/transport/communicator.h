@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -21,6 +22,14 @@ using LinkBuffer = std::shared_ptr<std::byte>;
 
 class Communicator {
  public:
+  struct Transfer {
+    bool send;
+    uint32_t peer;
+    std::span<std::byte> bytes;
+  };
+  // From any thread, once the bytes may be reused or read.
+  using Done = std::function<void(const absl::Status&)>;
+
   virtual ~Communicator() = default;
 
   // What each rank must be told before it can connect to this one.
@@ -28,12 +37,12 @@ class Communicator {
   // `cards` has what each rank had for this one.
   virtual absl::Status Connect(std::span<const std::string> cards) = 0;
 
-  virtual absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size) = 0;
+  virtual absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size,
+                                         bool on_gpu) = 0;
 
-  // Each returns once the bytes may be reused or read. Both ends must go
-  // through their transfers in the same order.
-  virtual absl::Status Send(uint32_t peer, std::span<std::byte> bytes) = 0;
-  virtual absl::Status Receive(uint32_t peer, std::span<std::byte> bytes) = 0;
+  // The transfers of a group go on together. Gloo also lets groups overlap,
+  // while NCCL ends one before it begins the next.
+  virtual void Carry(std::span<const Transfer> group, Done done) = 0;
 };
 
 absl::StatusOr<std::unique_ptr<Communicator>> MakeGlooCommunicator(

@@ -2,11 +2,15 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
+#include <atomic>
 #include <chrono>
 #include <exception>
+#include <map>
+#include <thread>
 
 #include "base/address.h"
 #include "base/file.h"
+#include "base/mailbox.h"
 #include "base/text.h"
 #include "bridge/transport/communicator.h"
 
@@ -36,6 +40,39 @@ absl::StatusOr<std::string> ListeningAddress(
   return LocalAddressToward(peer);
 }
 
+// Gloo can wait for only one buffer at a time, so each direction of each pair
+// has a thread that waits for its transfers in order.
+class Waiter {
+ public:
+  struct Posted {
+    std::unique_ptr<gloo::transport::UnboundBuffer> buffer;
+    Communicator::Done done;
+  };
+
+  explicit Waiter(bool sends)
+      : thread_([this, sends] {
+          posted_.Drain([&](Posted& one) { return Wait(one, sends); });
+        }) {}
+  ~Waiter() { posted_.Close(absl::CancelledError()); }
+
+  void Add(Posted posted) { posted_.Push(std::move(posted)); }
+
+ private:
+  static bool Wait(Posted& one, bool sends) {
+    // A receive is posted long before its turn. The coordinator knows whether a
+    // round gets on, and has this process killed if not.
+    constexpr std::chrono::hours kLongest(24);
+    const absl::Status status = Caught([&] {
+      sends ? one.buffer->waitSend(kLongest) : one.buffer->waitRecv(kLongest);
+    });
+    one.done(status);
+    return status.ok();
+  }
+
+  Mailbox<Posted> posted_;
+  std::jthread thread_;
+};
+
 class GlooCommunicator final : public Communicator {
  public:
   absl::Status Open(const v1::LinkCommand::Start& start) {
@@ -44,7 +81,6 @@ class GlooCommunicator final : public Communicator {
     if (where.iface.empty()) {
       ASSIGN_OR_RETURN(where.hostname, ListeningAddress(start));
     }
-    timeout_ = Milliseconds(kFormingTimeouts * start.peer_timeout_seconds());
     return Caught([&] {
       device_ = gloo::transport::tcp::CreateDevice(where);
       context_ = device_->createContext(static_cast<int>(start.place().rank()),
@@ -76,36 +112,37 @@ class GlooCommunicator final : public Communicator {
     });
   }
 
-  absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size) override {
+  absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size,
+                                 bool /*on_gpu*/) override {
     ASSIGN_OR_RETURN(Mapping mapping,
                      Mapping::Create(fd, size, /*writable=*/true));
     const auto owner = std::make_shared<Mapping>(std::move(mapping));
     return LinkBuffer(owner, owner->bytes().data());
   }
 
-  absl::Status Send(uint32_t peer, std::span<std::byte> bytes) override {
-    return Caught([&] {
-      buffer_ = context_->createUnboundBuffer(bytes.data(), bytes.size());
-      buffer_->send(static_cast<int>(peer), kSlot);
-      buffer_->waitSend(timeout_);
+  void Carry(std::span<const Transfer> group, Done done) override {
+    const auto left = std::make_shared<std::atomic<size_t>>(group.size());
+    const Done one_done = [left, done](const absl::Status& status) {
+      if (!status.ok() || --*left == 0) done(status);
+    };
+    const absl::Status posted = Caught([&] {
+      for (const auto& [send, peer, bytes] : group) {
+        auto buffer = context_->createUnboundBuffer(bytes.data(), bytes.size());
+        const auto rank = static_cast<int>(peer);
+        send ? buffer->send(rank, kSlot) : buffer->recv(rank, kSlot);
+        waiters_.try_emplace({peer, send}, send)
+            .first->second.Add({std::move(buffer), one_done});
+      }
     });
-  }
-
-  absl::Status Receive(uint32_t peer, std::span<std::byte> bytes) override {
-    return Caught([&] {
-      buffer_ = context_->createUnboundBuffer(bytes.data(), bytes.size());
-      buffer_->recv(static_cast<int>(peer), kSlot);
-      buffer_->waitRecv(timeout_);
-    });
+    if (!posted.ok()) done(posted);
   }
 
  private:
   static constexpr uint64_t kSlot = 0;  // Order alone matches the two ends.
 
-  std::chrono::milliseconds timeout_ = {};
   std::shared_ptr<gloo::transport::Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
-  std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
+  std::map<std::pair<uint32_t, bool>, Waiter> waiters_;
 };
 
 }  // namespace

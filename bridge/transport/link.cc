@@ -5,27 +5,24 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "bridge/transport/link_process.h"
-#include "bridge/transport/rules.h"
 
 namespace unstick {
 
-Link::Link(const v1::LinkCommand::Start& start, Staging& staging,
-           uint64_t bucket_size, Hooks hooks)
+Link::Link(const v1::LinkCommand::Start& start, Staging& staging, Report report)
     : generation_(start.place().generation()),
-      location_(start.gpu() == gpu::kHost ? Location::kHost : Location::kGpu),
-      bucket_size_(bucket_size),
-      hooks_(std::move(hooks)),
-      outgoing_(staging) {}
+      in_lockstep_(start.gpu() != gpu::kHost),
+      report_(std::move(report)),
+      slots_(staging),
+      digests_(staging) {}
 
 absl::StatusOr<std::unique_ptr<Link>> Link::Start(
-    const v1::LinkCommand::Start& start, Staging& staging, uint64_t bucket_size,
-    Hooks hooks) {
-  std::unique_ptr<Link> link(
-      new Link(start, staging, bucket_size, std::move(hooks)));
+    const v1::LinkCommand::Start& start, Staging& staging, Report report) {
+  std::unique_ptr<Link> link(new Link(start, staging, std::move(report)));
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
     return SystemError("cannot make", "a link's socket");
@@ -36,110 +33,103 @@ absl::StatusOr<std::unique_ptr<Link>> Link::Start(
                    Process::Start({kLinkCommand}, theirs.get(), kLinkSocket));
   v1::LinkCommand command;
   *command.mutable_start() = start;
-  RETURN_IF_ERROR(link->Tell(command));
-  link->writer_ = std::jthread(
-      [self = link.get()](const std::stop_token& stop) { self->Write(stop); });
+  link->Tell(command);
   link->reader_ = std::jthread(&Link::Read, link.get());
   return link;
 }
 
-Link::~Link() {
-  writer_.request_stop();
-  tasks_.Close(absl::CancelledError());
+void Link::Close() {
+  ended_ = true;
   if (process_ != nullptr) process_->Kill();
   shutdown(socket_.get(), SHUT_RDWR);  // Wakes the threads even if it lives on.
+  done_.Close(absl::AbortedError("the link is closed"));
+}
+
+void Link::Break(const std::string& reason) {
+  if (!ended_.exchange(true)) {
+    v1::LinkReport report;
+    report.set_generation(generation_);
+    report.set_broken(Printable(reason));
+    report_(std::move(report));
+  }
+  Close();
+}
+
+void Link::Tell(const v1::LinkCommand& command, int attached) {
+  const absl::Status sent =
+      SendPacket(socket_.get(), command.SerializeAsString(), attached);
+  // If the process has gone, the reader knows better why.
+  pollfd hung_up = {socket_.get(), POLLRDHUP, 0};
+  if (!sent.ok() && poll(&hung_up, 1, 0) <= 0) Break(MessageOf(sent));
 }
 
 void Link::Connect(const v1::ConnectLink& connect) {
   v1::LinkCommand command;
   *command.mutable_connect() = connect;
-  tasks_.Push([this, command] { return Tell(command); });
+  Tell(command);
 }
 
-void Link::Send(v1::Transfer transfer) {
-  tasks_.Push([this, transfer = std::move(transfer)] {
-    const uint64_t size = transfer.send().size();
-    if (size > bucket_size_) return Internal("a bucket is too large");
-    ASSIGN_OR_RETURN(
-        sending_from_,
-        outgoing_.Get(kTransfersInFlight * bucket_size_, location_));
-    const Slot slot = {sending_from_,
-                       sends_++ % kTransfersInFlight * bucket_size_, size};
-    // Even if packing fails the bytes must go, since the receiver waits.
-    return Carry(transfer, slot, hooks_.pack(transfer.send(), slot));
-  });
-}
-
-void Link::Receive(const v1::Transfer& transfer, const Slot& slot) {
-  tasks_.Push([this, transfer, slot] { return Carry(transfer, slot, {}); });
-}
-
-absl::Status Link::Tell(const v1::LinkCommand& command, int attached) {
-  return SendPacket(socket_.get(), command.SerializeAsString(), attached);
-}
-
-absl::Status Link::Carry(const v1::Transfer& transfer, const Slot& slot,
-                         v1::Fetched packed) {
-  v1::LinkCommand command;
-  v1::LinkCommand::Carry& carry = *command.mutable_carry();
-  carry.set_id(transfer.id());
-  carry.set_send(transfer.has_send());
-  carry.set_peer(transfer.peer());
-  carry.set_buffer(slot.buffer->id());
-  carry.set_buffer_size(slot.buffer->size());
-  carry.set_offset(slot.offset);
-  carry.set_size(slot.size);
-  bool is_new = false;
+void Link::Map(const std::shared_ptr<const SharedBuffer>& buffer) {
   {
-    const std::lock_guard lock(mutex_);
-    carried_[transfer.id()] = {slot.buffer, std::move(packed)};
-    is_new = mapped_.emplace(slot.buffer->id(), slot.buffer).second;
+    const MutexLock lock(mutex_);
+    if (!mapped_.emplace(buffer->id(), buffer).second) return;
   }
-  return Tell(command, is_new ? slot.buffer->fd() : -1);
+  v1::LinkCommand command;
+  command.mutable_map()->set_buffer(buffer->id());
+  command.mutable_map()->set_size(buffer->size());
+  command.mutable_map()->set_on_gpu(buffer->location() == Location::kGpu);
+  Tell(command, buffer->fd());
 }
 
-absl::Status Link::UnmapFreed() {
+void Link::Carry(uint64_t id, std::span<const Transfer> group) {
+  constexpr size_t kTransfersPerPacket = 1024;
+  for (size_t first = 0; first < group.size(); first += kTransfersPerPacket) {
+    const size_t count = std::min(kTransfersPerPacket, group.size() - first);
+    v1::LinkCommand command;
+    for (const Transfer& one : group.subspan(first, count)) {
+      Map(one.buffer);
+      v1::LinkCommand::Transfer& out =
+          *command.mutable_carry()->add_transfers();
+      out.set_send(one.send);
+      out.set_peer(one.peer);
+      out.set_buffer(one.buffer->id());
+      out.set_offset(one.offset);
+      out.set_size(one.size);
+    }
+    if (first + count == group.size()) command.mutable_carry()->set_id(id);
+    Tell(command);
+  }
+}
+
+void Link::UnmapFreed() {
   std::vector<v1::LinkCommand> commands;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     unmapping_ += static_cast<int>(std::erase_if(mapped_, [&](const auto& one) {
       if (!one.second.expired()) return false;
       commands.emplace_back().set_unmap(one.first);
       return true;
     }));
   }
-  for (const v1::LinkCommand& command : commands)
-    RETURN_IF_ERROR(Tell(command));
-  return absl::OkStatus();
+  for (const v1::LinkCommand& command : commands) Tell(command);
 }
 
 bool Link::IsTidy() {
-  const std::lock_guard lock(mutex_);
-  return unmapping_ == 0 &&
-         std::none_of(mapped_.begin(), mapped_.end(),
-                      [](const auto& one) { return one.second.expired(); });
-}
-
-void Link::Write(const std::stop_token& stop) {
-  constexpr double kIdleSeconds = 0.05;
-  while (true) {
-    const auto next = tasks_.Pop(After(kIdleSeconds));
-    if (!next.ok() || stop.stop_requested()) return;
-    const std::optional<Task>& task = *next;
-    if (!task) sending_from_ = nullptr;
-    absl::Status status = UnmapFreed();
-    if (task) status.Update((*task)());
-    // If the process has gone, the reader knows better why.
-    pollfd hung_up = {socket_.get(), POLLRDHUP, 0};
-    if (!status.ok() && poll(&hung_up, 1, 0) <= 0) {
-      return Break(MessageOf(status));
-    }
-  }
+  const MutexLock lock(mutex_);
+  return unmapping_ == 0 && std::ranges::none_of(mapped_, [](const auto& one) {
+           return one.second.expired();
+         });
 }
 
 void Link::Read() {
-  while (true) {
-    const auto packet = ReceivePacket(socket_.get(), kLongestLinkPacket);
+  constexpr int kIdleMilliseconds = 50;
+  // Only the first answer, with the cards, is long.
+  for (size_t longest = kLongestLinkPacket;; longest = 16 << 10) {
+    pollfd waiting = {socket_.get(), POLLIN, 0};
+    do {
+      UnmapFreed();
+    } while (poll(&waiting, 1, kIdleMilliseconds) <= 0);
+    const auto packet = ReceivePacket(socket_.get(), longest);
     v1::LinkReport report;
     if (!packet.ok() || packet->text.empty() ||
         !report.ParseFromString(packet->text)) {
@@ -147,25 +137,16 @@ void Link::Read() {
       return Break("its process " + process_->Outcome().value_or("has gone"));
     }
     if (report.has_broken()) return Break(report.broken());
-    if (report.has_done()) {
-      const std::lock_guard lock(mutex_);
-      if (report.done() == 0) {
-        --unmapping_;
-        continue;
-      }
-      *report.mutable_packed() = std::move(carried_[report.done()].packed);
-      carried_.erase(report.done());
+    if (!report.has_done()) {
+      report.set_generation(generation_);
+      report_(std::move(report));
+    } else if (report.done() != 0) {
+      done_.Push(report.done());
+    } else {
+      const MutexLock lock(mutex_);
+      --unmapping_;
     }
-    report.set_generation(generation_);
-    hooks_.report(std::move(report));
   }
-}
-
-void Link::Break(const std::string& reason) {
-  v1::LinkReport report;
-  report.set_generation(generation_);
-  report.set_broken(Printable(reason));
-  hooks_.report(std::move(report));
 }
 
 }  // namespace unstick

@@ -1,89 +1,88 @@
-// A sidecar's hold on one link process. Its calls do not wait, and are carried
-// out in order. Destroying it kills the process.
+// A sidecar's hold on one link process. Thread-safe, but one round at a time
+// carries over it. Destroying it kills the process.
 #ifndef UNSTICK_BRIDGE_TRANSPORT_LINK_H_
 #define UNSTICK_BRIDGE_TRANSPORT_LINK_H_
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
+#include <optional>
+#include <span>
 #include <thread>
 
 #include "base/file.h"
 #include "base/mailbox.h"
+#include "base/mutex.h"
 #include "base/process.h"
 #include "bridge/device/staging.h"
 #include "unstick/v1/link.pb.h"
 
 namespace unstick {
 
-// A bucket's place in a staging buffer.
-struct Slot {
-  std::shared_ptr<SharedBuffer> buffer;
-  uint64_t offset = 0;
-  uint64_t size = 0;
-
-  std::byte* data() const { return buffer->data() + offset; }
-};
-
 class Link {
  public:
-  // These are called on the link's threads.
-  struct Hooks {
-    std::function<void(v1::LinkReport)> report;
-    // Fills a slot, and gives the digests or the failure.
-    std::function<v1::Fetched(const v1::Fetch&, const Slot&)> pack;
+  // News for the coordinator. It is called on the link's thread.
+  using Report = std::function<void(v1::LinkReport)>;
+
+  struct Transfer {
+    bool send;
+    uint32_t peer;
+    std::shared_ptr<const SharedBuffer> buffer;
+    uint64_t offset;
+    uint64_t size;
   };
 
   static absl::StatusOr<std::unique_ptr<Link>> Start(
-      const v1::LinkCommand::Start& start, Staging& staging,
-      uint64_t bucket_size, Hooks hooks);
-  ~Link();
+      const v1::LinkCommand::Start& start, Staging& staging, Report report);
+  ~Link() { Close(); }
 
   void Connect(const v1::ConnectLink& connect);
-  void Send(v1::Transfer transfer);
-  void Receive(const v1::Transfer& transfer, const Slot& slot);
+
+  // Begins a group, whose `id` is not 0. The caller keeps the buffers until it
+  // is done, or else until Close. If this fails, so does NextDone.
+  void Carry(uint64_t id, std::span<const Transfer> group);
+  // The id of a group that is done. kAborted once the link is broken or closed,
+  // which the coordinator need not be told.
+  absl::StatusOr<std::optional<uint64_t>> NextDone(Clock::time_point deadline) {
+    return done_.Pop(deadline);
+  }
+  // Kills the process, so that nothing more is written to any buffer.
+  void Close();
+
+  // Whether it begins a group only once the one before is done.
+  bool in_lockstep() const { return in_lockstep_; }
+  // Where a round packs its pieces, and where their digests pass through.
+  Staging::Area& slots() { return slots_; }
+  Staging::Area& digests() { return digests_; }
 
   // Whether it has let go of every buffer that the sidecar has.
   bool IsTidy();
 
  private:
-  using Task = std::function<absl::Status()>;
-  struct Carried {
-    std::shared_ptr<SharedBuffer> buffer;
-    v1::Fetched packed;
-  };
+  Link(const v1::LinkCommand::Start& start, Staging& staging, Report report);
 
-  Link(const v1::LinkCommand::Start& start, Staging& staging,
-       uint64_t bucket_size, Hooks hooks);
-
-  void Write(const std::stop_token& stop);
   void Read();
-  absl::Status Tell(const v1::LinkCommand& command, int attached = -1);
-  absl::Status Carry(const v1::Transfer& transfer, const Slot& slot,
-                     v1::Fetched packed);
-  absl::Status UnmapFreed();
+  void Tell(const v1::LinkCommand& command, int attached = -1);
+  void Map(const std::shared_ptr<const SharedBuffer>& buffer);
+  void UnmapFreed();
   void Break(const std::string& reason);
 
   const uint64_t generation_;
-  const Location location_;
-  const uint64_t bucket_size_;
-  const Hooks hooks_;
+  const bool in_lockstep_;
+  const Report report_;
   Descriptor socket_;
   std::unique_ptr<Process> process_;
-  Mailbox<Task> tasks_;
+  Staging::Area slots_;
+  Staging::Area digests_;
+  Mailbox<uint64_t> done_;
+  std::atomic<bool> ended_ = false;
 
-  // The writer's own.
-  Staging::Area outgoing_;
-  std::shared_ptr<SharedBuffer> sending_from_;
-  uint64_t sends_ = 0;
+  Mutex mutex_;
+  std::map<uint64_t, std::weak_ptr<const SharedBuffer>> mapped_
+      ABSL_GUARDED_BY(mutex_);  // By id.
+  int unmapping_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  std::mutex mutex_;
-  std::map<uint64_t, Carried> carried_;                     // By transfer.
-  std::map<uint64_t, std::weak_ptr<SharedBuffer>> mapped_;  // By id.
-  int unmapping_ = 0;
-
-  std::jthread writer_;
   std::jthread reader_;
 };
 

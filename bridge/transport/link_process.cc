@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <functional>
 #include <map>
+#include <utility>
 
 #include "base/child.h"
 #include "base/text.h"
@@ -14,6 +16,21 @@
 namespace unstick {
 namespace {
 
+// From any thread. A failure is the link's last word.
+void Answer(const absl::StatusOr<v1::LinkReport>& answer) {
+  v1::LinkReport report = answer.value_or(v1::LinkReport());
+  if (!answer.ok()) report.set_broken(Printable(MessageOf(answer.status())));
+  if (!SendPacket(kLinkSocket, report.SerializeAsString()).ok() || !answer.ok())
+    _exit(1);
+}
+
+void AnswerDone(uint64_t id, const absl::Status& status) {
+  if (!status.ok()) Answer(status);
+  v1::LinkReport report;
+  report.set_done(id);
+  Answer(report);
+}
+
 class LinkProcess {
  public:
   absl::Status Serve() {
@@ -21,56 +38,70 @@ class LinkProcess {
       ASSIGN_OR_RETURN(const Packet packet,
                        ReceivePacket(kLinkSocket, kLongestLinkPacket));
       v1::LinkCommand command;
-      v1::LinkReport report;
-      if (!command.ParseFromString(packet.text) ||
+      if (packet.text.empty() || !command.ParseFromString(packet.text) ||
           command.has_start() != (communicator_ == nullptr)) {
         return Internal("a link was given a command out of order");
       }
-      RETURN_IF_ERROR(Obey(command, packet.attached, report));
-      RETURN_IF_ERROR(SendPacket(kLinkSocket, report.SerializeAsString()));
+      RETURN_IF_ERROR(Obey(command, packet.attached));
     }
   }
 
  private:
-  absl::Status Obey(const v1::LinkCommand& command, const Descriptor& attached,
-                    v1::LinkReport& report) {
+  absl::Status Obey(const v1::LinkCommand& command,
+                    const Descriptor& attached) {
     if (command.has_start()) {
-      ASSIGN_OR_RETURN(communicator_,
-                       command.start().gpu() == gpu::kHost
-                           ? MakeGlooCommunicator(command.start())
-                           : MakeNcclCommunicator(command.start()));
-      ASSIGN_OR_RETURN(const auto cards, communicator_->Cards());
-      report.mutable_started()->mutable_cards()->Assign(cards.begin(),
-                                                        cards.end());
-      return absl::OkStatus();
+      Answer(Start(command.start()));
+    } else if (command.has_connect()) {
+      Answer(Connect(command.connect()));
+    } else if (command.has_map()) {
+      const v1::LinkCommand::Map& map = command.map();
+      ASSIGN_OR_RETURN(
+          buffers_[map.buffer()],
+          communicator_->Map(attached.get(), map.size(), map.on_gpu()));
+    } else if (command.has_carry()) {
+      Carry(command.carry());
+    } else {
+      buffers_.erase(command.unmap());
+      AnswerDone(0, absl::OkStatus());
     }
-    if (command.has_connect()) {
-      report.set_ready(true);
-      const auto& cards = command.connect().cards();
-      return communicator_->Connect(
-          std::vector<std::string>(cards.begin(), cards.end()));
-    }
-    report.set_done(command.carry().id());
-    if (command.has_carry()) return Carry(command.carry(), attached);
-    buffers_.erase(command.unmap());
     return absl::OkStatus();
   }
 
-  absl::Status Carry(const v1::LinkCommand::Carry& carry,
-                     const Descriptor& attached) {
-    LinkBuffer& buffer = buffers_[carry.buffer()];
-    if (buffer == nullptr) {
-      ASSIGN_OR_RETURN(buffer,
-                       communicator_->Map(attached.get(), carry.buffer_size()));
+  absl::StatusOr<v1::LinkReport> Start(const v1::LinkCommand::Start& start) {
+    ASSIGN_OR_RETURN(communicator_, start.gpu() == gpu::kHost
+                                        ? MakeGlooCommunicator(start)
+                                        : MakeNcclCommunicator(start));
+    ASSIGN_OR_RETURN(const auto cards, communicator_->Cards());
+    v1::LinkReport report;
+    report.mutable_started()->mutable_cards()->Assign(cards.begin(),
+                                                      cards.end());
+    return report;
+  }
+
+  absl::StatusOr<v1::LinkReport> Connect(const v1::ConnectLink& connect) {
+    RETURN_IF_ERROR(communicator_->Connect(std::vector<std::string>(
+        connect.cards().begin(), connect.cards().end())));
+    v1::LinkReport report;
+    report.set_ready(true);
+    return report;
+  }
+
+  void Carry(const v1::LinkCommand::Carry& carry) {
+    for (const v1::LinkCommand::Transfer& one : carry.transfers()) {
+      group_.push_back(
+          {one.send(),
+           one.peer(),
+           {buffers_.at(one.buffer()).get() + one.offset(), one.size()}});
     }
-    const std::span bytes(buffer.get() + carry.offset(), carry.size());
+    if (carry.id() == 0) return;
     FaultPoint("link.transfer");
-    return carry.send() ? communicator_->Send(carry.peer(), bytes)
-                        : communicator_->Receive(carry.peer(), bytes);
+    communicator_->Carry(std::exchange(group_, {}),
+                         std::bind_front(AnswerDone, carry.id()));
   }
 
   std::unique_ptr<Communicator> communicator_;
   std::map<uint64_t, LinkBuffer> buffers_;
+  std::vector<Communicator::Transfer> group_;
 };
 
 }  // namespace
@@ -79,9 +110,7 @@ void RunLinkProcess() {
   AttachToParent(kLinkSocket, "unstick-link",
                  "only a sidecar can start a link");
   LinkProcess link;
-  v1::LinkReport report;
-  report.set_broken(Printable(MessageOf(link.Serve())));
-  SendPacket(kLinkSocket, report.SerializeAsString()).IgnoreError();
+  Answer(link.Serve());
   _exit(1);
 }
 

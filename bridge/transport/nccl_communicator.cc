@@ -1,6 +1,8 @@
-// NCCL, for GPU memory. No call blocks: each is polled under a deadline.
+// NCCL, for GPU memory and pinned host memory. No call blocks: each is polled
+// under a deadline.
 #include <utility>
 
+#include "base/file.h"
 #include "bridge/transport/communicator.h"
 #include "gpu/nccl.h"
 
@@ -32,35 +34,64 @@ class NcclCommunicator final : public Communicator {
     cards[0].copy(id.bytes, sizeof(id.bytes));
     Nccl::Config config;
     // NCCL takes its GPU from the context that is current.
-    return Run("ncclCommInitRankConfig", [&](gpu::Stream) {
-      return nccl_.comm_init_rank_config(&comm_, size_, id, rank_, &config);
-    });
+    return Run(
+        "ncclCommInitRankConfig",
+        [&](gpu::Stream) {
+          return nccl_.comm_init_rank_config(&comm_, size_, id, rank_, &config);
+        },
+        timeout_);
   }
 
-  absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size) override {
-    ASSIGN_OR_RETURN(const std::shared_ptr<gpu::Memory> memory,
-                     gpu_.Import(fd, size, /*writable=*/true));
-    return LinkBuffer(memory, memory->data());
+  absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size, bool on_gpu) override {
+    struct Mapped {
+      Mapping host;
+      std::unique_ptr<gpu::Memory> memory;
+    };
+    const auto mapped = std::make_shared<Mapped>();
+    if (!on_gpu) {
+      ASSIGN_OR_RETURN(mapped->host,
+                       Mapping::Create(fd, size, /*writable=*/true));
+    }
+    ASSIGN_OR_RETURN(mapped->memory,
+                     on_gpu ? gpu_.Import(fd, size, /*writable=*/true)
+                            : gpu_.Pin(mapped->host.bytes()));
+    return LinkBuffer(mapped, mapped->memory->data());
   }
 
-  absl::Status Send(uint32_t peer, std::span<std::byte> bytes) override {
-    return Run("ncclSend", [&](gpu::Stream stream) {
-      return nccl_.send(bytes.data(), bytes.size(), Nccl::kUint8,
-                        static_cast<int>(peer), comm_, stream);
-    });
-  }
-
-  absl::Status Receive(uint32_t peer, std::span<std::byte> bytes) override {
-    return Run("ncclRecv", [&](gpu::Stream stream) {
-      return nccl_.recv(bytes.data(), bytes.size(), Nccl::kUint8,
-                        static_cast<int>(peer), comm_, stream);
-    });
+  void Carry(std::span<const Transfer> group, Done done) override {
+    absl::Status posted;
+    const absl::Status ended = Run(
+        "ncclGroupEnd",
+        [&](gpu::Stream stream) {
+          posted = nccl_.StatusOf("ncclGroupStart", nccl_.group_start());
+          for (const auto& [send, peer, bytes] : group) {
+            if (!posted.ok()) break;
+            const auto rank = static_cast<int>(peer);
+            posted = send ? nccl_.StatusOf(
+                                "ncclSend",
+                                nccl_.send(bytes.data(), bytes.size(),
+                                           Nccl::kUint8, rank, comm_, stream))
+                          : nccl_.StatusOf(
+                                "ncclRecv",
+                                nccl_.recv(bytes.data(), bytes.size(),
+                                           Nccl::kUint8, rank, comm_, stream));
+          }
+          // Half a group would wait for good, and this process is about to end.
+          return posted.ok() ? nccl_.group_end() : Nccl::kSuccess;
+        },
+        kRoundSeconds);
+    done(posted.ok() ? ended : posted);
   }
 
  private:
+  // A peer may be long in setting up its buffers. The coordinator knows whether
+  // a round gets on, and has this process killed if not.
+  static constexpr double kRoundSeconds = 24 * 3600;
+
   absl::Status Run(const char* name,
-                   const std::function<Nccl::Result(gpu::Stream)>& call) {
-    return nccl_.Run(gpu_, name, comm_, call, timeout_);
+                   const std::function<Nccl::Result(gpu::Stream)>& call,
+                   double timeout) {
+    return nccl_.Run(gpu_, name, comm_, call, timeout);
   }
 
   const Nccl nccl_;

@@ -2,15 +2,7 @@
 #ifndef UNSTICK_BRIDGE_TRANSPORT_RULES_H_
 #define UNSTICK_BRIDGE_TRANSPORT_RULES_H_
 
-#include <cstdint>
-
 namespace unstick {
-
-// A member is given no more transfers than this at a time.
-inline constexpr uint64_t kTransfersInFlight = 2;
-
-// A pair of members gets this many tries before its fetches fail.
-inline constexpr int kAttempts = 3;
 
 // Forming NCCL's communicator takes long, so it gets this many peer timeouts.
 // That is also a link's own deadline, as a backstop: the coordinator knows

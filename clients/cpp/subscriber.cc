@@ -12,8 +12,9 @@
 namespace unstick {
 namespace {
 
-// A sidecar has no more for one subscriber, so any others have been freed.
-constexpr size_t kMostBuffers = 4;
+// A sidecar's own shards, stored slices and staging have three each. Any others
+// have been freed.
+constexpr size_t kMostBuffers = 9;
 
 absl::StatusOr<std::vector<Digest>> DigestsOf(const CallerTensors& tensors) {
   std::vector<std::vector<Strip>> strips;
@@ -64,7 +65,32 @@ absl::Status Subscriber::Open() {
   ASSIGN_OR_RETURN(const auto response, link_->stream->Receive(patience()));
   if (!response.has_opened()) return FromProto(response.failure());
   link_->heartbeat = std::make_unique<Heartbeat>(*link_->stream);
+  // The run may have changed since, which the loads will say.
+  if (!declared_.shards.empty()) SendDeclaration(declared_).IgnoreError();
   return absl::OkStatus();
+}
+
+absl::Status Subscriber::SendDeclaration(const Layout& layout) {
+  v1::SubscribeRequest request;
+  *request.mutable_declare() = ToProto(layout);
+  RETURN_IF_ERROR(link_->stream->Send(request, patience()));
+  ASSIGN_OR_RETURN(const auto response, link_->stream->Receive(patience()));
+  return response.has_failure() ? FromProto(response.failure())
+                                : absl::OkStatus();
+}
+
+absl::Status Subscriber::Declare(Layout layout) {
+  declared_ = {};
+  absl::Status status =
+      link_ != nullptr ? SendDeclaration(layout) : Unavailable("not connected");
+  if (absl::IsUnavailable(status)) {
+    status = Open();
+    if (status.ok()) status = SendDeclaration(layout);
+  }
+  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status))
+    link_ = nullptr;
+  if (status.ok()) declared_ = std::move(layout);
+  return status;
 }
 
 absl::StatusOr<v1::Version> Subscriber::LoadInto(

@@ -85,6 +85,11 @@ class Subscriber {
   absl::StatusOr<v1::Version> LoadAll(WeightSink& sink,
                                       const LoadOptions& options = {});
 
+  // Names all the slices that it will load in parts, so that its sidecar gets
+  // them at each commit, before they are asked for. It also ends the lease of
+  // the parts so far. An empty layout takes it back.
+  absl::Status Declare(Layout layout);
+
   // The version of the last load that wrote anything, if it succeeded; else 0.
   uint64_t held() const { return held_; }
 
@@ -112,6 +117,7 @@ class Subscriber {
 
   absl::StatusOr<v1::Version> Load(Target target, LoadOptions options);
   absl::Status Open();
+  absl::Status SendDeclaration(const Layout& layout);
   void Leave();
   Reply Attempt(Target target, const LoadOptions& options,
                 v1::Version& version);
@@ -123,6 +129,7 @@ class Subscriber {
 
   SubscriberOptions options_;
   std::unique_ptr<Link> link_;
+  Layout declared_;
   std::string gpu_;  // Whose sidecar it looks for.
   uint64_t held_ = 0;
   v1::Version last_loaded_;

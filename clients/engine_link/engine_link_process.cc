@@ -12,6 +12,8 @@
 #include "clients/engine_link/checksums.h"
 #include "clients/engine_link/choose_gpu.h"
 #include "clients/engine_link/sender.h"
+#include "model/selection.h"
+#include "proto/convert.h"
 
 namespace unstick {
 namespace {
@@ -105,6 +107,12 @@ class EngineLinkProcess {
     ASSIGN_OR_RETURN(subscriber_, Subscriber::Connect({.connect = connect,
                                                        .run = start.run(),
                                                        .name = start.name()}));
+    ASSIGN_OR_RETURN(const auto connection, Connection::Open(connect));
+    ASSIGN_OR_RETURN(const v1::GetRunResponse run,
+                     connection->GetRun(start.run()));
+    ASSIGN_OR_RETURN(const Definition definition, FromProto(run.definition()));
+    whole_model_ = WholeModel(definition.manifest);
+    RETURN_IF_ERROR(subscriber_->Declare(whole_model_));
     sender_ = std::make_unique<Sender>(std::move(nccl), *gpu_,
                                        start.timeout_seconds());
     report.set_description(sender_->Describe());
@@ -126,7 +134,12 @@ class EngineLinkProcess {
         (staged_.empty() || staging_->size() < shelf_.size())) {
       staging_ = nullptr;
     }
-    if (staged_.empty()) return absl::OkStatus();
+    if (staged_.empty()) {
+      // This ends the lease of the parts. If the run has changed, the sidecar
+      // goes by those parts from now on.
+      if (!subscriber_->Declare(whole_model_).ok()) whole_model_ = {};
+      return absl::OkStatus();
+    }
     if (staging_ == nullptr) {
       ASSIGN_OR_RETURN(staging_, gpu_->Allocate(shelf_.size()));
     }
@@ -160,6 +173,7 @@ class EngineLinkProcess {
   gpu::Gpu* gpu_ = nullptr;
   std::unique_ptr<Subscriber> subscriber_;
   std::unique_ptr<Sender> sender_;
+  Layout whole_model_;
   Tensors staged_;
   Shelf shelf_;
   std::unique_ptr<gpu::Memory> staging_;

@@ -54,6 +54,10 @@ class CudaGpu final : public Gpu {
   MemoryOr Pin(std::span<std::byte> host) override {
     return Within([&] { return PinMemory(context_, host); });
   }
+  MemoryOr PinForReading(std::span<std::byte> host) override {
+    return Within(
+        [&] { return PinMemory(context_, host, /*writable=*/false); });
+  }
 
   absl::Status AwaitStream(Stream stream, double timeout) override {
     return Within([&] {

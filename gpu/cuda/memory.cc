@@ -123,11 +123,13 @@ MemoryOr ImportMemory(const Context& context, int fd, uint64_t size,
   return memory;
 }
 
-MemoryOr PinMemory(const Context& context, std::span<std::byte> host) {
-  RETURN_IF_ERROR(
-      WithContext("cannot pin " + FormatBytes(host.size()) + " of host memory",
-                  CUDA_CALL(cuMemHostRegister, host.data(), host.size(),
-                            CU_MEMHOSTREGISTER_DEVICEMAP)));
+MemoryOr PinMemory(const Context& context, std::span<std::byte> host,
+                   bool writable) {
+  const unsigned flags = CU_MEMHOSTREGISTER_DEVICEMAP |
+                         (writable ? 0 : CU_MEMHOSTREGISTER_READ_ONLY);
+  RETURN_IF_ERROR(WithContext(
+      "cannot pin " + FormatBytes(host.size()) + " of host memory",
+      CUDA_CALL(cuMemHostRegister, host.data(), host.size(), flags)));
   auto memory = std::make_unique<PinnedMemory>(context, host);
   RETURN_IF_ERROR(memory->Locate());
   return memory;

@@ -15,7 +15,8 @@ using MemoryOr = absl::StatusOr<std::unique_ptr<Memory>>;
 MemoryOr AllocateMemory(const Context& context, uint64_t size);
 MemoryOr ImportMemory(const Context& context, int fd, uint64_t size,
                       bool writable);
-MemoryOr PinMemory(const Context& context, std::span<std::byte> host);
+MemoryOr PinMemory(const Context& context, std::span<std::byte> host,
+                   bool writable = true);
 
 }  // namespace unstick::gpu
 

@@ -99,7 +99,7 @@ class Scene {
       Entry& entry = entries_[input.Take() % std::size(entries_)];
       if (action == kOffer) {
         entry.file = MakeFile(input);
-        entry.ticket = server_.Offer(entry.file.get()).value();
+        entry.ticket = server_.Offer(Descriptor(dup(entry.file.get())));
       } else if (action == kExpect) {
         entry = {server_.Expect()};
       } else if (action == kWithdraw && entry.ticket != nullptr) {
@@ -179,7 +179,9 @@ class Scene {
   }
 
   const std::string name_ = "@unstick-fuzz-" + RandomId();
-  BufferServer server_{kSidecarId, Listeners(name_)};
+  BufferServer server_{kSidecarId, Listeners(name_), [](std::string_view) {
+                         return Packet{"unknown ticket", Descriptor()};
+                       }};
   Entry entries_[3];
   std::string withdrawn_;
   std::vector<Descriptor> stalled_;

@@ -1,6 +1,7 @@
 // The double's GPUs, contexts and scripted faults.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -54,6 +55,10 @@ int PhysicalGpu(CUdevice ordinal) {
   Require(ordinal >= 0 && ordinal < std::ssize(visible),
           "cuInit first, and a GPU that is visible");
   return visible[ordinal];
+}
+
+bool IsVisible(int physical_gpu) {
+  return std::ranges::count(visible, physical_gpu) > 0;
 }
 
 CUdevice CurrentOrdinal() {

@@ -36,6 +36,7 @@ Fault FaultOf(const char* call);
 // The physical GPU behind an ordinal, and behind this thread's context.
 int PhysicalGpu(CUdevice ordinal);
 CUdevice CurrentOrdinal();
+bool IsVisible(int physical_gpu);
 
 // Where the host finds `size` bytes at a device address, which must be mapped
 // for that access on the given GPU.

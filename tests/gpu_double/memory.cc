@@ -21,7 +21,7 @@ constexpr auto kByDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 struct Range {
   size_t size = 0;
   std::byte* real = nullptr;  // Null while it is only reserved.
-  int gpu = -1;  // The physical one that it is on, or is pinned for.
+  int gpu = -1;               // The physical one that may use it.
   bool pinned = false;
   int access = 0;  // CUmemAccess_flags
 };
@@ -147,15 +147,17 @@ CUresult cuMemImportFromShareableHandle(
     CUmemGenericAllocationHandle* handle, void* osHandle,
     CUmemAllocationHandleType shHandleType) {
   DOUBLE_CALL("cuMemImportFromShareableHandle");
-  const int gpu = PhysicalGpu(CurrentOrdinal());
+  CurrentOrdinal();
   const int fd = static_cast<int>(reinterpret_cast<intptr_t>(osHandle));
   std::error_code error;
   const std::string name = std::filesystem::read_symlink(
       "/proc/self/fd/" + std::to_string(fd), error);
   struct stat info = {};
-  Require(shHandleType == kByDescriptor && fstat(fd, &info) == 0 &&
-              name.find(NameOf(gpu)) != std::string::npos,
-          "import a descriptor of this GPU's memory");
+  int gpu = 0;
+  while (gpu < kGpus && name.find(NameOf(gpu)) == std::string::npos) ++gpu;
+  Require(shHandleType == kByDescriptor && fstat(fd, &info) == 0 && gpu < kGpus,
+          "import a descriptor of a GPU's memory");
+  if (!IsVisible(gpu)) return CUDA_ERROR_INVALID_DEVICE;
   allocations[*handle = ++last_handle] = {fcntl(fd, F_DUPFD_CLOEXEC, 0),
                                           static_cast<size_t>(info.st_size),
                                           gpu, false};
@@ -210,9 +212,12 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size,
   DOUBLE_CALL("cuMemSetAccess");
   Range& range = Exactly(ptr, size);
   Require(range.real != nullptr && count == 1 &&
-              desc->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
-              PhysicalGpu(desc->location.id) == range.gpu,
-          "give a mapped range's own GPU access");
+              desc->location.type == CU_MEM_LOCATION_TYPE_DEVICE,
+          "give one GPU access to a mapped range");
+  const int gpu = PhysicalGpu(desc->location.id);
+  Require(gpu == range.gpu || desc->flags == CU_MEM_ACCESS_FLAGS_PROT_READ,
+          "only read a peer's memory");
+  range.gpu = gpu;
   range.access = desc->flags;
   return CUDA_SUCCESS;
 }
@@ -237,13 +242,16 @@ CUresult cuMemFree(CUdeviceptr dptr) {
 // The device's address differs from the host's, as it may on a real one.
 CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned int Flags) {
   DOUBLE_CALL("cuMemHostRegister");
+  const bool read_only = (Flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
   Require(bytesize > 0 && !IsPinned(p) && !IsDeviceAddress(p) &&
-              Flags == CU_MEMHOSTREGISTER_DEVICEMAP,
+              (Flags & ~CU_MEMHOSTREGISTER_READ_ONLY) ==
+                  CU_MEMHOSTREGISTER_DEVICEMAP,
           "register host memory once, for the device to map");
   const CUdeviceptr address = registered[p] = Reserve(bytesize);
   ranges[address] = {bytesize, static_cast<std::byte*>(p),
                      PhysicalGpu(CurrentOrdinal()), true,
-                     CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+                     read_only ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                               : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   return CUDA_SUCCESS;
 }
 

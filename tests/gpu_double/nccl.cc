@@ -1,5 +1,6 @@
 // The double of NCCL: Unix sockets in $GPU_DOUBLE_FAULTS, which reach across
-// network namespaces. A send waits for its receive, as a large one really does.
+// network namespaces. A send waits for its receive, as a large one really does,
+// and only the calls of one group go on at the same time.
 //
 // A blocking communicator stands for an engine's. Its buffers are in host
 // memory, its calls return when they are done, and it is on no GPU unless
@@ -9,13 +10,16 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -27,7 +31,8 @@
 struct ncclComm {
   CUdevice ordinal = 0;
   int rank = 0;
-  std::vector<int> sockets = {};
+  // For each peer: for what goes up to a higher rank, and what goes down.
+  std::vector<std::array<int, 2>> sockets = {};
   std::atomic<ncclResult_t> state = ncclInProgress;
   std::function<void()> to_enqueue = {};  // Once the caller has polled.
   int polls = 0;
@@ -68,6 +73,7 @@ struct Greeting {
   char host[64];
   int ranks;
   int version;
+  int way = 0;
 };
 
 int NumberIn(const char* variable, int otherwise) {
@@ -100,9 +106,11 @@ void Meet(ncclComm_t comm, ncclUniqueId id, Greeting mine) {
   const int listener = Socket(id, comm->rank, bind);
   listen(listener, SOMAXCONN);
   ncclResult_t result = ncclSuccess;
-  for (int i = 0; i + 1 < std::ssize(comm->sockets); ++i) {
-    const int fd = i < comm->rank ? Socket(id, i, connect)
-                                  : accept(listener, nullptr, nullptr);
+  for (int i = 0; i / 2 + 1 < std::ssize(comm->sockets); ++i) {
+    const bool calls = i / 2 < comm->rank;
+    const int fd =
+        calls ? Socket(id, i / 2, connect) : accept(listener, nullptr, nullptr);
+    mine.way = i % 2;
     Greeting theirs = {};
     if (send(fd, &mine, sizeof(mine), MSG_NOSIGNAL) < 0 ||
         recv(fd, &theirs, sizeof(theirs), MSG_WAITALL) <= 0) {
@@ -115,10 +123,11 @@ void Meet(ncclComm_t comm, ncclUniqueId id, Greeting mine) {
       last_error = "Duplicate GPU detected";
       result = ncclInvalidUsage;
     }
-    Require(result != ncclSuccess || (theirs.ranks == mine.ranks &&
-                                      comm->sockets.at(theirs.rank) < 0),
+    int& socket =
+        comm->sockets.at(theirs.rank).at(calls ? mine.way : theirs.way);
+    Require(result != ncclSuccess || (theirs.ranks == mine.ranks && socket < 0),
             "ranks differ, and agree on their number");
-    comm->sockets.at(theirs.rank) = fd;
+    socket = fd;
   }
   close(listener);
   comm->state = result;
@@ -164,7 +173,7 @@ struct Exchange {
 
   bool Move(std::byte* bytes, size_t total, bool out, size_t& done) const {
     while (done < total) {
-      const int fd = comm->sockets.at(peer);
+      const int fd = comm->sockets.at(peer)[sending == (peer < comm->rank)];
       constexpr int kFlags = MSG_DONTWAIT | MSG_NOSIGNAL;
       const ssize_t moved = out ? send(fd, bytes + done, total - done, kFlags)
                                 : recv(fd, bytes + done, total - done, kFlags);
@@ -190,6 +199,18 @@ struct Exchange {
 
 using Steps = std::deque<Work>;
 
+bool Advance(Steps& steps) {
+  while (!steps.empty() && steps.front()()) steps.pop_front();
+  return steps.empty();
+}
+
+struct Group {
+  ncclComm_t comm = nullptr;
+  CUstream stream = nullptr;
+  std::map<std::pair<int, bool>, Steps> by_peer_and_way;
+};
+thread_local std::optional<Group> open_group;
+
 ncclResult_t Post(const char* call, ncclComm_t comm, CUstream stream,
                   const std::function<Steps(Fault)>& plan) {
   const auto lock = Lock();
@@ -198,10 +219,8 @@ ncclResult_t Post(const char* call, ncclComm_t comm, CUstream stream,
   Require(comm->state != ncclInProgress,
           "wait until the last call is no longer in progress");
   if (comm->state != ncclSuccess) return comm->state;
-  Work work = [steps = plan(fault)]() mutable {
-    while (!steps.empty() && steps.front()()) steps.pop_front();
-    return steps.empty();
-  };
+  Require(!open_group, "the double groups only sends and receives");
+  Work work = [steps = plan(fault)]() mutable { return Advance(steps); };
   if (comm->blocking) {
     while (!work() && comm->state == ncclSuccess) usleep(100);
     return comm->state;
@@ -219,9 +238,19 @@ ncclResult_t PostPair(const char* call, const void* address, size_t count,
           "exchange bytes with another rank");
   const bool sending = std::strcmp(call, "ncclSend") == 0;
   const Signature signature = {Signature::kSend, type, count};
-  return Post(call, comm, stream, [&](Fault fault) {
-    return Steps{Exchange{comm, peer, address, signature, sending, fault}};
-  });
+  Require(open_group.has_value(), "the double sends and receives in groups");
+  Group& group = *open_group;  // NOLINT(bugprone-unchecked-optional-access)
+  Require(
+      group.comm == nullptr || (group.comm == comm && group.stream == stream),
+      "a group has one communicator and one stream");
+  group.comm = comm;
+  group.stream = stream;
+  const auto lock = Lock();
+  const Fault fault = FaultOf(call);
+  if (fault.error != 0) return static_cast<ncclResult_t>(fault.error);
+  group.by_peer_and_way[{peer, sending}].emplace_back(
+      Exchange{comm, peer, address, signature, sending, fault});
+  return ncclSuccess;
 }
 
 // Each rank sends its one number to every other.
@@ -284,7 +313,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks,
   Require(config->magic == kTheirConfig.magic && config->blocking == 0 &&
               rank < nranks,
           "the double has only non-blocking communicators");
-  *comm = new ncclComm{CurrentOrdinal(), rank, std::vector<int>(nranks, -1)};
+  *comm = new ncclComm{CurrentOrdinal(), rank,
+                       std::vector(nranks, std::array{-1, -1})};
   const Greeting mine = GreetingOf(*comm, PhysicalGpu(CurrentOrdinal()));
   if (!fault.hang) std::thread(Meet, *comm, commId, mine).detach();
   return ncclInProgress;
@@ -293,7 +323,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks,
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
                               int rank) {
   Require(rank >= 0 && rank < nranks, "a rank of the communicator");
-  *comm = new ncclComm{0, rank, std::vector<int>(nranks, -1)};
+  *comm = new ncclComm{0, rank, std::vector(nranks, std::array{-1, -1})};
   (*comm)->blocking = true;
   Meet(*comm, commId,
        GreetingOf(*comm, NumberIn("GPU_DOUBLE_ENGINE_GPU", -1 - rank)));
@@ -302,7 +332,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   Require(comm->blocking, "the double ends only blocking communicators");
-  for (int fd : comm->sockets) close(fd);
+  for (const auto& both : comm->sockets) {
+    for (int fd : both) close(fd);
+  }
   delete comm;
   return ncclSuccess;
 }
@@ -317,6 +349,25 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   }
   *asyncError = comm->state;
   return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  Require(!open_group, "the double nests no groups");
+  open_group.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  Require(open_group.has_value(), "start a group before ending it");
+  Group group = std::exchange(open_group, std::nullopt).value_or(Group());
+  if (group.comm == nullptr) return ncclSuccess;
+  return Post("ncclGroupEnd", group.comm, group.stream, [&](Fault) {
+    return Steps{[all = group.by_peer_and_way]() mutable {
+      bool done = true;
+      for (auto& [way, steps] : all) done &= Advance(steps);
+      return done;
+    }};
+  });
 }
 
 ncclResult_t ncclSend(const void* sendbuff, size_t count,

@@ -68,6 +68,11 @@ class NcclRoute final : public EngineRoute {
     return status;
   }
 
+  // With a weight checker, it hashes the whole model.
+  bool PreparesQuickly() const override {
+    return NotesIn(context_.notes).listed.empty();
+  }
+
   absl::StatusOr<Proof> Load(const Update& update) override {
     const Manifest& manifest = update.definition->manifest;
     RETURN_IF_ERROR(group_->Invite());

@@ -32,12 +32,12 @@ class Memory(NamedTuple):
     stream: int | None = 0  # None stands for PyTorch's current one.
 
 
-def memory_of(name: str, data: object) -> Memory:
+def memory_of(name: str, data: object, *, may_be_meta: bool = False) -> Memory:
     # PyTorch is optional, and if nobody has imported it, this is not a tensor.
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(data, torch.Tensor):
-            memory = _of_tensor(data)
+            memory = _of_meta(data) if may_be_meta and data.is_meta else _of_tensor(data)
         elif isinstance(data, np.ndarray):
             memory = _of_array(data)
         elif (interface := getattr(data, "__cuda_array_interface__", None)) is not None:
@@ -90,6 +90,12 @@ def _dtype(name: str) -> "model_pb2.Dtype.ValueType":
 @functools.cache
 def _torch_dtype(dtype: "torch.dtype") -> "model_pb2.Dtype.ValueType":
     return _dtype(str(dtype).removeprefix("torch."))
+
+
+def _of_meta(tensor: "torch.Tensor") -> Memory:
+    """Its address is never followed, and only tells it from the others."""
+    dtype, size = _torch_dtype(tensor.dtype), tensor.element_size()
+    return Memory(id(tensor), dtype, size, tensor.numel(), tuple(tensor.shape), None)
 
 
 def _of_tensor(tensor: "torch.Tensor") -> Memory:

@@ -42,7 +42,7 @@ class Shards:
     """Names with the same memory become a tie, with one shard between them."""
 
     @no_collection()
-    def __init__(self, tensors: Tensors, *, writable: bool) -> None:
+    def __init__(self, tensors: Tensors, *, writable: bool, may_be_meta: bool = False) -> None:
         if not isinstance(tensors, Mapping):
             raise RefusedError(
                 "expected a mapping from names to tensors, such as a state_dict(), "
@@ -55,7 +55,7 @@ class Shards:
         position: dict[tuple[Memory, Place], int] = {}
         for name, value in _flatten(tensors):
             data = value.data if isinstance(value, Shard) else value
-            memory = memory_of(name, data)
+            memory = memory_of(name, data, may_be_meta=may_be_meta)
             place = _place(name, value, memory)
             self.owners.append(data)
             self.memories.append((name, memory))

@@ -11,7 +11,7 @@ from unstick import _checks, _native, errors
 from unstick._buffers import let_go, map_buffer
 from unstick._connection import GRACE_SECONDS, Pulse, Session
 from unstick._endpoint import Endpoint
-from unstick._memory import mark_written
+from unstick._memory import current_gpu, mark_written
 from unstick._shards import Shards
 from unstick.credentials import Credentials
 from unstick.prepared import Describer
@@ -20,8 +20,8 @@ from unstick.shard import Tensors
 from unstick.v1 import engines_pb2, model_pb2, weights_pb2
 from unstick.v1.weights_pb2 import SubscribeRequest, SubscribeResponse
 
-# A sidecar has no more for one subscriber, so any others have been freed.
-_MOST_BUFFERS = 4
+# A sidecar's own shards, stored slices and staging have three each. Any others have been freed.
+_MOST_BUFFERS = 9
 
 
 class Subscriber(Endpoint[SubscribeResponse]):
@@ -77,6 +77,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._held: Version | None = None
         self._of_parts: Version | None = None
         self._last_loaded: Version | None = None
+        self._declaration: SubscribeRequest | None = None
         self._describer = Describer(writable=True)
         super().__init__(address, transport, timeout, connect_timeout, credentials)
 
@@ -116,13 +117,26 @@ class Subscriber(Endpoint[SubscribeResponse]):
         load.identity.CopyFrom(identity_of(newer_than if version is None else version))
         return self._fill(tensors, load, timeout)
 
+    def declare(self, tensors: Tensors) -> None:
+        """Names all the slices that this rank will load in parts, and reads none of them.
+
+        Its sidecar then gets them at each commit, before they are asked for. PyTorch's meta
+        tensors will do. An empty mapping takes it back.
+        """
+        shards = Shards(tensors, writable=False, may_be_meta=True)
+        request = SubscribeRequest(declare=shards.layout())
+        self._declaration = None
+        self._tell(request, _native.uuid_of(shards.gpu if shards.gpus else current_gpu()))
+        self._declaration = request
+
     def load_part(
         self, tensors: Tensors, *, version: int, timeout: float | None = None, kept: bool = False
     ) -> Version:
         """Like `load_into`, for tensors that are only staged on their way into an engine.
 
-        The status then shows no version for this rank, until `report` claims one. With `kept`,
-        the tensors still hold the last part, so only what has changed is sent.
+        The status then shows no version for this rank, until `report` claims one. The version
+        stays leased until then, and each part renews the lease. With `kept`, the tensors still
+        hold the last part, so only what has changed is sent.
         """
         load = weights_pb2.Load(version=_checks.whole("version", version, least=1), part=True)
         load.skip_unchanged = kept
@@ -160,15 +174,19 @@ class Subscriber(Endpoint[SubscribeResponse]):
                 )
             report.version, report.step = self._of_parts.number, self._of_parts.step
             report.identity.CopyFrom(identity_of(self._of_parts))
-
-        def send(session: Session[SubscribeResponse]) -> weights_pb2.Failure | None:
-            session.send(SubscribeRequest(report=report))
-            response = session.receive(self._patience)
-            return response.failure if response.HasField("failure") else None
-
-        if (failure := self._exchange(send, self._gpu)) is not None:
-            raise errors.from_code(failure.code, failure.message)
+        self._tell(SubscribeRequest(report=report), self._gpu)
         self._held = None if version is None else self._of_parts
+
+    def _tell(self, request: SubscribeRequest, gpu: str) -> None:
+        response = self._exchange(lambda session: self._ask(session, request), gpu)
+        if response.HasField("failure"):
+            raise errors.from_code(response.failure.code, response.failure.message)
+
+    def _ask(
+        self, session: Session[SubscribeResponse], request: SubscribeRequest
+    ) -> SubscribeResponse:
+        session.send(request)
+        return session.receive(self._patience)
 
     def _fill(self, tensors: Tensors, load: weights_pb2.Load, timeout: float | None) -> Version:
         load.timeout_seconds = _checks.seconds(
@@ -185,10 +203,11 @@ class Subscriber(Endpoint[SubscribeResponse]):
 
     def _greet(self, session: Session[SubscribeResponse]) -> None:
         self._open.transport = self._transport
-        session.send(SubscribeRequest(open=self._open))
-        response = session.receive(self._patience)
+        response = self._ask(session, SubscribeRequest(open=self._open))
         if not response.HasField("opened"):
             raise errors.from_code(response.failure.code, response.failure.message)
+        if self._declaration is not None:
+            self._ask(session, self._declaration)  # If the run has changed, the loads say so.
 
     def _forget(self) -> None:
         self._signature: object = None

@@ -12,11 +12,7 @@ from unstick.subscriber import Subscriber
 class Mirror:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._slices: dict[str, torch.Tensor | Shard] = {}
-        for item in (item for group in plan.groups for item in group):
-            box = plan.boxes.get(item.name)
-            data = torch.empty(box.extent if box else item.shape, dtype=item.dtype, device="cpu")
-            self._slices[item.name] = Shard(data, item.shape, offset=box.offset) if box else data
+        self._slices = plan.empty_slices("cpu")
 
     def update(self, subscriber: Subscriber, version: int, timeout: float) -> None:
         subscriber.load_part(self._slices, version=version, timeout=timeout, kept=True)

@@ -12,6 +12,7 @@ from unstick.engines.provenance import Provenance
 from unstick.engines.regions import Box, Region
 
 _log = logging.getLogger(__name__)
+from unstick.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,15 @@ class Plan:
     unfilled: list[str]
     partly_filled: list[str]
     """Some of the unfilled."""
+
+    def empty_slices(self, device: str) -> dict[str, torch.Tensor | Shard]:
+        """A new tensor for all that this rank takes of each."""
+        slices: dict[str, torch.Tensor | Shard] = {}
+        for item in (item for group in self.groups for item in group):
+            box = self.boxes.get(item.name)
+            data = torch.empty(box.extent if box else item.shape, dtype=item.dtype, device=device)
+            slices[item.name] = Shard(data, item.shape, offset=box.offset) if box else data
+        return slices
 
 
 def rehearse(engine: Engine, groups: list[list[Item]]) -> Plan:

@@ -53,6 +53,7 @@ class Worker:
         self._engine, self._group_bytes = engine, group_bytes
         self._subscriber: tuple[tuple[str, str, str], Subscriber] | None = None
         self._rehearsed: tuple[list[Item], Plan] | None = None
+        self._declared: Plan | None = None
         self._holding: Holding | None = None
         self._mirror: Mirror | None = None
         self.asleep = False
@@ -98,7 +99,7 @@ class Worker:
     def close(self) -> None:
         if self._subscriber is not None:
             self._subscriber[1].close()
-        self._subscriber = self._holding = self._mirror = None
+        self._subscriber = self._declared = self._holding = self._mirror = None
 
     def _subscribe(self, order: Order) -> Subscriber:
         identity = order.address, order.run, order.name
@@ -124,6 +125,9 @@ class Worker:
                 self._holding.verify(self._engine, in_full=order.action == "verify")
             return None
         plan = self._plan(order)
+        if plan is not self._declared:
+            subscriber.declare(plan.empty_slices("meta"))
+            self._declared = plan
         if order.action == "load":
             if not plan.groups:
                 raise RefusedError("the engine takes none of the run's tensors")

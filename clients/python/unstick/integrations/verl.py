@@ -150,6 +150,7 @@ class UnstickCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._bucket_size = bucket_size
         # verl gives `is_master` to the trainer's side alone.
         self._is_trainer, self._is_master = is_master is not None, is_master
+        self._feeder: tuple[object, Subscriber] | None = None
 
     def prepare(self) -> _Offer | None:
         if not self._is_trainer:
@@ -189,19 +190,31 @@ class UnstickCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     ) -> AsyncIterator[tuple[str, torch.Tensor]]:
         offer = self._offer
         assert offer is not None
-        with Subscriber(
+        stream = whole_tensors.from_sidecar(
+            self._subscriber(offer), offer.entries, offer.version, _device(), self._bucket_size
+        )
+        for named in offer.naming.apply(stream):
+            yield named
+
+    def _subscriber(self, offer: _Offer) -> Subscriber:
+        """It stays between syncs, so that its sidecar gets each version at the commit."""
+        key = offer.address, offer.run, offer.entries, self._rank, self._world_size
+        if self._feeder is not None and self._feeder[0] == key:
+            return self._feeder[1]
+        if self._feeder is not None:
+            self._feeder[1].close()
+        self._feeder = None
+        subscriber = Subscriber(
             offer.address,
             run=offer.run,
             name=_FEEDER,
             rank=self._rank,
             world_size=self._world_size,
             credentials=Credentials(insecure=offer.insecure),
-        ) as subscriber:
-            stream = whole_tensors.from_sidecar(
-                subscriber, offer.entries, offer.version, _device(), self._bucket_size
-            )
-            for named in offer.naming.apply(stream):
-                yield named
+        )
+        subscriber.declare(whole_tensors.empty_tensors(offer.entries, torch.device("meta")))
+        self._feeder = key, subscriber
+        return subscriber
 
 
 class _Unsupported(BaseEngine):  # type: ignore[misc]

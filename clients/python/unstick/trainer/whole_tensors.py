@@ -60,6 +60,10 @@ def buckets_of(entries: Iterable[Entry], limit: int) -> Iterator[list[Entry]]:
         yield bucket
 
 
+def empty_tensors(entries: Iterable[Entry], device: torch.device) -> dict[str, torch.Tensor]:
+    return {e.names[0]: torch.empty(e.shape, dtype=e.dtype, device=device) for e in entries}
+
+
 def from_sidecar(
     subscriber: Subscriber,
     entries: Sequence[Entry],
@@ -67,10 +71,13 @@ def from_sidecar(
     device: torch.device,
     limit: int = BUCKET_BYTES,
 ) -> Stream:
-    for bucket in buckets_of(entries, limit):
+    buckets = list(buckets_of(entries, limit))
+    for bucket in buckets:
         # New memory each time, since an engine may hold on to what it is given.
-        tensors = {e.names[0]: torch.empty(e.shape, dtype=e.dtype, device=device) for e in bucket}
-        subscriber.load_into(tensors, version=version)
+        tensors = empty_tensors(bucket, device)
+        subscriber.load_part(tensors, version=version)
+        if bucket is buckets[-1]:
+            subscriber.report(version=version, read_back=len(entries))
         for entry in bucket:
             yield entry, tensors.pop(entry.names[0])
 

@@ -1,0 +1,188 @@
+// Which version a load gets, and why none.
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+#include "bridge/coordinator/coordinator.h"
+
+namespace unstick {
+
+// A load that would not wait at all gives the disk this long. It is below the
+// clients' grace.
+constexpr double kDiskGraceSeconds = 2;
+
+absl::Status Coordinator::Gone(const std::string& run, uint64_t version) const {
+  const uint64_t current = CurrentNumber(run);
+  const std::vector<std::string> lost = runs_.at(run).holdings().LostHolders();
+  std::string why = fmt::format("the current version is {}", current);
+  if (version == current) {
+    why = lost.empty()
+              ? "the coordinator has restarted"
+              : fmt::format("sidecar {} held some and is lost", JoinSome(lost));
+    why += ", so publish that step again";
+  }
+  if (const Restoration* tried = runs_.at(run).restorer().Find(version)) {
+    const std::string shortfall = tried->Shortfall();
+    if (!shortfall.empty())
+      why += "; they did not come from disk: " + shortfall;
+  }
+  return NotFound("the weights of version {} of run {} are gone: {}", version,
+                  Quoted(run), why);
+}
+
+absl::Status Coordinator::StillOnDisk(const std::string& run,
+                                      uint64_t version) const {
+  const Restoration* restoration = runs_.at(run).restorer().Find(version);
+  return TimedOut(
+      "version {} of run {} waits for {} from disk: give it a longer timeout",
+      version, Quoted(run),
+      restoration == nullptr ? "another version to come"
+                             : fmt::format("sidecar {} to read it",
+                                           JoinSome(restoration->Awaited())));
+}
+
+absl::Status Coordinator::NotCommitted(const std::string& run,
+                                       const Wanted& wanted,
+                                       double timeout) const {
+  const uint64_t current = CurrentNumber(run);
+  const std::string state =
+      current == 0
+          ? MessageOf(NoVersions(run))
+          : fmt::format("run {} is at version {}", Quoted(run), current);
+  std::string what = "a version";
+  if (wanted.version > 0) what = fmt::format("version {}", wanted.version);
+  if (wanted.newer_than > 0)
+    what += fmt::format(" above {}", wanted.newer_than);
+  if (timeout == 0) return TimedOut("cannot load {}: {}", what, state);
+  return TimedOut("waited {} s for the publishers to commit {}: {}", timeout,
+                  what, state);
+}
+
+const HeldVersion* Coordinator::FindFor(const std::string& run,
+                                        uint64_t version,
+                                        const Readers& readers) const {
+  if (const HeldVersion* held = FindHeld(run, version)) return held;
+  if (!readers.copies_suffice || !runs_.contains(run)) return nullptr;
+  for (const auto& [draft, held] : runs_.at(run).holdings().held()) {
+    if (held.record.number() == version &&
+        rounds_.HaveWhole(run, readers.subscriptions, draft))
+      return &held;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
+    const std::string& run, const Wanted& wanted, double timeout,
+    double lease_seconds, const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  const Readers& readers = wanted.readers;
+  uint64_t number = 0;
+  bool exists = false;
+  bool on_its_way = false;
+  // The current version's weights can come back, with a sidecar or a trainer
+  // that reconnects. Those of an older one can come only from disk.
+  const auto settled = [&] {
+    const uint64_t current = CurrentNumber(run);
+    number = wanted.version > 0 ? wanted.version : current;
+    exists = number <= current && number > wanted.newer_than;
+    if (exists && FindHeld(run, number) == nullptr &&
+        FindFor(run, number, readers) != nullptr)
+      return true;
+    on_its_way = exists && runs_.at(run).restorer().Seek(number);
+    return exists && ((number < current && !on_its_way) ||
+                      FindHeld(run, number) != nullptr);
+  };
+  const Clock::time_point grace = After(kDiskGraceSeconds);
+  if (!Await(lock, changed_, After(timeout), cancelled, settled) &&
+      timeout < kDiskGraceSeconds) {
+    Await(
+        lock, changed_, grace, [&] { return !on_its_way; }, settled);
+  }
+  if (!exists) return NotCommitted(run, wanted, timeout);
+
+  if (wanted.version == 0 && !readers.subscriptions.empty()) {
+    std::optional<uint64_t> in_step;
+    Await(lock, changed_, wanted.step_by, cancelled, [&] {
+      in_step =
+          rounds_.InStep(run, readers.subscriptions,
+                         std::max(wanted.at_least, wanted.newer_than + 1));
+      return in_step.has_value();
+    });
+    if (!in_step && Clock::now() < wanted.step_by)
+      return absl::CancelledError("the wait for a round was broken off");
+    number = in_step.value_or(0);
+    if (FindFor(run, number, readers) == nullptr) number = CurrentNumber(run);
+  }
+  const HeldVersion* held = FindFor(run, number, readers);
+  if (held == nullptr)
+    return on_its_way ? StillOnDisk(run, number) : Gone(run, number);
+  Holdings& holdings = runs_.at(run).holdings();
+  const uint64_t lease = holdings.Lease(held->draft, After(lease_seconds));
+  holdings.FindLease(lease)->readers = readers;
+  WakeRounds();
+  return Leased{lease,
+                held->draft,
+                held->record,
+                held->placed,
+                holdings.Usable(*held),
+                held->digests,
+                held->definition_number};
+}
+
+void Coordinator::RenewLease(const std::string& run, uint64_t lease,
+                             double seconds) {
+  const std::lock_guard lock(mutex_);
+  if (VersionLease* found = runs_.at(run).holdings().FindLease(lease))
+    found->end = After(seconds);
+}
+
+void Coordinator::SetReaders(const std::string& run, uint64_t lease,
+                             Readers readers) {
+  const std::lock_guard lock(mutex_);
+  VersionLease* found = runs_.at(run).holdings().FindLease(lease);
+  if (found == nullptr || !found->failure.ok()) return;
+  found->readers = std::move(readers);
+  found->needs_holders = true;
+  WakeRounds();
+}
+
+absl::Status Coordinator::AwaitCopies(const std::string& run,
+                                      const Leased& leased, double timeout,
+                                      const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  Holdings& holdings = runs_.at(run).holdings();
+  absl::Status failure;
+  std::vector<std::string> awaited;
+  const bool settled = Await(lock, changed_, After(timeout), cancelled, [&] {
+    const VersionLease* lease = holdings.FindLease(leased.lease);
+    failure = lease != nullptr ? lease->failure : TimedOut("its lease ran out");
+    if (failure.ok())
+      awaited = rounds_.Awaiting(run, lease->readers.subscriptions,
+                                 holdings.held().at(leased.draft));
+    return !failure.ok() || awaited.empty();
+  });
+  if (settled) return failure;
+  return TimedOut("waited {} s for it to reach sidecar {}", timeout,
+                  JoinSome(awaited));
+}
+
+std::set<uint64_t> Coordinator::VersionsAtHand(const std::string& run,
+                                               const Readers& readers) {
+  const std::lock_guard lock(mutex_);
+  std::set<uint64_t> numbers;
+  for (const auto& [draft, held] : runs_.at(run).holdings().held()) {
+    if (FindFor(run, held.record.number(), readers) == &held &&
+        rounds_.Awaiting(run, readers.subscriptions, held).empty()) {
+      numbers.insert(held.record.number());
+    }
+  }
+  return numbers;
+}
+
+void Coordinator::EndLease(const std::string& run, uint64_t lease) {
+  const std::lock_guard lock(mutex_);
+  runs_.at(run).holdings().EndLeases(lease);
+  WakeRounds();
+}
+
+}  // namespace unstick

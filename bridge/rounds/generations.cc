@@ -1,0 +1,230 @@
+#include "bridge/rounds/generations.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "bridge/transport/rules.h"
+
+namespace unstick {
+namespace {
+
+// In peer timeouts: how long a round waits for busy links before it gets its
+// own, and how long those are kept unused.
+constexpr double kBusyPatience = 0.1;
+constexpr double kSpareIdleness = 8;
+// Each is a process, and on a GPU a context.
+constexpr int kMostLinksOfMember = 3;
+
+}  // namespace
+
+bool Generations::Generation::Has(const MemberIds& ids) const {
+  return std::ranges::all_of(
+      ids, [&](const std::string& id) { return ranks.contains(id); });
+}
+
+void Generations::Add(const std::string& id, std::string name, std::string ip) {
+  members_[id] = {std::move(name), std::move(ip)};
+}
+
+std::vector<uint64_t> Generations::Remove(const std::string& id) {
+  std::vector<uint64_t> closed;
+  for (const auto& [number, generation] : generations_) {
+    if (generation.ranks.contains(id)) closed.push_back(number);
+  }
+  for (const uint64_t number : closed) Close(number);
+  members_.erase(id);
+  return closed;
+}
+
+uint64_t Generations::Take(const MemberIds& needed, Clock::time_point since,
+                           Clock::time_point now) {
+  bool are_linked = false;
+  for (auto entry = generations_.rbegin(); entry != generations_.rend();
+       ++entry) {
+    auto& [number, generation] = *entry;
+    if (number == forming_ || !generation.Has(needed)) continue;
+    are_linked = true;
+    const MemberIds& busy = generation.busy;
+    if (std::ranges::any_of(
+            needed, [&](const std::string& id) { return busy.contains(id); }))
+      continue;
+    generation.busy.insert(needed.begin(), needed.end());
+    return number;
+  }
+  const bool patient =
+      are_linked && Seconds(now - since).count() < kBusyPatience * timeout_;
+  if (forming_ == 0 && !patient && MakeRoomFor(needed))
+    Form(needed, are_linked, now);
+  return 0;
+}
+
+bool Generations::MakeRoomFor(const MemberIds& needed) {
+  for (const std::string& id : needed) {
+    int links = 0;
+    uint64_t idle = 0;
+    for (const auto& [number, generation] : generations_) {
+      if (!generation.ranks.contains(id)) continue;
+      ++links;
+      if (idle == 0 && generation.busy.empty()) idle = number;
+    }
+    if (links < kMostLinksOfMember) continue;
+    if (idle == 0) return false;
+    Close(idle);
+  }
+  return true;
+}
+
+void Generations::Release(uint64_t generation, const std::string& id,
+                          Clock::time_point now) {
+  const auto found = generations_.find(generation);
+  if (found != generations_.end() && found->second.busy.erase(id) > 0)
+    found->second.since = now;
+}
+
+uint32_t Generations::RankOf(uint64_t generation, const std::string& id) const {
+  const auto& ranks = generations_.at(generation).ranks;
+  return ranks.contains(id) ? ranks.at(id) : 0;
+}
+
+void Generations::Form(const MemberIds& needed, bool spare,
+                       Clock::time_point now) {
+  forming_ = ++last_number_;
+  Generation& generation = generations_[forming_];
+  generation.spare = spare;
+  generation.since = now;
+  v1::AttendResponse order;
+  v1::FormLink& form = *order.mutable_form();
+  for (const auto& [id, member] : members_) {
+    // One that cannot be reached must not keep the others from forming.
+    if (!needed.contains(id) && (spare || member.doubtful)) continue;
+    generation.ranks.emplace(id, generation.ranks.size());
+    if (!member.ip.empty()) form.set_peer_ip(member.ip);
+  }
+  form.set_generation(forming_);
+  form.set_size(generation.ranks.size());
+  for (const auto& [id, rank] : generation.ranks) {
+    form.set_rank(rank);
+    post_(id, order);
+  }
+}
+
+void Generations::Introduce(uint64_t number, Generation& generation) {
+  for (const auto& [id, rank] : generation.ranks) {
+    v1::AttendResponse order;
+    order.mutable_connect()->set_generation(number);
+    for (const auto& [sender, cards] : generation.cards) {
+      order.mutable_connect()->add_cards(cards.cards(static_cast<int>(rank)));
+    }
+    post_(id, std::move(order));
+  }
+  generation.cards.clear();
+}
+
+std::optional<Generations::Break> Generations::TakeReport(
+    const std::string& id, const v1::LinkReport& report,
+    Clock::time_point now) {
+  const uint64_t number = report.generation();
+  const auto found = generations_.find(number);
+  if (found == generations_.end() || !found->second.ranks.contains(id))
+    return std::nullopt;
+  Generation& generation = found->second;
+  const size_t size = generation.ranks.size();
+  if (report.has_broken()) {
+    return Fail(number, {id},
+                fmt::format("the link of sidecar {} failed: {}",
+                            Quoted(members_.at(id).name), report.broken()));
+  }
+  if (static_cast<size_t>(report.started().cards_size()) == size) {
+    generation.cards[generation.ranks[id]] = report.started();
+    if (generation.cards.size() == size) Introduce(number, generation);
+  } else if (report.ready() && generation.ready.insert(id).second &&
+             generation.ready.size() == size) {
+    forming_ = 0;
+    generation.since = now;
+    for (const auto& [member, rank] : generation.ranks) {
+      members_.at(member).proven = true;
+      members_.at(member).doubtful = false;
+    }
+  }
+  return std::nullopt;
+}
+
+MemberIds Generations::Late() const {
+  const Generation& generation = generations_.at(forming_);
+  MemberIds late;
+  for (const auto& [id, rank] : generation.ranks) {
+    if (generation.cards.empty() ? !generation.ready.contains(id)
+                                 : !generation.cards.contains(rank))
+      late.insert(id);
+  }
+  return late;
+}
+
+std::string Generations::Awaited(double seconds, Clock::time_point now) const {
+  if (forming_ == 0 ||
+      Seconds(now - generations_.at(forming_).since).count() < seconds)
+    return "";
+  std::vector<std::string> names;
+  for (const std::string& id : Late())
+    names.push_back(Quoted(members_.at(id).name));
+  return fmt::format("the links of {} to form", JoinSome(names));
+}
+
+bool Generations::IsNeeded(uint64_t number, Clock::time_point now) const {
+  const Generation& own = generations_.at(number);
+  if (number == forming_ || !own.busy.empty()) return true;
+  const bool long_idle =
+      Seconds(now - own.since).count() >= kSpareIdleness * timeout_;
+  if (own.spare) return !long_idle;
+  return std::none_of(generations_.upper_bound(number), generations_.end(),
+                      [&](const auto& newer) {
+                        return newer.first != forming_ && !newer.second.spare &&
+                               (long_idle || newer.second.Has(own.ready));
+                      });
+}
+
+std::optional<Generations::Break> Generations::Tick(Clock::time_point now) {
+  for (auto next = generations_.begin(); next != generations_.end();) {
+    const uint64_t number = next++->first;
+    if (!IsNeeded(number, now)) Close(number);
+  }
+  const double limit = kFormingTimeouts * timeout_;
+  const std::string awaited = Awaited(limit, now);
+  if (awaited.empty()) return std::nullopt;
+  return Fail(forming_, Late(),
+              fmt::format("waited {} s for {}", limit, awaited));
+}
+
+Generations::Break Generations::Fail(uint64_t number, MemberIds culprits,
+                                     std::string reason) {
+  const bool had_formed = number != forming_;
+  for (const auto& [id, rank] : generations_.at(number).ranks) {
+    Member& member = members_.at(id);
+    if (!had_formed) member.doubtful = !member.proven || culprits.contains(id);
+  }
+  Close(number);
+  return {number, had_formed, std::move(culprits), std::move(reason)};
+}
+
+void Generations::Close(uint64_t number) {
+  const auto generation = generations_.extract(number);
+  if (!generation) return;
+  v1::AttendResponse order;
+  order.set_close(number);
+  for (const auto& [id, rank] : generation.mapped().ranks) post_(id, order);
+  if (forming_ == number) forming_ = 0;
+}
+
+bool Generations::IsNewcomer(const std::string& id) const {
+  return newest() != 0 && !members_.at(id).proven;
+}
+
+uint64_t Generations::newest() const {
+  for (auto entry = generations_.rbegin(); entry != generations_.rend();
+       ++entry) {
+    if (entry->first != forming_) return entry->first;
+  }
+  return 0;
+}
+
+}  // namespace unstick
