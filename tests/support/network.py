@@ -5,15 +5,22 @@ import ctypes
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 _HOLD = ["sh", "-c", "echo; exec cat"]  # Lives until its input is closed.
 
 
-def require_namespaces():
+def can_make_namespaces():
     probe = ["unshare", "--net", "--map-root-user", "ip", "link", "set", "lo", "up"]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+    if not shutil.which("unshare"):
+        return False
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+def require_namespaces():
+    if not can_make_namespaces():
         pytest.skip("this user cannot make a network namespace")
 
 
@@ -25,39 +32,60 @@ def _ip(prefix, *commands):
     subprocess.run([*prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
+def _port(ip):
+    return f"port{ip.split('.')[-1]}"
+
+
 class Network(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, interface="eth0"):
+        """`interface` is what each host calls its link."""
         super().__init__()
         require_namespaces()
+        self._interface = interface
         self._hosts = {}
         self._switch = _enter(self._hold(["unshare", "--net", "--map-root-user"]))
         _ip(self._switch, "link add switch type bridge", "link set switch up")
 
     def add_host(self):
         """Its address, and the words that run a command on it."""
-        number = len(self._hosts) + 1
-        pid, port, ip = (
-            self._hold([*self._switch, "unshare", "--net"]),
-            f"port{number}",
-            f"192.0.2.{number}",
-        )
+        ip = f"192.0.2.{len(self._hosts) + 1}"
+        pid, port = self._hold([*self._switch, "unshare", "--net"]), _port(ip)
         _ip(
             self._switch,
-            f"link add {port} type veth peer name eth0 netns {pid}",
+            f"link add {port} type veth peer name {self._interface} netns {pid}",
             f"link set {port} master switch up",
         )
-        _ip(_enter(pid), "link set lo up", f"address add {ip}/24 dev eth0", "link set eth0 up")
+        _ip(
+            _enter(pid),
+            "link set lo up",
+            f"address add {ip}/24 dev {self._interface}",
+            f"link set {self._interface} up",
+        )
         self._hosts[ip] = pid
         return ip, _enter(pid)
 
     def plug(self, ip, *, connected):
-        _ip(self._switch, f"link set port{ip.split('.')[-1]} {'up' if connected else 'down'}")
+        _ip(self._switch, f"link set {_port(ip)} {'up' if connected else 'down'}")
+
+    def limit(self, ip, rate):
+        """Holds that host's link to a rate such as "8mbit", each way. It can be called again."""
+        tc = shutil.which("tc") or "/sbin/tc"  # Debian leaves it off an ordinary user's PATH.
+        bucket = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
+        ends = (_enter(self._hosts[ip]), self._interface), (self._switch, _port(ip))
+        for prefix, device in ends:
+            subprocess.run([*prefix, tc, "qdisc", "replace", "dev", device, *bucket], check=True)
+
+    def traffic(self, ip):
+        """The bytes that its interface has sent, and received."""
+        table = Path(f"/proc/{self._hosts[ip]}/net/dev").read_text()
+        counters = table.split(f"{self._interface}:")[1].split()
+        return int(counters[8]), int(counters[0])
 
     def route(self, source, destination, *, connected):
         """Cut, it loses the packets of that one direction, and nobody is told."""
         nowhere = f"replace {destination} lladdr 02:00:00:00:00:00 nud permanent"
         change = f"del {destination}" if connected else nowhere
-        _ip(_enter(self._hosts[source]), f"neighbour {change} dev eth0")
+        _ip(_enter(self._hosts[source]), f"neighbour {change} dev {self._interface}")
 
     def move_to(self, ip):
         """Puts this process on that host for good. It must have no other threads."""
