@@ -172,15 +172,31 @@ def _progress(facts):
     return tracks
 
 
+def _stranded(target):
+    """Who cannot go on without it. None if that may be anyone."""
+    if role_of(target) in ("engine", "subscriber"):
+        return {target}
+    role, *hosts = target.split("-")
+    if role == "route":  # The head serves the others as before.
+        hosts = set(hosts) - {"head"}
+    there = {who for who, host in workload.HOST_OF.items() if host in hosts}
+    down = there if role in ("host", "route") else {target}
+    sidecars = down & set(named("sidecar"))
+    if not sidecars or sidecars & set(workload.HOLDERS):
+        return None
+    needy = {who for sidecar in sidecars for who in workload.loading_from(sidecar)}
+    return needy | down if role == "host" else needy
+
+
 def delays(facts):
-    """While only engines or subscribers were at fault: each other party's longest standstill."""
+    """While only those that load or receive were at fault: each other's longest standstill."""
     tracks = _progress(facts)
     for faults, healed in rounds(facts):
-        struck = {who for fault in faults for who in (fault["who"], fault["held"]) if who}
-        if not all(role_of(who) in ("engine", "subscriber") for who in struck):
+        struck = [_stranded(who) for one in faults for who in (one["who"], one["held"]) if who]
+        if None in struck:
             continue
         began = min(fault["began"] for fault in faults)
-        for who in {"trainer", *named("engine"), *named("subscriber")} - struck:
+        for who in {"trainer", *workload.SIDECAR_OF}.difference(*struck):
             track = tracks[who]
             during = track[bisect.bisect(track, (began,)) : bisect.bisect(track, (healed,))]
             gaps = itertools.pairwise([began, *(t for t, _ in during), healed])
@@ -239,12 +255,24 @@ def long_lives(facts, demands):
             yield Life(who, versions, trends)
 
 
+def _most_bytes(sidecar, rested):
+    """For its own shards, and for the slices that it stores."""
+    buffers = limits.BUFFERS_AT_REST if rested else limits.MOST_BUFFERS
+    copies = limits.COPIES_AT_REST if rested else limits.MOST_COPIES
+    # A launch of replicas gives a holder the whole model. Its tensors are aligned.
+    copy = expected.weight_bytes() + 256 * len(workload.SHAPES)
+    stored = 0 if sidecar == workload.STREAMING else len(workload.loading_from(sidecar))
+    return copy * (buffers * (sidecar in workload.HOLDERS) + copies * stored)
+
+
 def memory_bounded(facts, demands):
     for seen in facts["memory"]:
-        # A launch of replicas gives a holder the whole model. Its tensors are aligned.
-        copy = expected.weight_bytes() + 256 * len(workload.SHAPES)
-        if seen["bytes"] > (3 * copy if seen["name"] in schedule.HOLDERS else 0):
-            yield f"{seen['name']} had {seen['bytes']} bytes of weights"
+        if seen["bytes"] > _most_bytes(seen["name"], seen.get("rested")):
+            when = " after a rest" if seen.get("rested") else ""
+            yield f"{seen['name']} had {seen['bytes']} bytes of weights{when}"
+    for seen in facts["links"]:
+        if seen["count"] > limits.MOST_LINKS:
+            yield f"{_at(seen)} had {seen['count']} links"
     for life in long_lives(facts, demands):
         for field, (early, late) in life.trends.items():
             if late - early > limits.GROWTH[field]:
@@ -290,6 +318,16 @@ def no_hang_or_crash(facts):
             yield f"{_at(ended)} ended with {ended['code']}"
 
 
+def _fired(facts, fault):
+    """How often it struck in full, with the right process at its point."""
+    forms = [fault.sprung_by(who) for who in schedule.alike(fault.reached_by)]
+    wanted = [(one.action, one.target, one.point, one.reached_by) for one in forms]
+    return sum(
+        (e["action"], e["who"], e["at"], e["by"]) in wanted and e["t"] - e["began"] >= fault.seconds
+        for e in facts["fault"]
+    )
+
+
 def proves_enough(facts, demands):
     counts = {
         "faults": (len(facts["fault"]), demands.faults),
@@ -297,13 +335,18 @@ def proves_enough(facts, demands):
         "publishes": (len(facts.successes("publish")), demands.versions),
         **{
             f"`{kind}` events": (len(facts[kind]), 1)
-            for kind in ("shown", "memory", "probe", "end")
+            for kind in ("shown", "memory", "links", "probe", "end")
         },
     }
     loads = collections.Counter(e["who"] for e in facts.successes("load") + facts.served())
     for who in (*named("subscriber"), *named("engine")):
         counts[f"loads by {who}"] = loads[who], max(len(rounds(facts)), 1)
+    for fault in schedule.relay_faults(demands):
+        what = f"faults of `{fault.action} {fault.target}` at `{fault.point}`"
+        counts[what] = _fired(facts, fault), 1
     if demands.thorough:
+        rested = {e["name"] for e in facts["memory"] if e.get("rested")}
+        counts["sidecars measured after a rest"] = len(rested), len(named("sidecar"))
         seen = collections.Counter(schedule.kind_of(e["action"], e["who"]) for e in facts["fault"])
         seen.update(fault["at"] for fault in facts["fault"])
         for name in (*map(" ".join, schedule.KINDS), *schedule.POINTS):
@@ -312,12 +355,7 @@ def proves_enough(facts, demands):
         for role in schedule.ROLES:
             counts[f"long lives of a {role}"] = lives[role], 1
         for long in schedule.LONG_FAULTS:
-            found = sum(
-                (e["action"], e["who"]) == (long.action, long.target)
-                and e["t"] - e["began"] >= long.seconds
-                for e in facts["fault"]
-            )
-            counts[f"long faults of `{long.action} {long.target}`"] = found, 1
+            counts[f"long faults of `{long.action} {long.target}`"] = _fired(facts, long), 1
     for what, (found, wanted) in counts.items():
         if found < wanted:
             yield f"it has {found} {what}, and needs {wanted}"
@@ -331,7 +369,7 @@ def check(facts, demands):
         "3. masters are only read": masters_untouched(facts),
         "4. a driven engine serves no mix": engines_never_mix(facts),
         "5. every wait has a deadline": waits_end(facts),
-        "6. a slow engine delays others by one deadline at most": others_go_on(facts),
+        "6. a slow engine or lost relay delays others by one deadline": others_go_on(facts),
         "7. a committed record survives": records_survive(facts),
         "8. memory is bounded": memory_bounded(facts, demands),
         "no hang and no crash": no_hang_or_crash(facts),

@@ -50,7 +50,7 @@ def _together(tasks):
 class Harness:
     def __init__(self, world, history, seed, demands):
         self._world, self._history, self._seed, self._demands = world, history, seed, demands
-        self._note = history.note
+        self._note, self._mode = history.note, world.mode
         self._faults = self._version = self._step = self._refusals_for_space = 0
         self._committed = (0, 0)  # When the call for the newest version began, and its number.
         self._calls = {}
@@ -93,22 +93,28 @@ class Harness:
         for who, process in list(self._world.processes.items()):
             if (code := process.poll()) is None:
                 continue
-            self._note("exit", who, pid=process.pid, code=code, expected=False)
+            name = "coordinator" if who == self._mode.process("coordinator") else who
+            self._note("exit", name, pid=process.pid, code=code, expected=False)
             del self._world.processes[who]
             self._start(who)
 
     def _play(self):
         world, demands = self._world, self._demands
-        world.weights_on_disk = schedule.ACTS[0].weights_on_disk
+        acts = schedule.acts(self._mode)
+        world.weights_on_disk = acts[0].weights_on_disk
         for who in (*schedule.SERVERS, *_LOADERS):
             world.start(who)
         world.observe(observers.watch)
+        world.observe(observers.wait_for_engines, world.awaited)
         yield from self._finish(world.add_engines(), "adding the engines")
         world.launch(1)
         yield from self._recover()
+        for fault in schedule.relay_faults(demands):
+            yield from self._insist(fault)
         quota = 0
-        for number, act in enumerate(schedule.ACTS):
+        for number, act in enumerate(acts):
             if number > 0:
+                world.within_host = act.within_host
                 yield from self._round([self._outage(schedule.SERVERS, act.weights_on_disk)])
             quota += act.share * demands.faults
             if demands.thorough and not act.spared:
@@ -116,11 +122,10 @@ class Harness:
                     yield from self._round([self._inject(fault)])
             yield from self._act(act, random.Random(f"{self._seed}/{number}"), round(quota))
         for fault in schedule.LONG_FAULTS if demands.thorough else ():
-            before = self._faults
-            for _ in range(3):
-                if self._faults == before:  # It has yet to fire.
-                    yield from self._round([self._inject(fault)])
+            yield from self._insist(fault)
         yield from self._calm()
+        if demands.thorough:
+            yield from self._rest()
         yield from self._round([self._outage(schedule.SERVERS, True, orderly=True)])
         # Nothing may be acknowledged after the last reading.
         for who in (*named("trainer"), *_LOADERS):
@@ -129,9 +134,21 @@ class Harness:
         world.start("coordinator")
         yield from self._finish(world.observe(observers.read_ledger), "reading the ledger")
 
+    def _insist(self, fault):
+        for _ in range(3):
+            # The spacing after an earlier, stalled update would look like this fault's doing.
+            yield from self._recover()
+            before = self._faults
+            yield from self._round([self._inject(fault)])
+            if self._faults > before:
+                return
+            if fault in schedule.RELAY_FAULTS:
+                # A sidecar that was found slow is served apart, and so relays nothing.
+                yield from self._round([self._outage(schedule.SERVERS, False)])
+
     def _act(self, act, dice, quota):
         mortal = [who for who in schedule.SERVERS if act.allows("kill", who)]
-        for number, faults in enumerate(schedule.rounds(dice, act), 1):
+        for number, faults in enumerate(schedule.rounds(dice, act, self._mode), 1):
             if self._faults >= quota:
                 return
             yield from self._round([self._inject(fault) for fault in faults])
@@ -140,7 +157,8 @@ class Harness:
                 yield from self._round([self._outage(victims, act.weights_on_disk)])
                 if act.weights_on_disk and not act.spared:
                     yield from self._round([self._outage(mortal, True, orderly=True)])
-                print(f"{self._faults} faults, {self._version} versions", file=sys.stderr)
+                done = f"{self._faults} faults, {self._version} versions"
+                print(f"{self._mode.name}: {done}", file=sys.stderr)
 
     def _round(self, tasks):
         before = self._faults
@@ -162,8 +180,10 @@ class Harness:
         yield from _must(lambda: self._committed[0] > healed, "a commit")
         version = self._committed[1]
         self._pace(step=1, rollout=0)
+        self._world.awaited[0] = version
         for who in _LOADERS:
             yield from _must(lambda: self._holds[who] >= version, who)  # noqa: B023
+        self._world.awaited[0] = 0
 
     def _reach(self, version):
         self._hurry()
@@ -191,6 +211,12 @@ class Harness:
                 return
             yield from self._reach(self._version + length / 30)
 
+    def _rest(self):
+        """Steps are so slow that no old version is leased, until spare buffers must be gone."""
+        self._pace(step=1, rollout=0)
+        yield from _sleep(workload.SPARE_BUFFERS_LAST + 5)
+        yield from self._finish(self._world.observe(observers.read_memory), "reading the memory")
+
     def _finish(self, process, what):
         yield from _must(lambda: process.poll() is not None, what)
         if process.poll() != 0:
@@ -199,7 +225,7 @@ class Harness:
     def _start(self, who):
         if role_of(who) == "trainer":
             self._world.launch(max(self._step - 2, 1))  # From a checkpoint.
-        elif role_of(who) != "link" and who not in self._world.processes:
+        elif role_of(who) != "link":
             self._world.start(who)
 
     def _kill(self, who, process, how=signal.SIGKILL):
@@ -211,7 +237,7 @@ class Harness:
         self._note("exit", who, pid=process.pid, code=code, expected=code in (0, -how))
 
     def _end(self, who, how=signal.SIGKILL):
-        if process := self._world.processes.pop(who, None):
+        if process := self._world.processes.pop(self._mode.process(who), None):
             yield from self._kill(who, process, how)
 
     @contextlib.contextmanager
@@ -221,9 +247,9 @@ class Harness:
         send(pid, signal.SIGCONT)
         self._note("frozen", pid=pid, began=began)
 
-    def _count(self, action, who, began, point="", held=""):
+    def _count(self, action, who, began, point="", by="", held=""):
         self._faults += 1
-        self._note("fault", who, action=action, began=began, at=point, held=held)
+        self._note("fault", who, action=action, began=began, at=point, by=by, held=held)
 
     def _outage(self, victims, weights_on_disk, orderly=False):
         """Servers die together, and come back while no trainer can help them."""
@@ -245,11 +271,12 @@ class Harness:
         yield from _sleep(fault.delay)
         caught = None
         if fault.point:
-            caught = yield from self._catch(fault)
+            who, caught = yield from self._catch(fault)
             if caught is None:
                 return
-        began = time.monotonic()
-        own = caught if fault.reached_by == fault.target else None
+            fault = fault.sprung_by(who)
+        began, process = time.monotonic(), self._mode.process
+        own = caught if process(fault.reached_by) == process(fault.target) else None
         damage = getattr(self, f"_do_{fault.action}")(fault, own or self._target(fault))
         fired = next(damage, False)  # Its first step does the damage.
         with contextlib.ExitStack() as stack:
@@ -262,26 +289,32 @@ class Harness:
                 yield from _sleep(0.3)  # The target is back by then.
         if fired:
             held = fault.reached_by if fault.holds else ""
-            self._count(fault.action, fault.target, began, fault.point, held)
+            self._count(fault.action, fault.target, began, fault.point, fault.reached_by, held)
 
     def _target(self, fault):
         return self._world.pid(fault.target) if fault.target in workload.HOST_OF else None
 
     def _catch(self, fault):
-        """The process that has stopped at the point, if one comes by."""
-        trap = points.Trap(fault.reached_by, fault.point)
-        yield from _until(trap.sprung, _PATIENCE_AT_A_POINT)
-        if (pid := trap.collect()) is None:
-            return None
-        yield from _must(lambda: points.state_of(pid) in "TZ", f"{fault.reached_by} to stop")
-        return pid if points.state_of(pid) == "T" else None
+        """Who has stopped at the point, and its pid, if one comes by."""
+        who = fault.reached_by
+        names = schedule.alike(who) if fault.point.startswith(("relay", "link")) else [who]
+        traps = {name: points.Trap(self._mode.process(name), fault.point) for name in names}
+        yield from _until(lambda: any(t.sprung() for t in traps.values()), _PATIENCE_AT_A_POINT)
+        pids = {name: pid for name, trap in traps.items() if (pid := trap.collect())}
+        yield from _must(
+            lambda: all(points.state_of(pid) in "TZ" for pid in pids.values()), f"{who} to stop"
+        )
+        stopped = [(name, pid) for name, pid in pids.items() if points.state_of(pid) == "T"]
+        for _, pid in stopped[1:]:
+            send(pid, signal.SIGCONT)
+        return stopped[0] if stopped else (who, None)
 
     # Each of these yields True once it has struck, and returns False if that had no effect.
 
     def _do_kill(self, fault, pid, how=signal.SIGKILL):
         if pid is None:
             return
-        process = self._world.processes.pop(fault.target, None)
+        process = self._world.processes.pop(self._mode.process(fault.target), None)
         send(pid, how)
         yield True
         if process is not None:

@@ -6,9 +6,11 @@ read_back  a subscriber acknowledges `version`, `seconds` after it was offered
 serve      an engine would now answer a request, with these `bits` and this `label`
 record     the ledger had `version`, `step` and `digest`; `final` is the reading at the end
 shown      the status gave `name` as holding `version`, verified by read-back
-memory     the status gave sidecar `name` this many `bytes` of weights
+memory     the status gave sidecar `name` this many `bytes` of weights, perhaps when `rested`
+links      the sidecar `who` had this `count` of link processes
 probe      around an outage, the record said `held`, and a load gave `bits` or none
-fault      `action` hit `who` from `began` until now, perhaps `at` a point, with one `held`
+fault      `action` hit `who` from `began` until now, perhaps `at` a point that was reached
+           `by` a process, which may have been `held` there
 full       the disk `who` was full from `began` until now
 scribble   a subscriber has damaged its own tensors
 stuck      the harness gave up a wait

@@ -10,6 +10,14 @@ LONGEST_CALL = 15
 LONGEST_DELAY = workload.TIMEOUT + 3
 LONGEST_RECOVERY = 60
 
+MOST_LINKS = 3
+# Of a holder's own shards. Each of those that load may lease an old version besides.
+BUFFERS_AT_REST = 3
+MOST_BUFFERS = BUFFERS_AT_REST + len(workload.SIDECAR_OF)
+# Of one subscriber's slices. Those of its last connection stay until their rounds are over.
+COPIES_AT_REST = 3
+MOST_COPIES = 2 * COPIES_AT_REST
+
 # From the second quarter of a long life to its last, by the medians.
 GROWTH = {"memory": 2 << 20, "heap": 2 << 20, "descriptors": 4}
 
@@ -18,6 +26,10 @@ GROWTH = {"memory": 2 << 20, "heap": 2 << 20, "descriptors": 4}
 class Demands:
     faults: int
     versions: int
+
+    @property
+    def all_relay_faults(self):
+        return self.faults >= 50
 
     @property
     def thorough(self):

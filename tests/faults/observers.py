@@ -61,6 +61,21 @@ def add_engines(note, address, engines):
         _persist(functools.partial(client.add_engine, url, **options))
 
 
+def wait_for_engines(note, address, awaited):
+    """Lifts the spacing of updates, which after a stalled one is three times the stall."""
+    client = _persist(lambda: unstick.Client(address, **DEADLINES))
+    while True:
+        if version := int(awaited[0]):
+            with contextlib.suppress(unstick.UnstickError):
+                client.wait_for_engines(version, timeout=workload.TIMEOUT)
+        time.sleep(0.05)
+
+
+def read_memory(note, address):
+    for name, size in _persist(lambda: _memory(unstick.Client(address))):
+        note("memory", name=name, bytes=size, rested=True)
+
+
 def read_ledger(note, address):
     _persist(lambda: _note_records(note, unstick.Client(address), 0, final=True))
 

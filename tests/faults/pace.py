@@ -1,5 +1,6 @@
 """How fast the job goes, which the harness sets so that the machine's time goes where it counts."""
 
+import math
 import mmap
 import time
 
@@ -22,7 +23,7 @@ class Pause:
     def set(self, seconds):
         self._seconds[0] = seconds
 
-    def take(self):
+    def take(self, at_most=math.inf):
         began = time.monotonic()
-        while (left := began + self._seconds[0] - time.monotonic()) > 0:
+        while (left := began + min(self._seconds[0], at_most) - time.monotonic()) > 0:
             time.sleep(min(left, 0.05))

@@ -71,8 +71,8 @@ def _totals(facts):
         f"{facts.end - began:.0f} s: {len(facts.successes('load'))} loads by subscribers, "
         f"{len(facts.served())} updates of engines, and {failed} calls that failed, {late} of them "
         f"for outliving a lease.\nThe weights were still held after {held} of "
-        f"{len(facts['probe'])} outages. A faulty engine or subscriber held another party up for "
-        f"{delay:.2f} s at most."
+        f"{len(facts['probe'])} outages. A faulty engine, subscriber or receiving sidecar held "
+        f"another party up for {delay:.2f} s at most."
     )
 
 

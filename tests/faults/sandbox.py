@@ -29,7 +29,7 @@ def obstacle():
     return (probe.stderr.strip() or "it failed") if probe.returncode else None
 
 
-def run(command):
+def start(command):
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -38,7 +38,7 @@ def run(command):
     # The harness forks its clients, so it must have no threads.
     environment |= {"OPENBLAS_NUM_THREADS": "1", "UNSTICK_RUNTIME_DIR": str(RUN / "runtime")}
     # In the caller's session, the end of its shell would hang up on whoever is stopped just then.
-    return subprocess.run([*_ENTER, *command], env=environment, start_new_session=True).returncode
+    return subprocess.Popen([*_ENTER, *command], env=environment, start_new_session=True)
 
 
 class Disk:

@@ -1,5 +1,6 @@
 """The checker, on a sound history and on one that breaks each promise."""
 
+import dataclasses
 import itertools
 import random
 import re
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 
 from faults import checker, expected, limits, schedule, workload
+from faults.mode import MODES
 from faults.report import report
 from support import contract
 
 VERSIONS = 12
 DEMANDS = limits.Demands(faults=1, versions=VERSIONS)
+PLAIN, INSIDE = MODES["cpu"], MODES["cpu-inside"]
 
 
 def event(t, kind, who="", **fields):
@@ -41,8 +44,15 @@ def step_of(version, launch, t):
     yield event(100 + version, "record", **record, final=True)
 
 
+def struck(fault, t):
+    """The events of a fault that came alone, and ended at `t`."""
+    fields = {"action": fault.action, "at": fault.point, "by": fault.reached_by, "held": ""}
+    yield event(t, "fault", fault.target, began=t - fault.seconds - 0.01, **fields)
+    yield event(t, "healed", faults=1)
+
+
 def sound():
-    """Version N comes at second N, and engine-0 is stopped for a moment before version 9."""
+    """Version N comes at second N. A relay is killed before 4, and engine-0 stopped before 9."""
     return [
         *(e for v in range(1, VERSIONS + 1) for e in step_of(v, 1 if v < 7 else 2, v)),
         event(0, "serve", "engine-0", label="default", bits=expected.blank_bits("engine-0")),
@@ -51,8 +61,9 @@ def sound():
             3, "probe", version=2, orderly=False, held=True, bits=expected.outcome(1, 2)[1]["probe"]
         ),
         event(4, "probe", version=3, orderly=False, held=False, bits=None),
-        event(9, "fault", "engine-0", action="stop", began=8.9, at="", held=""),
-        event(9, "healed", faults=1),
+        event(2, "links", "sidecar-a", count=3),
+        *struck(schedule.RELAY_FAULTS[0], 4),
+        *struck(schedule.Fault("stop", "engine-0", 0.1), 9),
         event(200, "end"),
     ]
 
@@ -104,6 +115,15 @@ def stall(seconds):
     return lambda history: [e | {"t": e["t"] + seconds} if e["t"] >= 9 else e for e in history]
 
 
+def stall_for(target):
+    return both(stall(6), change({"kind": "fault", "action": "stop"}, who=target))
+
+
+def holding(sidecar, copies, **fields):
+    size = copies * expected.weight_bytes()
+    return add(event(5, "memory", name=sidecar, bytes=size, **fields))
+
+
 def failed_load(began, ended, **fields):
     fields = {"error": "DeadlineError", "message": "the sidecar", "held": None, "bits": ""} | fields
     return add(
@@ -143,6 +163,9 @@ BREAKS = {
     "5. .* names nobody": failed_load(20, 21, message="timed out"),
     "6. .* held trainer up": stall(6),
     "6. .* held engine-1 up": stall(6),
+    "6. the fault of sidecar-c .* held subscriber-2 up": stall_for("sidecar-c"),
+    "6. the fault of sidecar-d .* held subscriber-3 up": stall_for("sidecar-d"),
+    "6. the fault of host-c .* held trainer up": stall_for("host-c"),
     "7. version 12, .* not in the last ledger": drop(version=12, final=True),
     "7. .* a gap": drop(version=5),
     "7. version 5 has changed": change({"version": 5, "final": True}, step=4),
@@ -152,8 +175,12 @@ BREAKS = {
     "7. .* said held": change({"kind": "probe", "held": True}, bits=None),
     "7. .* said gone": change({"kind": "probe", "held": True}, held=False),
     "7. version 2 was on no disk": change({"held": False}, version=2, orderly=True),
-    "8. sidecar-a had": change({"kind": "memory"}, bytes=4 * expected.weight_bytes()),
-    "8. sidecar-c had": change({"kind": "memory"}, name="sidecar-c"),
+    "8. sidecar-a had": holding("sidecar-a", 10),
+    "8. sidecar-b had": holding("sidecar-b", 22),
+    "8. sidecar-c had": holding("sidecar-c", 7),
+    "8. sidecar-a had .* after a rest": holding("sidecar-a", 4, rested=True),
+    "8. sidecar-c had .* after a rest": holding("sidecar-c", 4, rested=True),
+    "8. sidecar-a .* had 4 links": change({"kind": "links"}, count=4),
     "8. the memory of sidecar-a grew": grow("memory", 1 << 20),
     "8. the heap of sidecar-a grew": grow("heap", 1 << 20),
     "8. the descriptors of sidecar-a grew": grow("descriptors", 1),
@@ -166,6 +193,8 @@ BREAKS = {
         CRASH | {"code": -11}, event(6, "full", "state", began=4)
     ),
     "the it has 0 faults": drop(kind="fault"),
+    "the it has 0 faults of `kill sidecar-c` at": change({"kind": "fault"}, at=""),
+    "the it has 0 faults of .* at `relay.passing`": change({"kind": "fault"}, by="sidecar-b"),
     "the it has 0 loads by engine-1": drop(who="engine-1"),
     "the it has 0 `end`": drop(kind="end"),
     "the it has 0 versions": lambda history: [],
@@ -181,7 +210,13 @@ EXCUSES = {
         event(21, "exit", "subscriber-0", pid=30, code=-9, expected=True),
     ),
     "a stall of the whole machine": both(stall(6), add(event(14, "frozen", began=10))),
-    "a stall for a sidecar": both(stall(6), change({"kind": "fault"}, who="sidecar-a")),
+    "a stall for a holder": stall_for("sidecar-a"),
+    "a stall for a holder's host": stall_for("host-b"),
+    "more buffers while old versions are leased": holding("sidecar-a", 9),
+    "the copies of a connection that has ended": holding("sidecar-c", 6),
+    "a stall for a holder's route": stall_for("route-c-a"),
+    "a stall for the head": stall_for("host-head"),
+    "three buffers after a rest": holding("sidecar-c", 3, rested=True),
     "no start on a full disk": add(CRASH, event(6, "full", "state", began=4)),
 }
 
@@ -201,8 +236,40 @@ def test_a_soak_needs_every_kind_and_point_and_long_faults_and_lives():
     found = "\n".join(verdict(sound(), limits.Demands(1000, 10_000)))
     for missing in ("`kill link`", "`engine.paused`", "lives of a coordinator", "long faults"):
         assert missing in found
+    assert "0 sidecars measured after a rest" in found
+    assert "`unplug host-c` at `relay.passing`" in found
     assert "0 faults of `stop engine`" not in found
     assert "lives of a sidecar" not in found
+
+
+@pytest.mark.parametrize("missing", schedule.RELAY_FAULTS)
+def test_each_relay_fault_must_fire_in_full(missing):
+    def lacking(faults):
+        history = drop(kind="fault")(sound()) + [e for f in faults for e in struck(f, 10)]
+        found = verdict(history, limits.Demands(50, VERSIONS))
+        return [one for one in found if "at `relay." in one]
+
+    others = [fault for fault in schedule.RELAY_FAULTS if fault != missing]
+    (found,) = lacking([*others, dataclasses.replace(missing, seconds=missing.seconds / 2)])
+    assert f"`{missing.action} {missing.target}` at `{missing.point}`" in found
+    for who in schedule.alike(missing.reached_by):
+        assert lacking([*others, missing.sprung_by(who)]) == []
+
+
+@pytest.mark.parametrize(
+    ("target", "stranded"),
+    [
+        ("sidecar-c", {"engine-1"}),
+        ("host-c", {"engine-1", "subscriber-1"}),
+        ("route-c-head", {"engine-1"}),
+        ("route-head-d", {"subscriber-2", "subscriber-3"}),
+        ("route-c-d", {"engine-1", "subscriber-2", "subscriber-3"}),
+    ],
+)
+def test_a_lost_relay_may_hold_up_only_those_that_need_it(target, stranded):
+    found = verdict(stall_for(target)(sound()))
+    held_up = {re.search(r"held (\S+) up", one)[1] for one in found}
+    assert held_up == {"trainer", *workload.SIDECAR_OF} - stranded
 
 
 def test_the_report_has_the_time_until_the_last_party_has_recovered():
@@ -216,11 +283,22 @@ def test_the_quick_digest_is_the_contracts():
     assert expected.digest_of(bits) == contract.digest(bits)
 
 
-@pytest.mark.parametrize("act", schedule.ACTS)
-def test_a_schedule_follows_its_seed_and_spares_whom_it_should(act):
+@pytest.mark.parametrize(
+    ("mode", "act"), [(mode, act) for mode in (PLAIN, INSIDE) for act in schedule.acts(mode)]
+)
+def test_a_schedule_follows_its_seed_and_spares_whom_it_should(mode, act):
     def first(seed):
-        return list(itertools.islice(schedule.rounds(random.Random(seed), act), 200))
+        return list(itertools.islice(schedule.rounds(random.Random(seed), act, mode), 600))
 
     assert first(1) == first(1) != first(2)
     ended = {f.target for faults in first(1) for f in faults if f.action in ("kill", "restart")}
     assert ended == set(workload.HOST_OF) - set(act.spared)
+
+
+def test_a_coordinator_inside_has_no_host_or_fate_of_its_own():
+    for act in schedule.acts(INSIDE):
+        assert act.allows("kill", "coordinator") == act.allows("kill", "sidecar-a")
+        for faults in itertools.islice(schedule.rounds(random.Random(1), act, INSIDE), 600):
+            targets = {fault.target for fault in faults}
+            assert not {"coordinator", "sidecar-a"} <= targets
+            assert not any("head" in target for target in targets)

@@ -7,18 +7,26 @@ import sys
 import pytest
 
 from faults import history, sandbox
+from faults.mode import MODES
+from support import gpu
 from support.sidecar import ROOT
 
 
 @pytest.mark.timeout(600)
-def test_every_promise_holds_through_a_short_run(tmp_path):
+@pytest.mark.parametrize("mode", ["cpu", "double-inside"])
+def test_every_promise_holds_through_a_short_run(tmp_path, mode):
+    if MODES[mode].on_double and not gpu.LIBRARY.exists():
+        pytest.skip("the GPU double is built only with the CUDA toolkit and nccl.h")
     if obstacle := sandbox.obstacle():
         pytest.skip(f"this user cannot make namespaces and mounts: {obstacle}")
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-m", "faults", tmp_path, "--faults", "12", "--versions", "60"]
+    command = [sys.executable, "-m", "faults", tmp_path, "--mode", mode]
+    command += ["--faults", "12", "--versions", "60"]
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path}
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    events = history.read(tmp_path / "history.jsonl")
-    assert any(event["at"] for event in events if event["kind"] == "fault")
+    events = history.read(tmp_path / mode / "history.jsonl")
+    points = {event["at"] for event in events if event["kind"] == "fault"}
+    assert "relay.passing" in points
+    assert points - {"", "relay.passing"}

@@ -6,9 +6,11 @@ import xxhash
 from support.ranks import Cut, whole
 
 SEED = 3
-# A shard spans two chunks, and a replica two buckets. `frozen` never changes, so loads skip it.
-SHAPES = {"embed": (23, 64), "experts": (3, 7, 31), "router": (4, 8), "frozen": (4, 4)}
+# A shard of masters spans two chunks, and half a shard of weights three buckets, so a relay is
+# passing one piece on while others are on their way. `frozen` never changes, so loads skip it.
+SHAPES = {"embed": (263, 64), "experts": (3, 7, 31), "router": (4, 8), "frozen": (4, 4)}
 KEPT = ("router", "frozen")
+CHUNK = 32768
 BUCKET = 4096
 
 # In seconds.
@@ -17,28 +19,50 @@ TIMEOUT = 2
 CONNECT_TIMEOUT = 1
 LEASE = 2.5
 ENGINE_TIMEOUT = 3
+SPARE_BUFFERS_LAST = 30
 
-# Sidecars a and b hold shards, and c only receives.
+# Sidecars a and b hold shards, and the others only receive. Hosts b, c and d want the whole model.
 HOST_OF = {
     "coordinator": "head",
     "sidecar-a": "a",
     "sidecar-b": "b",
     "sidecar-c": "c",
+    "sidecar-d": "d",
+    "sidecar-e": "d",
     "link-a": "a",
     "link-b": "b",
     "link-c": "c",
+    "link-d": "d",
+    "link-e": "d",
     "trainer-0": "a",
     "trainer-1": "b",
     "subscriber-0": "a",
     "subscriber-1": "c",  # It streams deltas from b, over the network.
-    "engine-0": "c",
-    "engine-1": "b",
+    "subscriber-2": "d",
+    "subscriber-3": "d",
+    "engine-0": "b",
+    "engine-1": "c",
 }
+
+# Where each of those that load gets its weights.
+SIDECAR_OF = {
+    "subscriber-0": "sidecar-a",
+    "subscriber-1": "sidecar-b",
+    "subscriber-2": "sidecar-d",
+    "subscriber-3": "sidecar-e",
+    "engine-0": "sidecar-b",
+    "engine-1": "sidecar-c",
+}
+HOLDERS = ("sidecar-a", "sidecar-b")
+NEIGHBOURS = ("sidecar-d", "sidecar-e")
+STREAMING = "sidecar-a"  # It stores nothing that it receives.
 
 # For each rank of those that load.
 CUTS = {
     "subscriber-0": [Cut(1, 2, -1)],
     "subscriber-1": [whole],
+    "subscriber-2": [whole],
+    "subscriber-3": [whole],
     "engine-0": [Cut(0, 2, -1), Cut(1, 2, -1)],
     "engine-1": [whole],
     "probe": [whole],
@@ -56,6 +80,10 @@ def role_of(who):
 
 def named(role):
     return [who for who in HOST_OF if role_of(who) == role]
+
+
+def loading_from(sidecar):
+    return [who for who, theirs in SIDECAR_OF.items() if theirs == sidecar]
 
 
 def masters(launch, step):

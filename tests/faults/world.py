@@ -11,14 +11,16 @@ from pathlib import Path
 from faults import clients, engine, observers, points, workload
 from faults.pace import Pause, shared
 from faults.sandbox import RUN, Disk
-from faults.schedule import HOLDERS, HOSTS
-from faults.workload import HOST_OF, role_of
+from faults.schedule import HOSTS
+from faults.workload import HOLDERS, HOST_OF, SIDECAR_OF, role_of
+from support import gpu
 from support.access import Secrets
 from support.network import Network
 from support.sidecar import EXECUTABLE, ROOT, memory_of
 
 FAULT_POINTS = ROOT / "build/tests/faults/libfault_points.so"
 _PORT = 7316
+_DOUBLE = RUN / "double"
 
 
 def _socket(who):
@@ -31,6 +33,17 @@ def _children(parent):
             state, theirs = stat.read_text().rsplit(") ", 1)[1].split()[:2]
             if int(theirs) == parent and state != "Z":
                 yield int(stat.parent.name)
+
+
+def _on_double(sidecar):
+    """Each host has one of its four GPUs, which neighbours share."""
+    return {
+        "UNSTICK_CUDA_DRIVER": str(gpu.LIBRARY),
+        "UNSTICK_NCCL": str(gpu.LIBRARY),
+        "GPU_DOUBLE_FAULTS": str(_DOUBLE),
+        "CUDA_VISIBLE_DEVICES": str(HOSTS.index(HOST_OF[sidecar])),
+        "NCCL_HOSTID": sidecar,
+    }
 
 
 def send(pid, how):
@@ -46,44 +59,51 @@ class _Fork(multiprocessing.get_context("fork").Process):
 
 
 class World:
-    def __init__(self, history, logs):
-        self._history, self._logs = history, logs
+    def __init__(self, history, logs, mode):
+        self._history, self._logs, self.mode = history, logs, mode
+        _DOUBLE.mkdir()
         for who in HOST_OF:
             (logs / f"{who}.log").unlink(missing_ok=True)
         self.network = Network()
-        self.hosts = {host: self.network.add_host() for host in HOSTS}
+        self.hosts = {host: self.network.add_host() for host in HOSTS if mode.host(host) == host}
         self.disks = {name: Disk(name, 96) for name in ("state", "weights")}
-        self._secrets = Secrets(RUN, ",".join(f"IP:{self.ip(host)}" for host in HOSTS))
+        self._secrets = Secrets(RUN, ",".join(f"IP:{self.ip(host)}" for host in self.hosts))
         os.environ.update(self._secrets.of_client("read,publish"))
-        self.weights_on_disk = False
+        self.weights_on_disk, self.within_host = False, "map"
         self.step, self.rollout = Pause(), Pause()
+        self.awaited = shared(0)  # The version that the engines are wanted on now, if any.
         self.processes = {}
         self.superseded = []  # The ranks of earlier launches, with their names.
         self._launch = 0
 
     def ip(self, host):
-        return self.hosts[host][0]
+        return self.hosts[self.mode.host(host)][0]
 
     def pid(self, who):
-        if role_of(who) != "link":
-            return self.processes[who].pid if who in self.processes else None
-        sidecar = self.pid(f"sidecar-{HOST_OF[who]}")
-        return max(_children(sidecar), default=None) if sidecar else None
+        """Of a sidecar's links, the newest."""
+        if role_of(who) == "link":
+            return max(self._links(who.replace("link", "sidecar")), default=None)
+        process = self.processes.get(self.mode.process(who))
+        return process and process.pid
 
     def start(self, who):
-        role, host = role_of(who), HOST_OF[who]
+        """Unless it is running."""
+        who = self.mode.process(who)
+        if who in self.processes:
+            return
+        role = role_of(who)
         if role in ("coordinator", "sidecar"):
             self.processes[who] = self._spawn(who)
         elif role == "engine":
             self.processes[who] = self._fork(who, engine.serve, who, self.rollout)
-        elif who == "subscriber-0":
+        elif HOST_OF[who] == HOST_OF[SIDECAR_OF[who]]:
             self.processes[who] = self._fork(
-                who, clients.subscribe, who, self.rollout, _socket(f"sidecar-{host}")
+                who, clients.subscribe, who, self.rollout, _socket(SIDECAR_OF[who])
             )
         else:
             streaming = functools.partial(clients.subscribe, transport="stream", deltas="always")
             self.processes[who] = self._fork(
-                who, streaming, who, self.rollout, f"{self.ip('b')}:{_PORT}"
+                who, streaming, who, self.rollout, self._tcp(SIDECAR_OF[who])
             )
 
     def launch(self, first_step):
@@ -100,20 +120,21 @@ class World:
             )
 
     def observe(self, job, *arguments):
-        return self._fork(job.__name__, job, _socket("coordinator"), *arguments)
+        return self._fork(job.__name__, job, _socket(self.mode.process("coordinator")), *arguments)
 
     def probe(self, orderly=False):
-        return self.observe(observers.probe, _socket("sidecar-c"), self.weights_on_disk, orderly)
+        """Not at a sidecar that stores slices, which may outlast what the record speaks of."""
+        sidecar = _socket(workload.STREAMING)
+        return self.observe(observers.probe, sidecar, self.weights_on_disk, orderly)
 
     def failed_writes(self):
         logs = (self._logs / f"{who}.log" for who in HOLDERS)
         return sum(log.read_bytes().count(b"is NOT on disk") for log in logs)
 
     def add_engines(self):
-        hosts = {who: HOST_OF[who] for who in workload.named("engine")}
         engines = {
-            who: (f"http://{self.ip(host)}:{engine.PORT}", _socket(f"sidecar-{host}"))
-            for who, host in hosts.items()
+            who: (f"http://{self.ip(HOST_OF[who])}:{engine.PORT}", _socket(SIDECAR_OF[who]))
+            for who in workload.named("engine")
         }
         return self.observe(observers.add_engines, engines)
 
@@ -124,34 +145,43 @@ class World:
             with contextlib.suppress(OSError, IndexError):  # A link may end at any time.
                 figures = {
                     "memory": memory_of(pid, "RssAnon") + memory_of(pid, "RssShmem"),
-                    "heap": points.heap_of(who, pid),
+                    "heap": points.heap_of(self.mode.process(who), pid),
                     "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
                 }
                 self._history.note("sample", who, pid=pid, version=version, **figures)
+        for who in workload.named("sidecar"):
+            self._history.note("links", who, count=len(self._links(who)))
         return pids
 
+    def _links(self, sidecar):
+        return list(_children(pid)) if (pid := self.pid(sidecar)) else []
+
+    def _tcp(self, who):
+        return f"{self.ip(HOST_OF[who])}:{_PORT + (who == workload.NEIGHBOURS[1])}"
+
     def _command(self, who):
-        host = HOST_OF[who]
-        words = ["--listen", _socket(who), "--listen", f"{self.ip(host)}:{_PORT}"]
-        words += self._secrets.flags
+        words = ["--listen", _socket(who), "--listen", self._tcp(who), *self._secrets.flags]
+        if who == self.mode.process("coordinator"):
+            words += ["--state-dir", self.disks["state"].path]
+            words += ["--peer-timeout", workload.PEER_TIMEOUT]
+        else:
+            words += ["--join", self._tcp("coordinator")]
         if who == "coordinator":
-            words += [
-                "--state-dir",
-                self.disks["state"].path,
-                "--peer-timeout",
-                workload.PEER_TIMEOUT,
-            ]
             return ["coordinator", *words]
-        words += ["--join", f"{self.ip('head')}:{_PORT}", "--name", who, "--lease", workload.LEASE]
-        words += ["--device", "cpu", "--threads", 1]
-        words += ["--chunk-size", workload.BUCKET, "--bucket-size", workload.BUCKET]
+        words += ["--name", who, "--lease", workload.LEASE, "--within-host", self.within_host]
+        words += ["--device", "cuda:0" if self.mode.on_double else "cpu", "--threads", 1]
+        words += ["--chunk-size", workload.CHUNK, "--bucket-size", workload.BUCKET]
+        if who == workload.STREAMING:
+            words += ["--receive", "stream"]
         if self.weights_on_disk:
-            words += ["--weights-dir", self.disks["weights"].path / host]
+            words += ["--weights-dir", self.disks["weights"].path / who]
         return ["serve", *words]
 
     def _spawn(self, who):
         command = [*self.hosts[HOST_OF[who]][1], EXECUTABLE, *self._command(who)]
         hooks = {"LD_PRELOAD": str(FAULT_POINTS), "FAULT_POINTS": str(points.folder_of(who))}
+        if self.mode.on_double and role_of(who) == "sidecar":
+            hooks |= _on_double(who)
         with self._log(who) as log:
             return subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=os.environ | hooks
