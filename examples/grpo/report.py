@@ -7,6 +7,7 @@ import torch
 
 import unstick
 from rollout import Engine
+from rollout_hosts import RolloutHosts
 from vllm_rollout import READER, VllmServer
 
 _HEADER = """
@@ -30,7 +31,7 @@ class Report:
     def __init__(
         self,
         model: Any,  # noqa: ANN401
-        engine: Engine | VllmServer | None,
+        engine: Engine | RolloutHosts | VllmServer | None,
         bridge: unstick.Bridge,
     ) -> None:
         self._watched = dict(model.model.layers[0].named_parameters("model.layers.0"))

@@ -30,12 +30,12 @@ class Engine:
         for parameter in self._model.parameters():
             parameter.detach().zero_()
 
-    def follow(self, address: str) -> None:
+    def follow(self, address: str | None, name: str = "rollout") -> None:
         self._loading.result()
-        self._following = self._worker.submit(self._follow, address)
+        self._following = self._worker.submit(self._follow, address, name)
 
-    def _follow(self, address: str) -> None:
-        with unstick.Subscriber(address, name="rollout") as subscriber:
+    def _follow(self, address: str | None, name: str) -> None:
+        with unstick.Subscriber(address, name=name) as subscriber:
             while not self._stopping:
                 with self._lock:
                     weights = self._model.state_dict()
@@ -44,13 +44,17 @@ class Engine:
                     self._held = subscriber.held
                 threading.Event().wait(0.1)
 
-    def stop(self) -> None:
-        self._stopping = True
+    def wait(self) -> None:
+        """Until it is stopped. It raises if a load has failed."""
         self._following.result()
 
-    def sample(self, step: int, size: int) -> Group:
+    def stop(self) -> None:
+        self._stopping = True
+        self.wait()
+
+    def sample(self, step: int, size: int, seed: int | None = None) -> Group:
         prompt = prompt_for(step, self._tokenizer).to(self._model.device)
-        torch.manual_seed(step)
+        torch.manual_seed(step if seed is None else seed)
         with self._lock:
             version = self._held
             output = self._model.generate(

@@ -1,6 +1,8 @@
 """GRPO with FSDP2 and a separate rollout process: a small one of its own, or a vLLM server.
 
 torchrun --standalone --nproc-per-node 2 examples/grpo/train.py [--vllm http://127.0.0.1:8000]
+
+With --rollouts, it samples from rollout_server.py on other hosts instead.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import unstick
 from policy import load_model, log_probabilities
 from report import Report
 from rollout import Engine, start_engine
+from rollout_hosts import RolloutHosts
 from task import Group
 from vllm_rollout import VllmServer
 
@@ -36,8 +39,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--lr", type=float, default=1e-6)
-    parser.add_argument("--vllm", metavar="URL", help="a server of the same model, to sample from")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--vllm", metavar="URL", help="a server of the same model, to sample from")
+    source.add_argument("--rollouts", nargs="+", metavar="URL", help="of each rollout_server.py")
     arguments = parser.parse_args()
+    engines = len(arguments.rollouts) if arguments.rollouts else 1
 
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -45,9 +51,11 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    engine: Engine | VllmServer | None = None
+    engine: Engine | RolloutHosts | VllmServer | None = None
     if dist.get_rank() == 0 and arguments.vllm:
         engine = VllmServer(arguments.vllm, arguments.model)
+    elif dist.get_rank() == 0 and arguments.rollouts:
+        engine = RolloutHosts(arguments.rollouts)
     elif dist.get_rank() == 0:
         engine = start_engine(arguments.model, device)
 
@@ -63,7 +71,7 @@ def main() -> None:
             engine.follow(bridge.address)
         report = Report(model, engine, bridge)
         for step in range(arguments.steps):
-            bridge.wait_for_engines()
+            bridge.wait_for_engines(engines)
             group = [engine.sample(step, 4 * dist.get_world_size()) if engine else None]
             dist.broadcast_object_list(group)
             assert group[0] is not None
@@ -73,7 +81,7 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-        bridge.wait_for_engines()
+        bridge.wait_for_engines(engines)
         report.finish()
         if engine is not None:
             engine.stop()
