@@ -242,7 +242,8 @@ class Life(NamedTuple):
 def long_lives(facts, demands):
     by_process = collections.defaultdict(list)
     for sample in facts["sample"]:
-        by_process[sample["who"], sample["pid"]].append(sample)
+        own = sample["descriptors"] - limits.DESCRIPTORS_OF_A_LINK * sample["links"]
+        by_process[sample["who"], sample["pid"]].append(sample | {"descriptors": own})
     for (who, _), samples in sorted(by_process.items()):
         versions, quarter = samples[-1]["version"] - samples[0]["version"], len(samples) // 4
         if versions >= demands.long_life and quarter >= 3:

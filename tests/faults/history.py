@@ -17,7 +17,7 @@ stuck      the harness gave up a wait
 healed     all the faults of a round are over
 frozen     `pid` was stopped from `began` until now; with no pid, the harness itself was
 exit       `pid` has ended with `code`, `expected` or not
-sample     `pid` had this `memory`, this `heap` and so many `descriptors`, at `version`
+sample     `pid` had this `memory`, this `heap`, and so many `descriptors` and `links`, at `version`
 end        the harness has finished
 """
 

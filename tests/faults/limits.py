@@ -11,6 +11,7 @@ LONGEST_DELAY = workload.TIMEOUT + 3
 LONGEST_RECOVERY = 60
 
 MOST_LINKS = 3
+DESCRIPTORS_OF_A_LINK = 3  # In its sidecar.
 # Of a holder's own shards. Each of those that load may lease an old version besides.
 BUFFERS_AT_REST = 3
 MOST_BUFFERS = BUFFERS_AT_REST + len(workload.SIDECAR_OF)

@@ -39,7 +39,7 @@ def step_of(version, launch, t):
         yield event(t + 0.6, "serve", who, label=str(version), bits=bits[who])
     yield event(t + 0.7, "record", **record)
     yield event(t + 0.8, "shown", name="subscriber-0", version=version)
-    memory = {"memory": 20 << 20, "heap": 1 << 20, "descriptors": 30}
+    memory = {"memory": 20 << 20, "heap": 1 << 20, "descriptors": 30, "links": 1}
     yield event(t + 0.9, "sample", "sidecar-a", pid=20, version=100 * version, **memory)
     yield event(100 + version, "record", **record, final=True)
 
@@ -216,6 +216,10 @@ EXCUSES = {
     "the copies of a connection that has ended": holding("sidecar-c", 6),
     "a stall for a holder's route": stall_for("route-c-a"),
     "a stall for the head": stall_for("host-head"),
+    "the descriptors of more links": lambda history: [
+        e | {"links": 3, "descriptors": 36} if e["kind"] == "sample" and e["t"] > 9 else e
+        for e in history
+    ],
     "three buffers after a rest": holding("sidecar-c", 3, rested=True),
     "no start on a full disk": add(CRASH, event(6, "full", "state", began=4)),
 }

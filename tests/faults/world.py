@@ -139,18 +139,23 @@ class World:
         return self.observe(observers.add_engines, engines)
 
     def sample(self, version):
-        """Returns the pids."""
-        pids = {who: pid for who in HOST_OF if (pid := self.pid(who))}
+        """Returns the pids. Of a sidecar's links it takes the oldest, as the others come and go."""
+        links = {who: self._links(who) for who in workload.named("sidecar")}
+        pids = {who: self.pid(who) for who in HOST_OF if role_of(who) != "link"}
+        for who, theirs in links.items():
+            self._history.note("links", who, count=len(theirs))
+            pids[who.replace("sidecar", "link")] = min(theirs, default=None)
+        pids = {who: pid for who, pid in pids.items() if pid}
         for who, pid in pids.items():
+            process = self.mode.process(who)
             with contextlib.suppress(OSError, IndexError):  # A link may end at any time.
                 figures = {
                     "memory": memory_of(pid, "RssAnon") + memory_of(pid, "RssShmem"),
-                    "heap": points.heap_of(self.mode.process(who), pid),
+                    "heap": points.heap_of(process, pid),
                     "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+                    "links": len(links.get(process, ())),
                 }
                 self._history.note("sample", who, pid=pid, version=version, **figures)
-        for who in workload.named("sidecar"):
-            self._history.note("links", who, count=len(self._links(who)))
         return pids
 
     def _links(self, sidecar):
