@@ -75,10 +75,13 @@ fuzz: configure
 	scripts/fuzz
 
 bench: all
+	@scripts/install-packages test
 	$(BUILD) --target commit_scale delta_speed plan_table
 	@status=0; run() { "$$@" || status=1; echo; }; \
 	run $(BIN)/python -m bench.sync --json build/sync.json; \
-	for name in many_tensors slow_link kernel_speed sidecar_memory statistics_cost trainer_overhead; \
+	run $(BIN)/python -m bench.broadcast; \
+	for name in async_engines vllm_pause many_tensors slow_link kernel_speed sidecar_memory \
+	    statistics_cost trainer_overhead; \
 	  do run $(BIN)/python bench/$$name.py; done; \
 	for name in delta_speed commit_scale plan_table; do run build/bench/$$name; done; \
 	exit $$status

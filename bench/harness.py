@@ -1,16 +1,39 @@
 """What the benchmarks of a sidecar share: a model's shapes, and the process."""
 
+import argparse
 import contextlib
+import importlib
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 import unstick
 
-EXECUTABLE = Path(__file__).parents[1] / "build/bin/unstick"
+ROOT = Path(__file__).parents[1]
+EXECUTABLE = ROOT / "build/bin/unstick"
 MIB = 1 << 20
+
+
+def support(name: str) -> ModuleType:
+    """A module of tests/support, which has no annotations for mypy to follow."""
+    if str(ROOT / "tests") not in sys.path:
+        sys.path.append(str(ROOT / "tests"))
+    return importlib.import_module(f"support.{name}")
+
+
+def positive(text: str) -> int:
+    """For a flag."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
 
 
 def smollm2_shapes(layers: int) -> dict[str, tuple[int, ...]]:

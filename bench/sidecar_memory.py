@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from unstick.v1 import model_pb2, weights_pb2
 
 RANKS = 2
 RING = 32 * MIB  # Four chunks of the default size.
+BUDGET_COPIES = 4  # Stalled subscribers get further buffers until the budget is full.
 BOOKKEEPING = 16 * MIB  # Threads, gRPC and the ledger's cache.
 
 
@@ -35,7 +37,8 @@ def measure(address: str, pid: int, layers: int, steps: int) -> bool:
     served = {name: tensor.bfloat16() for name, tensor in masters.items()}
     copy = sum(tensor.nbytes for tensor in served.values())
     print(f"One bf16 copy is {copy / MIB:.1f} MiB; the idle sidecar takes {idle / MIB:.1f} MiB.")
-    print(f"{RANKS} ranks each publish a full replica, for {steps} steps in each row.\n")
+    print(f"{RANKS} ranks each publish a full replica, for {steps} steps in each row.")
+    print(f"The budget has room for {BUDGET_COPIES} copies and the ranks' rings.\n")
     print(f"{'subscribers':28}peak over idle   copies   bound")
 
     all_met = True
@@ -45,13 +48,13 @@ def measure(address: str, pid: int, layers: int, steps: int) -> bool:
             for r in range(RANKS)
         ]
         engines = [stack.enter_context(unstick.Subscriber(address)) for _ in range(2)]
-        for label, copies in [("two prompt", 2), ("and one stalled at each step", 3)]:
+        for label, copies in [("two prompt", 2), ("and one stalled at each step", BUDGET_COPIES)]:
             for step in range(steps):
                 for publishing in [pool.submit(rank.publish, masters, step) for rank in ranks]:
                     publishing.result()
                 for engine in engines:
                     engine.load_into(served)
-                if copies == 3:
+                if copies == BUDGET_COPIES:
                     stack.callback(stall(address).close, wait=False)
             peak, bound = peak_bytes(pid) - idle, copies * copy + RANKS * RING + BOOKKEEPING
             all_met &= peak <= bound
@@ -66,7 +69,9 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=30, help="30 is SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=10)
     arguments = parser.parse_args()
-    with sidecar() as (address, pid):
+    copy = 2 * sum(map(math.prod, smollm2_shapes(arguments.layers).values()))
+    budget = (BUDGET_COPIES * copy + RANKS * RING) // MIB + 2  # Buffers are padded a little.
+    with sidecar("--memory-budget", f"{budget}MiB") as (address, pid):
         return 0 if measure(address, pid, arguments.layers, arguments.steps) else 1
 
 

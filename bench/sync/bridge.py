@@ -7,7 +7,7 @@ import unstick
 from .case import Case
 from .contender import Arena, Contender, Setting
 from .receivers import Receiver
-from .sidecars import Sidecars
+from .sidecars import LinkedSidecars, MappingSidecars, Sidecars
 
 
 @functools.cache
@@ -24,7 +24,8 @@ def _load(receiver: Receiver, address: str, newer_than: int) -> None:
 class Local(Contender):
     """The receivers load from the trainer's sidecar."""
 
-    warm_ups = 2  # Versions alternate between two buffers, whose pages each receiver must map.
+    warm_ups = 3  # Versions take turns in a few buffers, whose pages each receiver must map.
+    placement: type[Sidecars] = Sidecars
 
     @staticmethod
     def obstacle(case: Case) -> str | None:
@@ -32,20 +33,17 @@ class Local(Contender):
 
     def __init__(self, arena: Arena, *, shared: bool = False) -> None:
         super().__init__(arena)
-        self._sidecars = arena.only(Sidecars)
+        self._sidecars = arena.only(self.placement)
         self.masters, self._prepared = self._sidecars.shared if shared else self._sidecars.ordinary
-
-    def _source(self) -> str:
-        return self._sidecars.near
 
     def prepare(self, setting: Setting) -> None:
         # Other masters are registered anew, which a trainer does only once.
         if self._sidecars.last is not self._prepared:
-            self._sidecars.publish(self._prepared)
+            self.sync()
             self.stages()
 
     def sync(self) -> None:
-        self.arena.receivers.begin(_load, self._source(), self._sidecars.version)
+        self.arena.receivers.begin(_load, self._sidecars.source, self._sidecars.version)
         self._sidecars.publish(self._prepared)
         self.arena.receivers.wait()
 
@@ -59,12 +57,17 @@ class Local(Contender):
 
 
 class Crossing(Local):
-    """The receivers load from a second sidecar, which fetches from the trainer's."""
+    """The receivers load from a second sidecar, which gets each version over a link."""
+
+    placement: type[Sidecars] = LinkedSidecars
 
     @staticmethod
     def obstacle(case: Case) -> str | None:
         shared = case.on_gpu and case.colocated
         return "two sidecars on one GPU would link by sockets" if shared else None
 
-    def _source(self) -> str:
-        return self._sidecars.far
+
+class Mapped(Crossing):
+    """The receivers load from a second sidecar, which maps the buffers of the trainer's."""
+
+    placement = MappingSidecars

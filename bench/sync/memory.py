@@ -8,7 +8,7 @@ import torch
 from harness import MIB
 
 from .case import Case
-from .roster import CROSSING, LOCAL, ROSTER
+from .roster import CROSSING, LOCAL, MAPPED, ROSTER
 
 GIB = 1024 * MIB
 
@@ -21,8 +21,9 @@ def available(case: Case) -> int:
 
 def _needed(case: Case, names: Sequence[str]) -> int:
     per_weight = 4 + 2 * case.receivers
-    if any(name in LOCAL + CROSSING for name in names):
-        per_weight += 4  # The sidecar's two versions.
+    for forms, sidecars in [(LOCAL, 1), (MAPPED, 2), (CROSSING, 2)]:
+        if any(name in forms for name in names):
+            per_weight += 4 * sidecars  # Two versions in each.
     if any(ROSTER[name].options.get("shared") for name in names):
         per_weight += 4
     # The rest is processes, buckets, and the copy that measures the bandwidth.
@@ -30,11 +31,14 @@ def _needed(case: Case, names: Sequence[str]) -> int:
 
 
 def left_out(case: Case, names: Sequence[str]) -> dict[str, str]:
-    """Those that do not fit, with the reason. The second set of masters is the first to go."""
+    """Those that do not fit, with the reason. Second sidecars go first, then shared masters."""
     room = available(case)
     if (needed := _needed(case, names)) <= room:
         return {}
     reason = f"the case needs {needed / GIB:.1f} GiB, and {room / GIB:.1f} GiB are available"
-    rest = [name for name in names if not ROSTER[name].options.get("shared")]
-    kept = rest if _needed(case, rest) <= room else []
+    near = list(names)
+    if any(name in LOCAL for name in names):
+        near = [name for name in names if name not in MAPPED + CROSSING]
+    ordinary = [name for name in near if not ROSTER[name].options.get("shared")]
+    kept = next((rest for rest in (near, ordinary) if _needed(case, rest) <= room), [])
     return {name: reason for name in names if name not in kept}

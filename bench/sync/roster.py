@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
-from .bridge import Crossing, Local
+from .bridge import Crossing, Local, Mapped
 from .broadcast import Packed, PerTensor
 from .case import Case
 from .checkpoint import CheckpointEngine
@@ -28,13 +28,15 @@ class Entry:
         return self.kind.obstacle(case)
 
 
-# In the order of a round. Forms of Unstick with the same masters are neighbours, to register less.
+# In the order of a round. Forms of Unstick that share a run are neighbours.
 ROSTER = {
     "per-tensor": Entry(PerTensor),
     "packed": Entry(Packed),
-    "unstick-crossing": Entry(Crossing),
     "unstick": Entry(Local),
     "unstick-shared": Entry(Local, {"shared": True}),
+    "unstick-mapped": Entry(Mapped),
+    "unstick-shared-mapped": Entry(Mapped, {"shared": True}),
+    "unstick-crossing": Entry(Crossing),
     "unstick-shared-crossing": Entry(Crossing, {"shared": True}),
     "safetensors": Entry(Safetensors, package="safetensors"),
     "eager-stochastic": Entry(Packed, {"pack": eager_stochastic}, slow=True),
@@ -44,8 +46,10 @@ ROSTER = {
     "checkpoint-engine": Entry(CheckpointEngine, package="checkpoint_engine"),
 }
 LOCAL = ("unstick", "unstick-shared")
+MAPPED = ("unstick-mapped", "unstick-shared-mapped")
 CROSSING = ("unstick-crossing", "unstick-shared-crossing")
-CPU_DEFAULT = ["per-tensor", "packed", "safetensors", "eager-stochastic", *LOCAL, *CROSSING]
+CPU_DEFAULT = ["per-tensor", "packed", "safetensors", "eager-stochastic"]
+CPU_DEFAULT += [*LOCAL, *MAPPED, *CROSSING]
 GPU_DEFAULT = ["packed", "torchao-packed", "ipc", "torchao-ipc", "checkpoint-engine"]
 GPU_DEFAULT += ["unstick", "unstick-crossing"]
 
@@ -62,6 +66,7 @@ MATCHES = [
     Match("packed", LOCAL, 1.5),
     Match("safetensors", LOCAL, 3),
     Match("eager-stochastic", LOCAL, 8),
+    Match("packed", MAPPED, 1),
     Match("packed", CROSSING, 1),
     Match("torchao-packed", CROSSING),
     Match("ipc", LOCAL),
