@@ -57,7 +57,7 @@ test-engines: all
 
 soak: all
 	@scripts/install-packages test
-	$(BUILD) --target fault_points
+	$(BUILD) --target tests/faults/all tests/gpu_double/all
 	PYTHONPATH=tests $(BIN)/python -m faults build/soak
 
 test-packages: all

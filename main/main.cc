@@ -1,6 +1,7 @@
 // The `unstick` executable: the one place where the bridge and clients meet.
 #include <absl/synchronization/mutex.h>
 #include <grpc/support/log.h>
+#include <malloc.h>
 #include <spdlog/cfg/env.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -49,6 +50,8 @@ absl::StatusOr<int> Serve(const ServiceCommand& command,
                           const sigset_t& stop_signals) {
   umask(S_IRWXG | S_IRWXO);
   std::signal(SIGPIPE, SIG_IGN);
+  // Each session has a thread, and each arena keeps its last large message.
+  mallopt(M_ARENA_MAX, 8);
   spdlog::set_default_logger(spdlog::stderr_color_mt("unstick"));
   spdlog::set_pattern("%Y-%m-%d %T.%e %^%l%$ %v");
   spdlog::cfg::load_env_levels();

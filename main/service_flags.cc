@@ -102,7 +102,8 @@ Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
               "The unit between a client and its sidecar (default: 8MiB, and "
               "more on a GPU)"),
       AddSize(command, "--bucket-size", options.bucket_size,
-              "The unit between sidecars (default: 8MiB, or 64MiB on a GPU)"),
+              "The largest unit between sidecars (default: 8MiB, or 64MiB on a "
+              "GPU)"),
       AddSeconds(command, "--lease", options.lease_seconds,
                  "How long a load may take (default: 60)"),
       AddSeconds(command, "--device-timeout", options.device_timeout,

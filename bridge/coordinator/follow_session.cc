@@ -36,7 +36,9 @@ class FollowSession final : public FollowDialogue {
   absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request,
                                          const Cancelled& cancelled) override {
     v1::FollowResponse response;
-    coordinator_.cluster().CountMessages(2);
+    const bool is_heartbeat =
+        request.has_status() && request.status().loading() == status_.loading();
+    if (!is_heartbeat) coordinator_.cluster().CountMessages(2);
     if (request.has_status()) {
       RETURN_IF_ERROR(Update(request));
     } else if (request.has_load() && id_ != 0) {

@@ -209,7 +209,6 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
   return leased;
 }
 
-// A drain may have taken long.
 absl::Status Driver::TakeNewest(LeasedUpdate& leased) {
   if (route_->PrepareTakesACopy()) return absl::OkStatus();
   Coordinator& coordinator = setting_.coordinator;
@@ -217,7 +216,7 @@ absl::Status Driver::TakeNewest(LeasedUpdate& leased) {
   const std::set<uint64_t> at_hand = coordinator.VersionsAtHand(
       spec_.run(),
       coordinator.subscribers().ReadersOf(spec_.run(), spec_.name()));
-  const bool is_lost = !at_hand.contains(prepared);
+  const bool is_lost = leased.lease == nullptr || !at_hand.contains(prepared);
   if (!is_lost && (*at_hand.rbegin() == prepared || !route_->PreparesQuickly()))
     return absl::OkStatus();
   absl::StatusOr<LeasedUpdate> newest =
@@ -244,6 +243,13 @@ absl::Status Driver::Deliver() {
   // While retries go on, the reason for them stays in view.
   board_.Show(v1::ENGINE_STATE_UPDATING, belief_.held, failure_);
   ASSIGN_OR_RETURN(LeasedUpdate leased, Prepare(0));
+  // A drain may take long. Where no copy has to arrive, a newer version will do
+  // as well, and this one need not hold a trainer's buffer meanwhile.
+  if (route_->PreparesQuickly() && setting_.coordinator.subscribers()
+                                       .ReadersOf(spec_.run(), spec_.name())
+                                       .subscriptions.empty()) {
+    leased.lease = nullptr;
+  }
 
   const Clock::time_point paused = Clock::now();
   board_.Show(v1::ENGINE_STATE_UPDATING, 0, failure_);

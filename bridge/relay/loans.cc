@@ -1,5 +1,8 @@
 #include "bridge/relay/loans.h"
 
+#include <fcntl.h>
+#include <poll.h>
+
 #include <filesystem>
 #include <fstream>
 #include <vector>
@@ -40,7 +43,7 @@ absl::StatusOr<Loans::Loan> Loans::Find(const v1::LoanRequest& request) {
   return Loan{copy->buffer, {copy->buffer->id(), copy->round}};
 }
 
-Packet Loans::Lend(std::string_view text) {
+Packet Loans::Lend(std::string_view text, int client) {
   v1::Loan answer;
   Packet packet;
   const auto lend = [&]() -> absl::Status {
@@ -56,12 +59,24 @@ Packet Loans::Lend(std::string_view text) {
     answer.mutable_buffer()->set_on_gpu(loan.buffer->location() ==
                                         Location::kGpu);
     answer.set_round(loan.mark.second);
+    if (!answer.buffer().on_gpu()) return absl::OkStatus();
+    const MutexLock lock(mutex_);
+    borrowers_.emplace_back(fcntl(client, F_DUPFD_CLOEXEC, 0));
     return absl::OkStatus();
   };
   if (const absl::Status lent = lend(); !lent.ok())
     *answer.mutable_failure() = ToProto(lent);
   packet.text = answer.SerializeAsString();
   return packet;
+}
+
+bool Loans::HasLentGpuMemory() {
+  const MutexLock lock(mutex_);
+  std::erase_if(borrowers_, [](const Descriptor& socket) {
+    pollfd hung_up = {socket.get(), POLLRDHUP, 0};
+    return !socket.valid() || poll(&hung_up, 1, 0) > 0;
+  });
+  return !borrowers_.empty();
 }
 
 absl::StatusOr<Loans::Loan> Loans::Borrow(const v1::Duties::Peer& lender,
@@ -78,9 +93,9 @@ absl::StatusOr<Loans::Loan> Loans::Borrow(const v1::Duties::Peer& lender,
 absl::StatusOr<Loans::Loan> Loans::Ask(const v1::Duties::Peer& lender,
                                        const v1::LoanRequest& request,
                                        bool map) {
+  Descriptor socket;
   const auto exchange = [&]() -> absl::StatusOr<Packet> {
-    ASSIGN_OR_RETURN(const Descriptor socket,
-                     ConnectForPackets("@" + lender.socket()));
+    ASSIGN_OR_RETURN(socket, ConnectForPackets("@" + lender.socket()));
     RETURN_IF_ERROR(SendPacket(
         socket.get(), std::string(kLoanPrefix) + request.SerializeAsString()));
     return ReceivePacket(socket.get(), kLongestLoanPacket);
@@ -94,15 +109,17 @@ absl::StatusOr<Loans::Loan> Loans::Ask(const v1::Duties::Peer& lender,
   if (answer.has_failure()) return FromProto(answer.failure());
   Loan loan = {nullptr, {answer.buffer().id(), answer.round()}};
   if (map) {
-    ASSIGN_OR_RETURN(loan.buffer, Map(lender.socket(), answer.buffer(),
-                                      packet->attached.get()));
+    ASSIGN_OR_RETURN(loan.buffer,
+                     Map(lender.socket(), answer.buffer(),
+                         packet->attached.get(), std::move(socket)));
   }
   return loan;
 }
 
 absl::StatusOr<std::shared_ptr<const SharedBuffer>> Loans::Map(
-    const std::string& socket, const v1::SharedBuffer& buffer, int fd) {
-  const std::pair key(socket, buffer.id());
+    const std::string& lender, const v1::SharedBuffer& buffer, int fd,
+    Descriptor socket) {
+  const std::pair key(lender, buffer.id());
   {
     const MutexLock lock(mutex_);
     if (const auto known = mapped_.find(key); known != mapped_.end()) {
@@ -114,7 +131,11 @@ absl::StatusOr<std::shared_ptr<const SharedBuffer>> Loans::Map(
       fd, buffer.size(), buffer.on_gpu() ? Location::kGpu : Location::kHost);
   if (!imported.ok())
     return absl::UnimplementedError(imported.status().message());
-  std::shared_ptr<const SharedBuffer> shared = *std::move(imported);
+  const auto both =
+      std::make_shared<std::pair<Descriptor, std::unique_ptr<SharedBuffer>>>(
+          buffer.on_gpu() ? std::move(socket) : Descriptor(),
+          *std::move(imported));
+  std::shared_ptr<const SharedBuffer> shared(both, both->second.get());
   const MutexLock lock(mutex_);
   mapped_[key] = {shared, Clock::now()};
   return shared;
@@ -124,6 +145,7 @@ void Loans::FreeIdle() {
   constexpr double kIdleSeconds = 300;
   constexpr double kBriefSeconds = 0.3;
   constexpr size_t kMostMapped = 64;
+  HasLentGpuMemory();        // It closes the sockets of those that are done.
   std::vector<Mapped> idle;  // Unmapped after the lock.
   const MutexLock lock(mutex_);
   const bool too_many = mapped_.size() > kMostMapped;

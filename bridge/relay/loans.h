@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/mutex.h"
 #include "base/text.h"
@@ -35,7 +36,9 @@ class Loans {
   const std::string& key() const { return key_; }
 
   // For BufferServer.
-  Packet Lend(std::string_view request);
+  Packet Lend(std::string_view text, int client);
+  // Whether another sidecar still maps some of this one's GPU memory.
+  bool HasLentGpuMemory();
 
   // kUnavailable while the weights are yet to arrive there, and kUnimplemented
   // if this sidecar cannot map that one's memory. With `earlier`, it maps
@@ -56,7 +59,8 @@ class Loans {
   absl::StatusOr<Loan> Ask(const v1::Duties::Peer& lender,
                            const v1::LoanRequest& request, bool map);
   absl::StatusOr<std::shared_ptr<const SharedBuffer>> Map(
-      const std::string& socket, const v1::SharedBuffer& buffer, int fd);
+      const std::string& lender, const v1::SharedBuffer& buffer, int fd,
+      Descriptor socket);
 
   Device& device_;
   WeightStore& store_;
@@ -64,6 +68,8 @@ class Loans {
   const std::string key_ = RandomId();
 
   Mutex mutex_;
+  // A borrower keeps its socket open for as long as it maps a GPU's memory.
+  std::vector<Descriptor> borrowers_ ABSL_GUARDED_BY(mutex_);
   // They stay mapped for a while, since mapping is slow. By socket and buffer.
   std::map<std::pair<std::string, uint64_t>, Mapped> mapped_
       ABSL_GUARDED_BY(mutex_);

@@ -67,6 +67,9 @@ struct Subscriptions::Entry {
   std::map<uint64_t, std::pair<uint64_t, absl::Status>> failed = {};
 };
 
+Subscriptions::Share::Share(Subscriptions& all, std::shared_ptr<Entry> entry)
+    : all_(all), entry_(std::move(entry)), failures_seen_(entry_->failures) {}
+
 Subscriptions::Share::~Share() {
   const MutexLock lock(all_.mutex_);
   if (--entry_->shares == 0) all_.End(*entry_, absl::CancelledError());

@@ -38,8 +38,7 @@ class Subscriptions {
   // One subscriber's share in a subscription, which ends with the last.
   class Share {
    public:
-    Share(Subscriptions& all, std::shared_ptr<Entry> entry)
-        : all_(all), entry_(std::move(entry)) {}
+    Share(Subscriptions& all, std::shared_ptr<Entry> entry);
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
     ~Share();
@@ -56,7 +55,7 @@ class Subscriptions {
    private:
     Subscriptions& all_;
     const std::shared_ptr<Entry> entry_;
-    uint64_t failures_seen_ = 0;
+    uint64_t failures_seen_;
   };
 
   Subscriptions(Device& device, WeightStore& store)

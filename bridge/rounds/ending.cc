@@ -12,6 +12,7 @@ namespace {
 // A subscription goes with the others twice, and then alone.
 constexpr int kAttempts = 3;
 constexpr int kMostSlowness = 3;
+constexpr double kFirstSlowTimeouts = 6;
 
 bool Meets(const MemberIds& a, const MemberIds& b) {
   return std::ranges::any_of(
@@ -77,8 +78,16 @@ void Rounds::TakeProgress(const std::string& id, const v1::Progress& progress) {
 }
 
 void Rounds::SlowDown(const std::string& id, int beyond) {
-  members_.at(id).slowness = std::min(beyond + 1, kMostSlowness);
-  members_.at(id).slowed = now_;
+  Member& member = members_.at(id);
+  if (SlownessOf(member) == 0) {
+    const bool again = member.slowed && Seconds(now_ - *member.slowed).count() <
+                                            2 * kMemorySeconds;
+    member.slow_seconds = std::min(
+        again ? 2 * member.slow_seconds : kFirstSlowTimeouts * timeout_,
+        kMemorySeconds);
+  }
+  member.slowness = std::min(beyond + 1, kMostSlowness);
+  member.slowed = now_;
 }
 
 void Rounds::LetOthersGoAhead(Round& round) {
@@ -96,6 +105,10 @@ void Rounds::TakeBreak(const Generations::Break& broken) {
                              : round.watch == nullptr;
   };
   NoteFailure(broken.reason);
+  // It may be cut off from only some of the others, and would stop each new
+  // generation that has them all.
+  if (!broken.had_formed && broken.culprits.size() == 1)
+    SlowDown(*broken.culprits.begin(), 0);
   std::vector<uint64_t> failed;
   for (const auto& [number, round] : rounds_) {
     if (is_hit(round) && Meets(broken.culprits, round.schedule->linked))

@@ -51,10 +51,12 @@ uint64_t Generations::Take(const MemberIds& needed, Clock::time_point since,
     generation.busy.insert(needed.begin(), needed.end());
     return number;
   }
+  const bool any_doubtful = std::ranges::any_of(
+      needed, [&](const std::string& id) { return IsDoubtful(id); });
   const bool patient =
       are_linked && Seconds(now - since).count() < kBusyPatience * timeout_;
   if (forming_ == 0 && !patient && MakeRoomFor(needed))
-    Form(needed, are_linked, now);
+    Form(needed, are_linked || any_doubtful, now);
   return 0;
 }
 

@@ -3,7 +3,7 @@
 // I/O.
 //
 // The first has all members. Another forms beside it for a newcomer, or for a
-// round whose members are busy for long.
+// round whose members are busy for long or doubtful.
 #ifndef UNSTICK_BRIDGE_ROUNDS_GENERATIONS_H_
 #define UNSTICK_BRIDGE_ROUNDS_GENERATIONS_H_
 

@@ -50,11 +50,13 @@ std::optional<Rounds::Uncompiled> Rounds::Advance() {
         });
     if (!uncompiled) uncompiled = StartDue(run);
   }
+  // No order may drop a copy that the schedule being compiled will send.
+  if (uncompiled) return uncompiled;
   for (auto next = rounds_.begin(); next != rounds_.end();) {
     const auto& [number, round] = *next++;
-    if (round.schedule != nullptr && round.watch == nullptr) TryToOrder(number);
+    if (round.watch == nullptr) TryToOrder(number);
   }
-  return uncompiled;
+  return std::nullopt;
 }
 
 void Rounds::Join(const std::string& id, const v1::Hello& hello) {
@@ -165,8 +167,14 @@ const Rounds::Subscription* Rounds::Find(const std::string& run,
 }
 
 bool Rounds::IsRecent(const std::optional<Clock::time_point>& time) const {
-  constexpr double kMemorySeconds = 600;
   return time && Seconds(now_ - *time).count() < kMemorySeconds;
+}
+
+int Rounds::SlownessOf(const Member& member) const {
+  return member.slowed &&
+                 Seconds(now_ - *member.slowed).count() < member.slow_seconds
+             ? member.slowness
+             : 0;
 }
 
 Rounds::Standing Rounds::StandingOf(const SubscriptionId& id,
@@ -174,8 +182,7 @@ Rounds::Standing Rounds::StandingOf(const SubscriptionId& id,
   const Member& member = members_.at(id.member);
   const bool failing =
       subscription.failures > 1 || generations_.IsDoubtful(id.member);
-  return {failing ? id.member : "",
-          IsRecent(member.slowed) ? member.slowness : 0,
+  return {failing ? id.member : "", SlownessOf(member),
           generations_.IsNewcomer(id.member)};
 }
 

@@ -66,10 +66,15 @@ class Rounds {
   LinkState Describe() const;
 
  private:
+  // How long a failure or slowness is held against a member, at most.
+  static constexpr double kMemorySeconds = 600;
+
   struct Member {
     ScheduleRequest::Member site;
     uint64_t last_subscription = 0;
     int slowness = 0;
+    double slow_seconds =
+        0;  // For how long. It doubles while it is found slow again.
     // When it was last found slow, suspected of a failure, and at the sending
     // end of a slow hop.
     std::optional<Clock::time_point> slowed = {};
@@ -135,6 +140,7 @@ class Rounds {
   Standing StandingOf(const SubscriptionId& id,
                       const Subscription& subscription) const;
   bool IsRecent(const std::optional<Clock::time_point>& time) const;
+  int SlownessOf(const Member& member) const;
   std::string NameOf(const std::string& id) const;
 
   // In starting.cc: which rounds begin, and with what.

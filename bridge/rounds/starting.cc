@@ -200,8 +200,7 @@ Rounds::Uncompiled Rounds::RequestFor(const Round& round,
   }
   const auto is_avoided = [&](const Member& member) {
     return IsRecent(member.blamed) ||
-           (IsRecent(member.slowed) &&
-            member.slowness > round.standing.slowness);
+           SlownessOf(member) > round.standing.slowness;
   };
 
   // One fellow for each set of slices, and one on each of the receivers' hosts.

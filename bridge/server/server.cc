@@ -244,7 +244,7 @@ class Server final : public Service {
                               : options_.name,
         buffer_socket, chunk_size, gpu_chunk_size, bucket_size,
         options_.lease_seconds, options_.stores_slices, *device_, *staging_,
-        *store_, *buffers_, *links_, *subscriptions_, descriptions_,
+        *store_, *buffers_, *links_, *loans_, *subscriptions_, descriptions_,
         *membership_});
     return absl::OkStatus();
   }

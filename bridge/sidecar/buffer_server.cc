@@ -92,7 +92,7 @@ void BufferServer::Answer(int client) {
   absl::StatusOr<Packet> request = ReceivePacket(client, kLongestLoanPacket);
   if (!request.ok()) return;
   if (request->text.starts_with(kLoanPrefix)) {
-    const Packet loan = lend_(request->text.substr(kLoanPrefix.size()));
+    const Packet loan = lend_(request->text.substr(kLoanPrefix.size()), client);
     return SendPacket(client, loan.text, loan.attached.get()).IgnoreError();
   }
   const std::lock_guard lock(mutex_);

@@ -28,7 +28,7 @@ class BufferServer {
   // Valid until the last copy is destroyed.
   using Ticket = std::shared_ptr<const std::string>;
   // Answers a LoanRequest, and does not wait.
-  using Lend = std::function<Packet(std::string_view request)>;
+  using Lend = std::function<Packet(std::string_view request, int client)>;
 
   // `sidecar_id` is accepted as a ticket without a descriptor.
   BufferServer(std::string sidecar_id, std::vector<Descriptor> listeners,

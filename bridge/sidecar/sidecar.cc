@@ -34,8 +34,9 @@ absl::Status Sidecar::ReleaseDevice(const v1::ReleaseDeviceRequest& request,
   absl::Status status;
   const bool freed = Poll(After(request.timeout_seconds()), [&] {
     status = store.MoveTo(Location::kHost);
-    return !status.ok() || device.BytesOnGpu() == 0 || cancelled() ||
-           !staging.released();
+    return !status.ok() ||
+           (device.BytesOnGpu() == 0 && !loans.HasLentGpuMemory()) ||
+           cancelled() || !staging.released();
   });
   RETURN_IF_ERROR(status);
   // The links follow within moments, unless one is in a transfer.

@@ -45,6 +45,7 @@ struct Sidecar {
   WeightStore& store;
   BufferServer& buffers;
   Links& links;
+  Loans& loans;
   Subscriptions& subscriptions;
   Descriptions& descriptions;
   Membership& membership;

@@ -103,7 +103,11 @@ absl::Status StoredSlices::Update(const Lease& lease,
   if (!share.ok() && std::exchange(before, nullptr) != nullptr)
     share = sidecar_.subscriptions.Subscribe(wanted);
   refusal_ = MessageOf(share.status());
-  if (share.ok()) share_ = *std::move(share);
+  if (!share.ok()) return absl::OkStatus();
+  // The old share knows which failures came before this lease.
+  const bool is_same =
+      before != nullptr && before->number() == (*share)->number();
+  share_ = is_same ? std::move(before) : *std::move(share);
   return absl::OkStatus();
 }
 

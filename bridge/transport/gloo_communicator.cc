@@ -85,8 +85,9 @@ class GlooCommunicator final : public Communicator {
       device_ = gloo::transport::tcp::CreateDevice(where);
       context_ = device_->createContext(static_cast<int>(start.place().rank()),
                                         static_cast<int>(start.place().size()));
-      // For connecting, when all links are known to be listening.
-      context_->setTimeout(Milliseconds(start.peer_timeout_seconds()));
+      // For connecting, when all links are known to be listening. Gloo waits
+      // five times this long for that.
+      context_->setTimeout(Milliseconds(start.peer_timeout_seconds() / 5));
     });
   }
 

@@ -202,6 +202,7 @@ std::string StatusJson(const v1::GetStatusResponse& status) {
       {{"sidecar", ToJson(status.sidecar())},
        {"members", ListOf(status.members())},
        {"generation", OrNull(status.generation() > 0, status.generation())},
+       {"messages", status.messages()},
        {"last_link_failure", OrNull(!failure.empty(), failure)},
        {"runs", runs}});
 }

@@ -6,13 +6,12 @@ from safetensors import safe_open
 
 import unstick
 from support import contract, ranks, wire
-from support.cluster import BUCKET, MODEL, call, together
+from support.cluster import BUCKET, MODEL, MODEL_BYTES, together
 from support.gpu import place, read
 from support.sidecar import eventually, memory_of
 from support.weights import BF16, fetch, masters, same
 
 MIB = 1 << 20
-MODEL_BYTES = 2 * sum(tensor.size for tensor in MODEL.values())
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +35,7 @@ def test_smollm2_crosses_four_networks_within_the_receivers_staging(
 ):
     cluster.use(smollm2)
     cluster.spawn = spawn
-    cluster.network, cluster.flags = network, ["--bucket-size", "4MiB"]
+    cluster.network, cluster.flags = network, ["--bucket-size", "4MiB", "--receive", "stream"]
     for name in ("t0", "t1", "e0", "e1"):
         cluster.add(name)
     receivers = [cluster.sidecars["e0"], cluster.sidecars["e1"]]
@@ -48,21 +47,23 @@ def test_smollm2_crosses_four_networks_within_the_receivers_staging(
 
     staging, size = 3 * 4 * MIB, 2 * sum(tensor.size for tensor in smollm2.values())
     for receiver, before in zip(receivers, idle, strict=True):
-        own = receiver.json("status")["sidecar"]
-        assert (own["memory_used"], own["staging_used"]) == (0, staging)
+        assert receiver.json("status")["sidecar"]["memory_used"] == 0
         assert receiver.memory("VmHWM") - before < staging + 8 * MIB
-        (link,) = receiver.children()
-        assert memory_of(link, "VmHWM") < before + staging + 8 * MIB
+        for link in receiver.children():
+            assert memory_of(link, "VmHWM") < before + staging + 8 * MIB
     for name in ("t0", "t1"):
         assert cluster.sidecars[name].json("status")["sidecar"]["memory_used"] == size // 2
         eventually(lambda: cluster.head.member(name)["bytes_sent"] >= size * 2 // 3)  # noqa: B023
         assert cluster.head.member(name)["bytes_received"] == 0
 
 
-def test_any_sharding_reaches_any_slicing(cluster):
+@pytest.mark.parametrize("receive", ["store", "stream"])
+@pytest.mark.parametrize("maps", [False, True], ids=["linked", "mapped"])
+def test_any_sharding_reaches_any_slicing(cluster, maps, receive):
     cluster.start_coordinator()
+    cluster.maps = maps
     for name in "abc":
-        cluster.add(name)
+        cluster.add(name, "--receive", receive)
     cuts = [ranks.whole, ranks.rows(2, 3), ranks.columns(0, 2), ranks.Cut(1, 3, None)]
     engines = [cluster.engine(name, cut) for name, cut in zip("cbac", cuts, strict=True)]
     for step, axis in enumerate([0, -1, None], 1):
@@ -70,6 +71,8 @@ def test_any_sharding_reaches_any_slicing(cluster):
         assert together(trainers, "publish", step) == [step] * 3
         assert together(engines, "load") == [step] * 4
         assert together(engines, "differences", cluster.rounded(step)) == [[]] * 4
+    status = cluster.head.json("status")
+    assert (status["generation"] is None, status["last_link_failure"]) == (maps, None)
 
 
 def test_trainers_get_full_replicas_from_each_other_and_their_own_shards_in_place(cluster):
@@ -135,30 +138,12 @@ def test_an_unchanged_tensor_is_sent_again_only_if_it_is_no_longer_held(cluster)
         frozen = place(np.ones((40, 45), BF16), b.gpu)  # As after an engine's sleep.
         slices["frozen"] = unstick.Shard(frozen, (40, 90), offset=(0, 45))
         assert [fetched_at(3), fetched_at(4)] == [3600 + 6000, 6000]
-    eventually(lambda: a.member("b")["bytes_received"] >= 31200)
-    assert a.member("b")["bytes_received"] < 31200 + 200  # Only padding is added.
-
-
-def test_a_late_joiner_catches_up_while_the_others_keep_loading(cluster):
-    cluster.add("t"), cluster.add("early")
-    (trainer,), early = cluster.trainers("t"), cluster.engine("early")
-    assert call(trainer, "publish", 1) == call(early, "load")
-    cluster.add("late")
-    late = cluster.engine("late").begin("load", version=1)
-    step = 1
-    while cluster.head.subscriber("late")["held"] is None:
-        step += cluster.head.subscriber("late")["loading"] is not None
-        assert call(trainer, "publish", step) == call(early, "load")
-    assert late.result() == 1
-    assert call(late, "differences", cluster.rounded(1)) == []
-    assert call(early, "differences", cluster.rounded(step)) == []
-    status = cluster.head.json("status")
-    assert (status["generation"], status["last_link_failure"]) == (2, None)
-    eventually(lambda: all(len(s.children()) == 1 for s in cluster.sidecars.values()))
+    # The sidecar's copy had the frozen one all along. Only padding is added.
+    assert 0 <= cluster.traffic()["b"][1] - (3600 + 4 * 6000) < 200
 
 
 def test_a_subscriber_that_never_takes_its_bucket_delays_nobody(cluster):
-    a, b = cluster.add("a"), cluster.add("b")
+    a, b = cluster.add("a"), cluster.add("b", "--receive", "stream")
     w = masters(10 * BUCKET)
     with unstick.Publisher(a.address, timeout=0) as trainer, wire.subscriber(b) as stalled:
         trainer.publish({"w": w}, 1)

@@ -15,7 +15,7 @@ FAULTS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["
 
 
 class Job:
-    """Two trainer ranks and two engines that hold version 1, with version 2 to load."""
+    """Two trainer ranks and two engines that hold version 1."""
 
     def __init__(self, cluster, cuts=None):
         self.cluster, self.head = cluster, cluster.start_coordinator(*PEER_TIMEOUT)
@@ -25,21 +25,22 @@ class Job:
         self.e0, self.e1 = cluster.engine("e0", ranks.columns(0, 2)), cluster.engine("e1")
         together(self.trainers, "publish", 1)
         together([self.e0, self.e1], "load")
-        together(self.trainers, "publish", 2)
 
     def stall_broadcast_at(self, name):
-        """Stops that sidecar's link, so that both loads are under way and neither can end."""
-        (link,) = self.cluster.sidecars[name].children()
-        os.kill(link, signal.SIGSTOP)
+        """Stops that sidecar's links, so that version 2 cannot get to the engines."""
+        links = self.cluster.sidecars[name].children()
+        for link in links:
+            os.kill(link, signal.SIGSTOP)
+        together(self.trainers, "publish", 2)
         for engine, own in ((self.e1, "e1"), (self.e0, "e0")):
             engine.begin("load")
             eventually(lambda: self.head.subscriber(own)["loading"] == 2)  # noqa: B023
-        return link
+        return links
 
     def strike(self, name, how):
-        link = self.stall_broadcast_at(name)
+        links = self.stall_broadcast_at(name)
         self.cluster.sidecars[name].process.send_signal(how)
-        if how == signal.SIGKILL:
+        for link in links if how == signal.SIGKILL else ():
             os.kill(link, signal.SIGKILL)
 
     def bring_back(self, name, how):
@@ -108,14 +109,25 @@ def test_a_replica_stands_in_for_a_lost_holder(cluster):
     cluster.sidecars["t0"].process.wait()
 
 
+def test_a_stored_copy_outlasts_its_holders(cluster):
+    job = Job(cluster)
+    cluster.sidecars["t0"].stop(signal.SIGKILL)
+    job.assert_named("t0", signal.SIGKILL)
+    twin = cluster.engine("e1", name="twin")
+    assert call(job.e1, "load", timeout=0) == 1
+    with pytest.raises(unstick.NotFoundError, match="sidecar 't0' held some and is lost"):
+        call(twin, "load", timeout=0)
+
+
 @FAULTS
 def test_a_link_that_dies_or_hangs_is_replaced_and_no_load_fails(cluster, how):
     job = Job(cluster)
-    link = job.stall_broadcast_at("t0")
-    os.kill(link, how)
+    links = job.stall_broadcast_at("t0")
+    for link in links:
+        os.kill(link, how)
     assert [job.e0.result(), job.e1.result()] == [2, 2]
     job.assert_right(2, job.e0, job.e1)
-    assert not is_running(link)
+    assert not all(map(is_running, links))
     status = job.head.json("status")
     assert [member["lost"] for member in status["members"]] == [None] * 4
     assert "sidecar '" in status["last_link_failure"]
@@ -159,6 +171,7 @@ def test_a_step_names_the_sidecar_that_it_waited_for(cluster):
 
 def test_members_outlast_their_coordinator(cluster):
     job = Job(cluster)
+    together(job.trainers, "publish", 2)
     job.head.stop(signal.SIGKILL)
     with pytest.raises(unstick.UnavailableError, match="the coordinator at unix:"):
         call(job.e0, "load")
@@ -174,6 +187,7 @@ def test_members_outlast_their_coordinator(cluster):
 
 def test_a_coordinator_that_was_only_stopped_has_lost_no_weights(cluster):
     job = Job(cluster)
+    together(job.trainers, "publish", 2)
     job.head.process.send_signal(signal.SIGSTOP)
     with pytest.raises(unstick.UnavailableError, match="has been silent for 2 s"):
         call(job.e0, "load")
@@ -186,6 +200,7 @@ def test_a_host_that_is_unplugged_is_named_and_comes_back(network, cluster):
     cluster.network = network
     job = Job(cluster)
     network.plug(cluster.sidecars["e1"].ip, connected=False)
+    together(job.trainers, "publish", 2)
     assert call(job.e0, "load") == 2
     job.assert_named("e1", signal.SIGSTOP)
     network.plug(cluster.sidecars["e1"].ip, connected=True)

@@ -298,7 +298,8 @@ def test_a_drain_holds_no_version_and_ends_on_the_newest(client, toy, publish):
 @pytest.mark.parametrize("paused", [False, True])
 def test_an_engine_is_left_as_it_was_if_the_version_is_lost_in_a_drain(serve, toy, publish, paused):
     coordinator = serve(command="coordinator")
-    holder, beside = (serve("--join", coordinator.address) for _ in range(2))
+    # A stored copy would outlast the holder.
+    holder, beside = (serve("--join", coordinator.address, "--receive", "stream") for _ in range(2))
     engine = toy()
     served = publish(1, to=holder)
     with unstick.Client(coordinator.address) as client:

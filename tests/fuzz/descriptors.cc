@@ -179,7 +179,7 @@ class Scene {
   }
 
   const std::string name_ = "@unstick-fuzz-" + RandomId();
-  BufferServer server_{kSidecarId, Listeners(name_), [](std::string_view) {
+  BufferServer server_{kSidecarId, Listeners(name_), [](std::string_view, int) {
                          return Packet{"unknown ticket", Descriptor()};
                        }};
   Entry entries_[3];

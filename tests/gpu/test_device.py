@@ -108,11 +108,13 @@ def test_a_sidecar_whose_gpu_hangs_or_faults_commits_nothing_and_exits(
 
 
 @pytest.fixture
-def pair(double, serve):
-    a = serve("--device", "cuda:0", "--name", "a", "--peer-timeout", "1", "--bucket-size", "1MiB")
-    return a, serve("--device", "cuda:1", "--name", "b", "--join", a.address)
+def pair(double, serve, request):
+    flags = ["--bucket-size", "1MiB", "--within-host", getattr(request, "param", "link")]
+    a = serve("--device", "cuda:0", "--name", "a", "--peer-timeout", "1", *flags)
+    return a, serve("--device", "cuda:1", "--name", "b", "--join", a.address, *flags)
 
 
+@pytest.mark.parametrize("pair", ["link", "map"], indirect=True)
 def test_release_frees_the_gpu_in_every_process_and_work_goes_on(pair):
     a, b = pair
     source, near, far = DeviceArray(W), *(DeviceArray(0 * W.astype(BF16), g) for g in (0, 1))
@@ -128,22 +130,23 @@ def test_release_frees_the_gpu_in_every_process_and_work_goes_on(pair):
             assert same(near.read(), expected(step))
             assert same(far.read(), expected(step))
 
-        def on_gpu():
-            pids = [pid for s in pair for pid in (s.process.pid, *s.children())]
-            return [allocations(pid) for pid in pids]
+        def only_tables_are_left():
+            links = [allocations(pid) for sidecar in pair for pid in sidecar.children()]
+            return not any(links) and all(allocations(s.process.pid) == [TABLE] for s in pair)
 
         for step in (1, 4):
             trainer.publish({"w": source}, step)
             load(step)
             assert set(allocations(os.getpid())) == {TABLE}
             trainer.publish({"w": source}, step + 1)
+            remote.load_into({"w": far})  # No round is then under way.
             client.release_device()
             assert b.json("release", "--gpu", uuid(1))["released"]
-            assert on_gpu() == [[TABLE], [], [TABLE], []]
+            assert only_tables_are_left()
             load(step + 1)
             version = trainer.publish({"w": source}, step + 2)
             assert version.counts.changed == np.sum(expected(step + 1) != expected(step + 2))
-            eventually(lambda: on_gpu() == [[TABLE], [], [TABLE], []])
+            eventually(only_tables_are_left)
             client.reclaim_device(0), client.reclaim_device(1)
             assert allocations(a.process.pid) == [TABLE, 4 * MIB]
             load(step + 2)
@@ -203,7 +206,7 @@ def test_a_bit_that_flips_in_transit_never_reaches_the_engine(double, pair):
 
 
 def test_two_sidecars_share_a_gpu_only_with_different_host_ids(double, serve):
-    a = serve("--device", "cuda:0")
+    a = serve("--device", "cuda:0", "--within-host", "link")
     publish(a, {"w": W[:1000]})
     twin = serve("--device", "cuda:0", "--join", a.address)
     with pytest.raises(unstick.UnstickError, match="Duplicate GPU detected"):

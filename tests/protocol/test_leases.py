@@ -1,14 +1,16 @@
 """Subscribers that stall, die or claim too much."""
 
+import contextlib
 import time
 
 import grpc
+import numpy as np
 import pytest
 
 import unstick
 from support import contract, wire
 from support.sidecar import eventually
-from support.weights import fetch, masters, publish, same
+from support.weights import BF16, fetch, masters, publish, same
 from unstick.v1 import model_pb2
 
 W = masters(1000)
@@ -72,11 +74,41 @@ def test_a_load_that_outlives_its_lease_fails(sidecar):
         assert "outlived its lease of 1 s" in wire.acknowledge(slow, digest_of(1)).failure.message
 
 
-def test_stalled_readers_cannot_hold_up_the_trainer_or_take_a_fourth_buffer(sidecar):
+def test_slow_readers_of_many_versions_hold_nobody_up_while_the_budget_lasts(sidecar):
+    with contextlib.ExitStack() as stack:
+        trainer = stack.enter_context(unstick.Publisher(sidecar.address, timeout=0))
+        readers = [stack.enter_context(wire.subscriber(sidecar)) for _ in range(4)]
+        for step, reader in enumerate(readers, 1):
+            trainer.publish({"w": W}, step)
+            wire.start_load(reader, W.size, lease_seconds=3600)
+        for step in range(5, 9):
+            trainer.publish({"w": W}, step)
+        assert sidecar.json("status")["sidecar"]["memory_used"] == 6 * 2048
+        for step, reader in enumerate(readers, 1):
+            assert wire.acknowledge(reader, digest_of(step)).HasField("acknowledged")
+
+
+def test_parts_renew_one_lease_which_ends_when_they_stop(sidecar):
+    publish(sidecar, {"w": W}, 1)
+    out = {"w": np.zeros(W.size, BF16)}
+    with unstick.Subscriber(sidecar.address, lease=2) as engine:
+        engine.load_part(out, version=1)
+        publish(sidecar, {"w": W}, 2)
+        start = time.monotonic()
+        while time.monotonic() - start < 3:
+            assert engine.load_part(out, version=1) == 1
+            time.sleep(0.05)
+        eventually(lambda: held(sidecar) == [2])
+        with pytest.raises(unstick.NotFoundError, match="version 1 of run 'default' are gone"):
+            engine.load_part(out, version=1)
+
+
+def test_under_a_full_budget_stalled_readers_lose_their_lease_and_the_wait_is_shown(serve):
+    sidecar = serve("--chunk-size", "4096", "--memory-budget", str(3 * 2048 + 4 * 4096 + 2000))
     with (
         unstick.Publisher(sidecar.address, timeout=1) as trainer,
-        wire.subscriber(sidecar) as first,
-        wire.subscriber(sidecar) as second,
+        wire.subscriber(sidecar, name="first") as first,
+        wire.subscriber(sidecar, name="second") as second,
     ):
         for step, reader in enumerate([first, second], 1):
             trainer.publish({"w": W}, step)
@@ -84,6 +116,8 @@ def test_stalled_readers_cannot_hold_up_the_trainer_or_take_a_fourth_buffer(side
         for step in range(3, 6):
             assert trainer.publish({"w": W}, step) == step
         assert sidecar.json("status")["sidecar"]["memory_used"] == 3 * 2048
+        with unstick.Client(sidecar.address) as client:
+            assert eventually(lambda: client.waited_for(4)) == "'first', 'second'"
         assert "lost its lease" in wire.acknowledge(first, digest_of(1)).failure.message
         assert wire.acknowledge(second, digest_of(2)).HasField("acknowledged")
     assert same(fetch(sidecar)["w"], contract.stochastic(W, "w", tick=5))

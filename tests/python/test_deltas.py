@@ -122,7 +122,7 @@ def test_weights_that_another_sidecar_holds(serve, sidecar, follow):
     assert far.sync() < 1.3
     for _ in range(3):
         far.publish()
-    assert far.load() == 16
+    assert far.load() < 2  # Its sidecar has kept the copy that it read.
     assert far.sync() < 1.3
 
 

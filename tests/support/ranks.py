@@ -73,6 +73,15 @@ class Engine:
     def load(self, **options):
         return self.subscriber.load_into(self.slices, **options)
 
+    def declare(self):
+        self.subscriber.declare(self.slices)
+
+    def load_part(self, name, version):
+        return self.subscriber.load_part({name: self.slices[name]}, version=version)
+
+    def report(self, version):
+        self.subscriber.report(version=version, read_back=len(self.slices))
+
     def differences(self, path):
         """The names of its slices that are not those of a rounded checkpoint."""
         expected = dict(_parts(path, self.cut))

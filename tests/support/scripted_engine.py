@@ -35,6 +35,8 @@ class Rank:
         if order["action"] == "match":
             report["unmatched"] = [n for n, theirs in names.items() if theirs not in self.weights]
             report["unfilled"] = sorted(set(self.weights) - set(names.values()))
+            if not report["unmatched"]:
+                self.subscriber.declare({n: self.weights[theirs] for n, theirs in names.items()})
         elif order["action"] == "load" and fault != "does nothing":
             self.version = None
             for ours, theirs in names.items():

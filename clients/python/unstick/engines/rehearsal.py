@@ -10,9 +10,9 @@ from unstick.engines.groups import Item
 from unstick.engines.observer import Observer
 from unstick.engines.provenance import Provenance
 from unstick.engines.regions import Box, Region
+from unstick.shard import Shard
 
 _log = logging.getLogger(__name__)
-from unstick.shard import Shard
 
 
 @dataclass(frozen=True)
