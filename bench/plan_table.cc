@@ -1,20 +1,33 @@
-// What one sync of a large model would move and hold, by the real planner.
+// What one version of a large model would move and hold, by the real planner.
+//
+// Each GPU has a sidecar. An engine's rank wants what the plug-ins declare: the
+// one box of a tensor that the engine's loader reads in the dry run, the whole
+// tensor if it reads several, and nothing if it reads none. This assumes that
+// - tensors are published as in the checkpoints, in bfloat16, and all change;
+// - the loader narrows a tensor before it copies it, as vLLM's does, so a rank
+//   wants its rows or columns of projections and embeddings;
+// - every rank wants all of the norms, the routers, the shared experts and the
+//   projections into DeepSeek's latent spaces;
+// - each routed expert has its own tensors, which only its ranks want.
+// The last row has fused experts instead. The loader reads those expert by
+// expert, which is several boxes, so every rank wants all of them.
 #include <absl/flags/flag.h>
 #include <absl/flags/parse.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <deque>
 #include <numeric>
 #include <string>
 #include <vector>
 
 #include "base/text.h"
+#include "base/wait.h"
 #include "bench/shapes.h"
-#include "bridge/transport/rules.h"
-#include "model/routes.h"
+#include "model/load_plan.h"
+#include "model/schedule.h"
 
 ABSL_FLAG(uint64_t, layers, 1000, "Cut each model off after this many layers");
-ABSL_FLAG(bool, symmetry, true, "Plan one engine, and reuse its routes");
 
 namespace unstick::bench {
 namespace {
@@ -23,7 +36,11 @@ namespace {
 constexpr uint64_t kCopies = 3;
 constexpr uint64_t kRingSize = 512 << 20;
 constexpr uint64_t kBucketSize = 64 << 20;
-constexpr uint64_t kReceivingBuckets = 3;
+// Of its subscribers' slices. It makes do with two if the budget is tight.
+constexpr uint64_t kStoredCopies = 3;
+
+constexpr uint64_t kGpusPerHost = 8;
+constexpr double kBytesPerSecond = 400e9 / 8;
 
 // The trainer has the first GPUs, and the engines the last.
 struct Job {
@@ -44,20 +61,34 @@ struct Job {
 
 constexpr Job kJobs[] = {
     {"Llama 2", Llama2Of7B, 8, {8}, 4, {2}},
-    {"Llama 2", Llama2Of7B, 8, {4}, 2, {2}},
+    {"Llama 2", Llama2Of7B, 32, {8}, 12, {2}},
     {"Llama 3", Llama3Of70B, 64, {64}, 8, {8}},
     {"Llama 3", Llama3Of70B, 64, {32}, 4, {8}},
     {"DeepSeek-V3", DeepSeekV3, 256, {256, 64}, 8, {8, 32}},
     {"DeepSeek-V3", DeepSeekV3, 256, {128, 64}, 4, {8, 32}},
+    {"DeepSeek-V3, fused", DeepSeekV3Fused, 256, {128}, 4, {8, 32}},
 };
 
-// One sidecar's, in bytes.
+// One sidecar's or one host's. Sizes are in bytes.
 struct Usage {
-  uint64_t sent = 0;
+  uint64_t sent = 0;  // Over the links, with what it passes on.
   uint64_t received = 0;
-  uint64_t from_one = 0;  // The most from any one holder.
-  uint64_t memory = 0;
+  uint64_t gpu_memory = 0;
+  uint64_t host_memory = 0;
+  uint64_t row_of_slots = 0;  // A piece for each path that starts here.
+  bool has_order = false;
 };
+
+uint64_t Most(const std::vector<Usage>& all, uint64_t Usage::*field) {
+  return std::ranges::max(all, {}, field).*field;
+}
+
+// For which the busiest link is busy in one direction.
+double BusySeconds(const std::vector<Usage>& all) {
+  return static_cast<double>(
+             std::max(Most(all, &Usage::sent), Most(all, &Usage::received))) /
+         kBytesPerSecond;
+}
 
 class Calculation {
  public:
@@ -68,10 +99,17 @@ class Calculation {
 
   absl::StatusOr<std::string> Run() {
     RETURN_IF_ERROR(Publish());
-    for (uint64_t rank = 0; rank < job_.engine_size(); ++rank) Load(rank);
-    for (Usage& usage : usage_) {
-      if (usage.sent > 0) usage.memory += kTransfersInFlight * kBucketSize;
-    }
+    for (uint64_t rank = 0; rank < job_.engine_size(); ++rank) Declare(rank);
+    const Clock::time_point start = Clock::now();
+    ASSIGN_OR_RETURN(
+        const Schedule schedule,
+        PlanSchedule(manifest(), sources_, receivers_, kBucketSize));
+    const double seconds = SecondsSince(start);
+    Count(schedule);
+    fmt::print(stderr,
+               "{} on {} GPUs: planned in {:.2f} s; the first orders list {} "
+               "cells\n",
+               job_.name, job_.gpus, seconds, listed_cells_);
     return Row();
   }
 
@@ -95,93 +133,125 @@ class Calculation {
     definition_ = plan.definition;
     holdings_ = PlaceOnHolders(plan, pointers, holder_of_rank).holdings;
     for (size_t rank = 0; rank < layouts.size(); ++rank) {
-      usage_[rank].memory =
+      sources_.push_back({{rank, rank / kGpusPerHost}, &holdings_[rank]});
+      usage_[rank].gpu_memory =
           kCopies * holdings_[rank].size +
           std::min(kRingSize, StreamOf(layouts[rank]).back().end());
     }
     return absl::OkStatus();
   }
 
-  // This rank of every engine. No shard has a replica, so there is one holder
-  // for each element, and the same slices take the same routes to anyone.
-  void Load(uint64_t rank) {
-    const Layout slices = EngineLayout(model_, job_.engine, rank);
-    const bool symmetry = absl::GetFlag(FLAGS_symmetry);
-    std::vector<Bucket> buckets;
-    for (uint64_t engine = 0; engine < job_.engines; ++engine) {
-      const uint64_t gpu = job_.GpuOf(engine, rank);
-      if (engine == 0 || !symmetry) buckets = BucketsFor(slices, gpu);
-      Count(buckets, gpu);
-    }
-  }
-
-  std::vector<Bucket> BucketsFor(const Layout& slices, uint64_t gpu) const {
+  // This rank of every engine.
+  void Declare(uint64_t rank) {
+    const Layout layout = EngineLayout(model_, job_.engine, rank);
     std::vector<Want> wants;
-    for (const Shard& slice : slices.shards) {
+    for (const Shard& slice : layout.shards) {
       if (const std::optional<size_t> tensor = manifest().Find(slice.name)) {
         wants.push_back({wants.size(), *tensor, &slice.region});
       }
     }
-    Receiver receiver = {.turn = gpu};
-    if (gpu < holdings_.size()) receiver.holder = gpu;
-    const std::vector<bool> usable(holdings_.size(), true);
-    return FillBuckets(Route(manifest(), holdings_, usable, wants, receiver),
-                       std::vector(holdings_.size(), kBucketSize), gpu);
-  }
-
-  void Count(const std::vector<Bucket>& buckets, uint64_t gpu) {
-    Usage& receiver = usage_[gpu];
-    std::vector<uint64_t> from(holdings_.size());
-    uint64_t fetches = 0;
-    uint64_t slot_size = 0;
-    for (const Bucket& bucket : buckets) {
-      if (bucket.holder == gpu) continue;  // Read in place.
-      usage_[bucket.holder].sent += bucket.size;
-      receiver.received += bucket.size;
-      from[bucket.holder] += bucket.size;
-      slot_size = std::max(slot_size, RoundUp(bucket.size, 64));
-      ++fetches;
+    const Holding nothing;
+    for (uint64_t engine = 0; engine < job_.engines; ++engine) {
+      const uint64_t gpu = job_.GpuOf(engine, rank);
+      Holding slices = SlicesToReceive(
+          manifest(), gpu < holdings_.size() ? holdings_[gpu] : nothing, wants);
+      const auto same = std::ranges::find(slices_, slices);
+      receivers_.push_back({{gpu, gpu / kGpusPerHost, 1},
+                            same != slices_.end()
+                                ? &*same
+                                : &slices_.emplace_back(std::move(slices))});
     }
-    receiver.from_one = std::ranges::max(from);
-    receiver.memory += std::min(fetches, kReceivingBuckets) * slot_size;
-    buckets_ += fetches;
   }
 
-  std::string Most(uint64_t Usage::*field) const {
-    return FormatBytes(std::ranges::max(usage_, {}, field).*field);
+  void Count(const Schedule& schedule) {
+    for (size_t i = 0; i < receivers_.size(); ++i) {
+      Usage& usage = usage_[receivers_[i].site.sidecar];
+      usage.host_memory = kStoredCopies * schedule.sizes[i];
+      usage.has_order = true;
+    }
+    for (const Bundle& bundle : schedule.bundles) {
+      for (const Path& path : PathsOf(bundle)) Count(bundle, path);
+      listed_cells_ += bundle.cells.extents.size() *
+                       (bundle.chain.size() + bundle.mapped.size() +
+                        (bundle.chain.empty() ? 0 : 1));
+    }
+    for (Usage& usage : usage_) {
+      if (usage.row_of_slots == 0) continue;
+      // As in bridge/relay/passage.cc.
+      usage.gpu_memory +=
+          usage.row_of_slots *
+          std::clamp<uint64_t>(2 * kBucketSize / usage.row_of_slots, 2, 4);
+    }
+  }
+
+  void Count(const Bundle& bundle, const Path& path) {
+    const uint64_t piece = bundle.piece_size;
+    uint64_t bytes = 0;
+    for (uint64_t at = path.first * piece; at < bundle.cells.size;
+         at += path.every * piece) {
+      bytes += std::min(piece, bundle.cells.size - at);
+    }
+    from_trainers_ += bytes;
+    Usage* sender = &usage_[sources_[bundle.source].site.sidecar];
+    sender->row_of_slots += piece;
+    sender->has_order = true;
+    for (const size_t stop : path.stops) {
+      sender->sent += bytes;
+      sender = &usage_[receivers_[bundle.chain[stop].receiver].site.sidecar];
+      sender->received += bytes;
+    }
   }
 
   std::string Row() const {
+    std::vector<Usage> hosts(job_.gpus / kGpusPerHost);
+    for (size_t gpu = 0; gpu < usage_.size(); ++gpu) {
+      hosts[gpu / kGpusPerHost].sent += usage_[gpu].sent;
+      hosts[gpu / kGpusPerHost].received += usage_[gpu].received;
+    }
+    const auto model_bytes = static_cast<double>(manifest().served_bytes());
     const auto with_experts = [](const char* kind, Parallelism of) {
       return fmt::format("{} {}", kind, of.ranks) +
              (of.expert_ranks > 1 ? fmt::format(", EP {}", of.expert_ranks)
                                   : "");
     };
     return fmt::format(
-        "| {}, {:.1f} B | {}, {} | {} | {} of {} | {} | {} | {} | {} | {} |",
-        job_.name, static_cast<double>(manifest().served_bytes()) / 2e9,
-        job_.gpus, job_.trainer.ranks == job_.gpus ? "shared" : "split",
+        "| {}, {:.1f} B | {}, {} | {} | {} of {} | {:.2f} | {} | {} | {} | {} "
+        "| {} | {:.3f} s | {:.3f} s |",
+        job_.name, model_bytes / 2e9, job_.gpus,
+        job_.trainer.ranks == job_.gpus ? "shared" : "split",
         with_experts("FSDP", job_.trainer), job_.engines,
-        with_experts("TP", job_.engine), Most(&Usage::sent),
-        Most(&Usage::received), Most(&Usage::from_one), buckets_,
-        Most(&Usage::memory));
+        with_experts("TP", job_.engine),
+        static_cast<double>(from_trainers_) / model_bytes,
+        FormatBytes(Most(hosts, &Usage::sent)),
+        FormatBytes(Most(hosts, &Usage::received)),
+        2 * std::ranges::count(usage_, true, &Usage::has_order),
+        FormatBytes(Most(usage_, &Usage::gpu_memory)),
+        FormatBytes(Most(usage_, &Usage::host_memory)), BusySeconds(hosts),
+        BusySeconds(usage_));
   }
 
   const Job& job_;
   const Model model_;
   std::shared_ptr<const Definition> definition_;
   std::vector<Holding> holdings_;  // By GPU, for the trainer's.
-  std::vector<Usage> usage_;       // By GPU.
-  uint64_t buckets_ = 0;
+  std::deque<Holding> slices_;     // The distinct ones.
+  std::vector<Source> sources_;
+  std::vector<Receiver> receivers_;
+  std::vector<Usage> usage_;  // By GPU.
+  uint64_t from_trainers_ = 0;
+  uint64_t listed_cells_ = 0;  // In all sidecars' duties.
 };
 
 absl::Status PrintTable() {
   fmt::print(
-      "Calculated by the planner, not measured. Sizes are for one sync, and "
-      "the largest of any sidecar or pair.\n\n"
-      "| model | GPUs | trainer | engines | sent | received | one to another | "
-      "buckets in all | peak memory |\n"
-      "|---|---|---|---|---|---|---|---|---|\n");
+      "Calculated by the planner, not measured. Figures are for one version, "
+      "with 8 GPUs to a host, and the largest of any host or sidecar. Messages "
+      "are the round's orders and answers. Times are those of the busiest link "
+      "alone, at 400 Gbit/s each way for each host, or for each GPU.\n\n"
+      "| model | GPUs | trainer | engines | models that the trainers send | "
+      "a host sends | a host takes in | messages | a sidecar's GPU memory | "
+      "its host memory | 400 Gbit/s a host | 400 Gbit/s a GPU |\n"
+      "|---|---|---|---|---|---|---|---|---|---|---|---|\n");
   for (const Job& job : kJobs) {
     ASSIGN_OR_RETURN(const std::string row, Calculation(job).Run());
     fmt::print("{}\n", row);

@@ -1,6 +1,8 @@
 #include "bench/shapes.h"
 
 #include <algorithm>
+#include <span>
+#include <string_view>
 #include <utility>
 
 namespace unstick::bench {
@@ -94,10 +96,28 @@ Model DeepSeekV3(uint64_t most_layers) {
     model.push_back({at + "mlp.gate.weight", {kExperts, kHidden}});
     model.push_back({at + "mlp.gate.e_score_correction_bias", {kExperts}});
     AddMlp(at + "mlp.shared_experts.", kHidden, kExpertInner, {}, model);
+    // vLLM replicates these where it has tensor, data and expert parallelism.
+    for (Weight& shared : std::span(model).last(3)) shared.cut.reset();
     for (uint64_t expert = 0; expert < kExperts; ++expert) {
       AddMlp(fmt::format("{}mlp.experts.{}.", at, expert), kHidden,
              kExpertInner, expert, model);
     }
+  }
+  return model;
+}
+
+Model DeepSeekV3Fused(uint64_t most_layers) {
+  Model model;
+  for (const Weight& weight : DeepSeekV3(most_layers)) {
+    if (!weight.expert) model.push_back(weight);
+    constexpr std::string_view kFirst = "0.gate_proj.weight";
+    if (weight.expert != 0 || !weight.name.ends_with(kFirst)) continue;
+    const std::string at =
+        weight.name.substr(0, weight.name.size() - kFirst.size());
+    const uint64_t inner = weight.shape[0];
+    const uint64_t hidden = weight.shape[1];
+    model.push_back({at + "gate_up_proj", {kExperts, 2 * inner, hidden}});
+    model.push_back({at + "down_proj", {kExperts, hidden, inner}});
   }
   return model;
 }

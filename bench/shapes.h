@@ -27,6 +27,8 @@ inline constexpr uint64_t kExperts = 256;  // In a layer of DeepSeek-V3.
 Model Llama2Of7B(uint64_t most_layers);
 Model Llama3Of70B(uint64_t most_layers);
 Model DeepSeekV3(uint64_t most_layers);
+// With a layer's routed experts in two tensors, as Transformers 5 holds them.
+Model DeepSeekV3Fused(uint64_t most_layers);
 
 struct Parallelism {
   uint64_t ranks = 1;         // Those that cut the tensors other than experts.

@@ -1,5 +1,7 @@
 #include "model/cells.h"
 
+#include <absl/container/inlined_vector.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -13,7 +15,8 @@ struct ClaimedBox {
   Box box;
   const Claim* claim;
 };
-using Boxes = std::vector<const ClaimedBox*>;
+// Most cells have one holder and one want.
+using Boxes = absl::InlinedVector<const ClaimedBox*, 4>;
 
 // One dimension at a time, and each slab only by the boxes that are in it. One
 // grid for all would cut a whole tensor at the ragged ends of flat shards.

@@ -1,6 +1,7 @@
 #include "model/schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -36,15 +37,12 @@ class Planner {
 
   absl::StatusOr<Schedule> Plan(uint64_t bucket_size) && {
     const std::vector<std::vector<Claim>> claims = ClaimsByTensor();
-    uint64_t work = 0;
-    for (size_t tensor = 0; tensor < claims.size(); ++tensor) {
-      if (claims[tensor].empty()) continue;
-      RETURN_IF_ERROR(ForEachCell(
-          manifest_.tensors()[tensor].shape, claims[tensor], work,
-          [&](const Box& cell, std::span<const Claim* const> having) {
-            return AddCell(tensor, cell, having);
-          }));
-    }
+    // Cells are counted before any is stored: too many would take gigabytes.
+    uint64_t count = 0;
+    RETURN_IF_ERROR(ForAllCells(
+        claims, [&](size_t, const Box&, auto) { return CheckCells(++count); }));
+    RETURN_IF_ERROR(
+        ForAllCells(claims, std::bind_front(&Planner::AddCell, this)));
     for (const auto& [key, number] : bundle_of_) {
       Bundle& bundle = schedule_.bundles[number];
       bundle.cells = LayOut(manifest_, std::move(bundle.cells.extents));
@@ -88,6 +86,23 @@ class Planner {
     return claims;
   }
 
+  static absl::Status CheckCells(uint64_t count) {
+    return CheckCount(count, "cells of one schedule", kMaxCellsPerSchedule);
+  }
+
+  absl::Status ForAllCells(const std::vector<std::vector<Claim>>& claims,
+                           const auto& on_cell) const {
+    uint64_t work = 0;
+    for (size_t tensor = 0; tensor < claims.size(); ++tensor) {
+      RETURN_IF_ERROR(ForEachCell(
+          manifest_.tensors()[tensor].shape, claims[tensor], work,
+          [&](const Box& cell, std::span<const Claim* const> having) {
+            return on_cell(tensor, cell, having);
+          }));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status AddCell(size_t tensor, const Box& cell,
                        std::span<const Claim* const> claims) {
     std::pair<Numbers, Numbers> key;  // Who holds it, and who wants it.
@@ -116,7 +131,7 @@ class Planner {
                                }))->extent);
       ++cells_;
     }
-    return CheckCount(cells_, "cells of one schedule", kMaxCellsPerSchedule);
+    return CheckCells(cells_);
   }
 
   std::vector<Audience> AudiencesOf(const Numbers& holders,

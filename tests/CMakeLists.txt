@@ -51,16 +51,17 @@ endif()
 add_subdirectory(gpu_double)
 
 unstick_add_test(model_test
-    SOURCES model/limits_test.cc model/plan_test.cc model/routes_test.cc model/tiling_test.cc
+    SOURCES model/limits_test.cc model/plan_test.cc model/routes_test.cc
+            model/schedule_test.cc model/tiling_test.cc
     LIBRARIES unstick_model)
 unstick_add_test(gpu_test SOURCES gpu/copies_test.cc LIBRARIES unstick_gpu)
 unstick_add_test(checkpoint_test
     SOURCES checkpoint/safetensors_test.cc LIBRARIES unstick_checkpoint)
 unstick_add_test(bridge_test
     SOURCES bridge/assembly_test.cc bridge/delta_choice_test.cc
-            bridge/engines_test.cc
-            bridge/gate_test.cc bridge/last_words_test.cc
-            bridge/weight_store_test.cc
+            bridge/engines_test.cc bridge/gate_test.cc bridge/generations_test.cc
+            bridge/last_words_test.cc bridge/round_watch_test.cc
+            bridge/traffic_test.cc bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)
 unstick_add_test(fuzz_seeds_test
     SOURCES fuzz/delta.cc fuzz/descriptors.cc fuzz/libfuzzer.cc fuzz/manifest.cc

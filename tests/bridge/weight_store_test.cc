@@ -23,7 +23,7 @@ class WeightStoreTest : public ::testing::Test {
     store_.Apply(retain_);
   }
 
-  absl::Status Prepare(const std::string& run) {
+  absl::StatusOr<double> Prepare(const std::string& run) {
     retain_.set_run(run);
     retain_.set_open(++numbers_);
     Announce();
@@ -34,7 +34,14 @@ class WeightStoreTest : public ::testing::Test {
 
   // Opens a draft and fills it with its number.
   void Draft() {
-    ASSERT_OK(Prepare("r"));
+    const size_t evictions = evicted_.size();
+    const absl::StatusOr<double> waited = Prepare("r");
+    ASSERT_OK(waited);
+    // With no patience, only a draft that evicts another was held up.
+    ASSERT_EQ(*waited > 0, evicted_.size() > evictions);
+    if (*waited > 0) {
+      ASSERT_LT(store_.SpareBytes(Location::kHost), kBytes);
+    }
     const auto access = store_.AccessDraft("r", retain_.open());
     ASSERT_OK(access);
     std::memset(access->draft->buffer->data(), static_cast<int>(retain_.open()),
@@ -67,9 +74,17 @@ class WeightStoreTest : public ::testing::Test {
   std::set<uint64_t> evicted_;
 };
 
-TEST_F(WeightStoreTest, ALeasedVersionIsKeptOrReportedEvictedInThreeBuffers) {
+// The parameter is how many extra buffers the budget has room for.
+class WeightStoreRoomTest : public WeightStoreTest,
+                            public ::testing::WithParamInterface<uint64_t> {};
+INSTANTIATE_TEST_SUITE_P(, WeightStoreRoomTest, ::testing::Values(0, 2));
+
+TEST_P(WeightStoreRoomTest, ALeasedVersionIsKeptOrReportedEvictedAtTheLimit) {
   Random random(1);
   Commit(false);
+  const uint64_t most = (3 + GetParam()) * kBytes;
+  const auto rest = store_.SetAside(100 * kBytes - most);
+  ASSERT_NE(rest, nullptr);
   int kept = 0;
   for (int turn = 0; turn < 5000; ++turn) {
     if (random.OneIn(2)) {
@@ -86,10 +101,34 @@ TEST_F(WeightStoreTest, ALeasedVersionIsKeptOrReportedEvictedInThreeBuffers) {
       kept += Holds(draft) ? 1 : 0;
     }
     ASSERT_TRUE(Holds(retain_.current()));
-    ASSERT_LE(store_.BytesInUse(), 3 * kBytes);
+    ASSERT_LE(store_.BytesInUse(), most);
   }
   EXPECT_GT(kept, 50);
   EXPECT_GT(evicted_.size(), 5);
+}
+
+TEST_F(WeightStoreTest, OnlyLeasesTakeExtraBuffersAndTheOldestIsEvicted) {
+  for (int i = 0; i < 10; ++i) Commit(false);
+  EXPECT_LE(store_.BytesInUse(), 3 * kBytes);
+  for (int i = 0; i < 99; ++i) Commit(true);
+  EXPECT_EQ(store_.BytesInUse(), 100 * kBytes);
+  EXPECT_TRUE(evicted_.empty());
+  Commit(true);
+  EXPECT_EQ(evicted_, std::set{retain_.leased(0)});
+}
+
+TEST_F(WeightStoreTest, WhatIsSetAsideYieldsToALaterPublisher) {
+  auto most = store_.SetAside(98 * kBytes);
+  ASSERT_NE(most, nullptr);
+  EXPECT_EQ(store_.SetAside(2 * kBytes + 1), nullptr);
+  EXPECT_EQ(store_.SpareBytes(Location::kHost), 2 * kBytes);
+  EXPECT_FALSE(store_.IsOverdrawn());
+  ASSERT_OK(Prepare("r"));
+  EXPECT_TRUE(store_.IsOverdrawn());
+  EXPECT_EQ(store_.SpareBytes(Location::kHost), 0);
+  most = nullptr;
+  EXPECT_FALSE(store_.IsOverdrawn());
+  EXPECT_EQ(store_.SpareBytes(Location::kHost), 97 * kBytes);
 }
 
 TEST_F(WeightStoreTest, AWriterOfAnEndedDraftCannotReachTheNextOne) {

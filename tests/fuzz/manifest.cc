@@ -1,9 +1,12 @@
 // The messages of a step and a load, as parts: the run's Definition, a Join,
 // the Layout that is wanted, and then each rank's. With no ranks, the second
-// and third are a Holding and a Move.
+// and third are Holdings: a buffer, and cells to take out of it.
 #include <set>
 
+#include "model/cells.h"
 #include "model/geometry.h"
+#include "model/load_plan.h"
+#include "model/schedule.h"
 #include "model/selection.h"
 #include "model/work_limits.h"
 #include "proto/convert_cluster.h"
@@ -65,11 +68,10 @@ std::vector<std::string> Seeds() {
     if (seed >= 2) continue;
     const Holding holding = {
         {{0, WholeTensor(shape)}, {1, FlatRange{1, 2}, 7}}};
-    const Move move = {
-        {0, 1, 2, 2}, 2, {.length = 1, .rows = 2, .buffer_stride = 2}};
+    const Holding cells = {{{1, FlatRange{2, 1}, 0}, holding.extents[0]}};
     seeds.push_back(JoinParts({ToProto(run).SerializeAsString(),
                                ToProto(holding).SerializeAsString(),
-                               ToProto(move).SerializeAsString()}));
+                               ToProto(cells).SerializeAsString()}));
   }
   return seeds;
 }
@@ -97,14 +99,50 @@ void CheckMove(const Move& move, uint64_t buffer_size, uint64_t bucket_size) {
           bucket_size);
 }
 
+// Much that the limits allow is too slow here.
+bool IsQuickToRoute(const Manifest& manifest, const Holding& holding,
+                    std::span<const Want> wants) {
+  uint64_t pieces = 0;
+  for (const Want& want : wants) {
+    for (const Extent& extent : holding.extents) {
+      if (extent.tensor != want.tensor) continue;
+      pieces += CountOverlaps(manifest.tensors()[want.tensor].shape,
+                              extent.region, *want.region);
+      if (pieces > 1000) return false;
+    }
+  }
+  return true;
+}
+
+bool IsQuickToPlan(const Manifest& manifest, std::span<const Holding> holdings,
+                   const Holding& slices) {
+  std::map<size_t, std::vector<Claim>> claims;
+  for (const Extent& extent : slices.extents) {
+    claims[extent.tensor].push_back({&extent, 0, true});
+  }
+  for (const Holding& holding : holdings) {
+    for (const Extent& extent : holding.extents) {
+      claims[extent.tensor].push_back({&extent, 0, false});
+    }
+  }
+  uint64_t work = kMaxCutsPerSchedule - 2000;
+  return std::ranges::all_of(claims, [&](const auto& entry) {
+    return ForEachCell(manifest.tensors()[entry.first].shape, entry.second,
+                       work, [](const Box&, auto) { return absl::OkStatus(); })
+        .ok();
+  });
+}
+
 bool RunTransfer(const Manifest& manifest, const v1::Holding& held,
-                 const v1::Move& asked) {
+                 const v1::Holding& asked) {
   const auto holding = FromProto(held, manifest);
-  if (IsRefused(holding)) return false;
+  const auto cells = FromProto(asked, manifest);
+  if (IsRefused(holding) || IsRefused(cells)) return false;
   CheckHolding(manifest, *holding);
-  const auto move = FromProto(asked, holding->size, 4096);
-  if (IsRefused(move)) return false;
-  CheckMove(*move, holding->size, 4096);
+  if (!IsQuickToRoute(manifest, *holding, WantsOf(*cells))) return true;
+  const auto moves = RouteCells(manifest, *holding, *cells);
+  if (IsRefused(moves)) return false;
+  for (const Move& move : *moves) CheckMove(move, holding->size, cells->size);
   return true;
 }
 
@@ -141,10 +179,12 @@ void CheckTiles(const Plan& plan, const std::vector<Layout>& ranks) {
 
 // Each element of a holding or a slice, as its tensor and index.
 using Element = std::pair<size_t, uint64_t>;
+using Elements = std::map<uint64_t, Element>;
 
-std::map<uint64_t, Element> ElementsByOffset(const Manifest& manifest,
-                                             const Holding& holding) {
-  std::map<uint64_t, Element> elements;
+// Empty unless the model is small.
+Elements ElementsByOffset(const Manifest& manifest, const Holding& holding) {
+  Elements elements;
+  if (manifest.served_bytes() > kSmallModelBytes) return elements;
   for (const Extent& extent : holding.extents) {
     const Tensor& tensor = manifest.tensors()[extent.tensor];
     uint64_t offset = extent.offset;
@@ -156,40 +196,80 @@ std::map<uint64_t, Element> ElementsByOffset(const Manifest& manifest,
   return elements;
 }
 
+// Each element of the move goes from `stored` to a place that was empty: in its
+// bucket, or else in its slice.
+void Follow(const Move& move, const Elements& stored, bool to_bucket,
+            Elements& to) {
+  const Piece& piece = move.piece;
+  for (uint64_t i = 0; !stored.empty() && i < move.strip.count(); ++i) {
+    const uint64_t row = i / piece.length;
+    const uint64_t column = i % piece.length;
+    const Element element =
+        stored.at(piece.buffer_offset +
+                  (row * piece.buffer_stride + column) * move.element_size);
+    REQUIRE(element.second ==
+            move.strip.first + row * move.strip.stride + column);
+    const uint64_t place =
+        to_bucket ? move.bucket_offset + i * move.element_size
+                  : piece.slice_offset + row * piece.slice_stride + column;
+    REQUIRE(to.emplace(place, element).second);
+  }
+}
+
+// Its pieces, packed at the source, are its cells.
+void CheckBundle(const Manifest& manifest, const Holding& source,
+                 const Bundle& bundle) {
+  CheckHolding(manifest, bundle.cells);
+  if (!IsQuickToRoute(manifest, source, WantsOf(bundle.cells))) return;
+  const auto moves = RouteCells(manifest, source, bundle.cells);
+  REQUIRE(moves.ok());
+  const Elements stored = ElementsByOffset(manifest, source);
+  Elements packed;
+  uint64_t bytes = 0;
+  for (uint64_t at = 0; at < bundle.cells.size; at += bundle.piece_size) {
+    for (const Move& move : MovesInto(*moves, {at, bundle.piece_size})) {
+      REQUIRE(move.bucket_offset >= at);
+      CheckMove(move, source.size,
+                std::min(at + bundle.piece_size, bundle.cells.size));
+      Follow(move, stored, /*to_bucket=*/true, packed);
+      bytes += move.bytes();
+    }
+  }
+  for (const Move& move : *moves) bytes -= move.bytes();
+  REQUIRE(bytes == 0 && packed == ElementsByOffset(manifest, bundle.cells));
+}
+
 // Every wanted element is copied once, from where it lies.
-void CheckElements(const Manifest& manifest, std::span<const Holding> holdings,
-                   std::span<const Want> wants,
-                   std::span<const Bucket> buckets) {
-  std::vector<std::map<uint64_t, Element>> stored;
-  for (const Holding& holding : holdings)
-    stored.push_back(ElementsByOffset(manifest, holding));
-  std::vector<std::map<uint64_t, Element>> slices(wants.size());
-  for (const Bucket& bucket : buckets) {
-    for (const Move& move : bucket.moves) {
-      const Piece& piece = move.piece;
-      for (uint64_t i = 0; i < move.strip.count(); ++i) {
-        const uint64_t row = i / piece.length;
-        const uint64_t column = i % piece.length;
-        const Element element = stored[bucket.holder].at(
-            piece.buffer_offset +
-            (row * piece.buffer_stride + column) * move.element_size);
-        REQUIRE(element.second ==
-                move.strip.first + row * move.strip.stride + column);
-        REQUIRE(
-            slices[piece.slice]
-                .emplace(piece.slice_offset + row * piece.slice_stride + column,
-                         element)
-                .second);
-      }
+bool CheckLoad(const Manifest& manifest, const Holding& own,
+               const Holding& copy, std::span<const Want> wants) {
+  if (!IsQuickToRoute(manifest, own, wants) ||
+      !IsQuickToRoute(manifest, copy, wants)) {
+    return true;
+  }
+  const auto plan = PlanLoad(manifest, own, copy, wants);
+  if (IsRefused(plan)) return false;
+  REQUIRE(plan->staged.empty());
+  std::vector<Elements> slices(wants.size());
+  std::vector<uint64_t> counts(wants.size());
+  for (const auto& [holding, moves] :
+       {std::pair(&own, &plan->from_own), std::pair(&copy, &plan->from_copy)}) {
+    const Elements stored = ElementsByOffset(manifest, *holding);
+    for (const Move& move : *moves) {
+      CheckMove(move, holding->size, move.bytes());
+      Follow(move, stored, /*to_bucket=*/false, slices[move.piece.slice]);
+      counts[move.piece.slice] += move.strip.count();
     }
   }
   for (const Want& want : wants) {
+    REQUIRE(counts[want.slice] == ElementCount(*want.region));
+    if (manifest.served_bytes() > kSmallModelBytes) continue;
     uint64_t position = 0;
     for (uint64_t index :
          IndicesOf(manifest.tensors()[want.tensor].shape, *want.region)) {
       REQUIRE(slices[want.slice].at(position++) == Element(want.tensor, index));
     }
   }
+  return true;
 }
 
 bool RunLoad(const Manifest& manifest, std::span<const Holding> holdings,
@@ -200,42 +280,32 @@ bool RunLoad(const Manifest& manifest, std::span<const Holding> holdings,
   const auto tensors = MatchSlices(manifest, *wanted);
   if (IsRefused(tensors)) return false;
   std::vector<Want> wants;
-  uint64_t bytes = 0;
-  uint64_t pieces = 0;
+  uint64_t elements = 0;
   for (const Shard& slice : wanted->shards) {
     wants.push_back({wants.size(), (*tensors)[wants.size()], &slice.region});
-    bytes += ElementCount(slice.region) * SizeOf(slice.dtype);
-    for (const Holding& holding : holdings) {
-      for (const Extent& extent : holding.extents) {
-        if (extent.tensor != wants.back().tensor) continue;
-        pieces += CountOverlaps(slice.shape, extent.region, slice.region);
-      }
-    }
+    elements += ElementCount(slice.region);
   }
-  if (!CheckRoutable(manifest, holdings, wants).ok()) return false;
-  if (pieces > 1000) return true;  // Allowed, but too slow here.
 
-  std::vector<bool> usable(holdings.size(), true);
-  usable[0] = false;
-  usable[0] = !Covers(manifest, holdings, usable);
-  const Receiver receiver = {bytes % (holdings.size() + 1), bytes};
-  const std::vector limits(holdings.size(),
-                           kSmallestBucket + RoundUp(bytes / 8, 64));
-  const auto buckets = FillBuckets(
-      Route(manifest, holdings, usable, wants, receiver), limits, bytes);
-  for (const Bucket& bucket : buckets) {
-    REQUIRE(usable[bucket.holder] && bucket.size <= limits[0]);
-    const uint64_t size = holdings[bucket.holder].size;
-    for (const Move& move : bucket.moves) {
-      CheckMove(move, size, bucket.size);
-      REQUIRE(FromProto(ToProto(move), size, bucket.size).ok());
-      bytes -= move.bytes();
-    }
+  // Two sidecars to a host. The receiver's may be one of the holders.
+  std::vector<Source> sources;
+  for (size_t i = 0; i < holdings.size(); ++i) {
+    sources.push_back({{i, i / 2}, &holdings[i]});
   }
-  REQUIRE(bytes == 0);
-  if (manifest.served_bytes() <= kSmallModelBytes)
-    CheckElements(manifest, holdings, wants, buckets);
-  return true;
+  const size_t sidecar = elements % (holdings.size() + 2);
+  const Holding own = sidecar < holdings.size() ? holdings[sidecar] : Holding();
+  const Holding slices = SlicesToReceive(manifest, own, wants);
+  if (!IsQuickToPlan(manifest, holdings, slices)) return true;
+  const Receiver receiver = {{sidecar, sidecar / 2, 1}, &slices};
+  const auto schedule =
+      PlanSchedule(manifest, sources, {&receiver, 1},
+                   kSmallestBucket + RoundUp(slices.size / 8, 64));
+  REQUIRE(schedule.ok());
+  for (const Bundle& bundle : schedule->bundles) {
+    CheckBundle(manifest, holdings[bundle.source], bundle);
+  }
+  const Holding copy = CopyOf(*schedule, 0);
+  REQUIRE(copy.size == schedule->sizes[0]);
+  return CheckLoad(manifest, own, copy, wants);
 }
 
 bool RunStep(std::shared_ptr<const Definition> run, const v1::Join& join,
@@ -274,7 +344,7 @@ bool Run(std::string_view bytes) {
   if (input.rest().empty()) {
     return !IsRefused(sent) &&
            RunTransfer(sent->manifest, Parse<v1::Holding>(second),
-                       Parse<v1::Move>(third));
+                       Parse<v1::Holding>(third));
   }
   std::vector<Layout> ranks;
   while (!input.rest().empty()) {

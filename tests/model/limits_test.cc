@@ -1,7 +1,9 @@
 // The limits that only a whole run, or a whole cluster, can reach.
 #include "model/limits.h"
 
+#include "model/cells.h"
 #include "model/geometry.h"
+#include "model/schedule.h"
 #include "model/tiling.h"
 #include "model/work_limits.h"
 #include "tests/support/random.h"
@@ -49,7 +51,7 @@ TEST(Limits, CutsThatCrossCannotMakeALoadOfCountlessPieces) {
     const Holding right = {{{0, Box{{0, 0, 2}, {rows, 4, 2}}, 1}}};
     const Region slice = Box{{0, 0, 0}, {rows, 2, 4}};
     const Want want = {0, 0, &slice};
-    return CheckRoutable(manifest, std::vector{left, right, left}, {&want, 1});
+    return CheckRoutable(manifest, std::vector{&left, &right}, {&want, 1});
   };
   ASSERT_OK(check(kMaxPiecesPerLoad / 2));
   EXPECT_TRUE(
@@ -64,9 +66,40 @@ TEST(Limits, SlicesTimesShards) {
   const Region slice = FlatRange{0, 1};
   const std::vector wants(kMaxSliceShardPairs / kShards + 1,
                           Want{0, 0, &slice});
-  EXPECT_TRUE(FailsWith(
-      CheckRoutable(Manifest({{"w", {kShards}}}), {&holding, 1}, wants),
-      "pairs of a slice and a stored shard"));
+  EXPECT_TRUE(
+      FailsWith(CheckRoutable(Manifest({{"w", {kShards}}}),
+                              std::vector{&std::as_const(holding)}, wants),
+                "pairs of a slice and a stored shard"));
+}
+
+TEST(Limits, TheCutsOfAScheduleAddUpOverItsTensors) {
+  const Extent extents[] = {{0, FlatRange{0, 8}}, {0, FlatRange{2, 2}}};
+  const Claim claims[] = {{&extents[0], 0, false}, {&extents[1], 0, true}};
+  uint64_t work = kMaxCutsPerSchedule - 4;
+  const auto cut = [&] {
+    return ForEachCell({8}, claims, work,
+                       [](const Box&, auto) { return absl::OkStatus(); });
+  };
+  ASSERT_OK(cut());
+  EXPECT_TRUE(FailsWith(cut(), "cuts of slices by shards and slices"));
+}
+
+TEST(Limits, RowsAndColumnsCannotMakeAScheduleOfCountlessCells) {
+  constexpr uint64_t kRows = 4000;
+  constexpr uint64_t kColumns = kMaxCellsPerSchedule / kRows + 1;
+  Holding rows;
+  Holding columns;
+  for (uint64_t i = 0; i < kRows; ++i) {
+    rows.extents.push_back({0, Box{{i, 0}, {1, kColumns}}, i});
+  }
+  for (uint64_t i = 0; i < kColumns; ++i) {
+    columns.extents.push_back({0, Box{{0, i}, {kRows, 1}}, 0});
+  }
+  const Source source = {{0, 0}, &rows};
+  const Receiver receiver = {{1, 1, 1}, &columns};
+  EXPECT_TRUE(FailsWith(PlanSchedule(Manifest({{"w", {kRows, kColumns}}}),
+                                     {&source, 1}, {&receiver, 1}, 1 << 20),
+                        "cells of one schedule"));
 }
 
 TEST(Limits, PatternsTimesNames) {

@@ -1,223 +1,179 @@
 #include "model/routes.h"
 
-#include <cstring>
-#include <numeric>
+#include <set>
 
-#include "tests/support/random.h"
+#include "model/geometry.h"
+#include "model/load_plan.h"
+#include "tests/model/job.h"
 #include "tests/support/status.h"
 
 namespace unstick::testing {
 namespace {
 
-using Values = std::vector<uint32_t>;
-
-// Ranks on holders. Each element's value says which it is.
-struct Job {
-  Job(const std::vector<Layout>& layouts, std::span<const size_t> holders) {
-    const Settings settings;
-    std::vector<Declaration> ranks;
-    std::vector<const Layout*> pointers;
-    for (const Layout& layout : layouts) {
-      ranks.push_back({&settings, &layout});
-      pointers.push_back(&layout);
-    }
-    plan = *MakePlan(ranks, nullptr);
-    holdings = PlaceOnHolders(plan, pointers, holders).holdings;
-    usable.assign(holdings.size(), true);
-  }
-
-  const Manifest& manifest() const { return plan.definition->manifest; }
-
-  Values ValuesOf(size_t tensor, const Region& region) const {
-    Values values;
-    for (uint64_t index :
-         IndicesOf(manifest().tensors()[tensor].shape, region)) {
-      values.push_back(tensor << 24 | (index + 1));
-    }
-    return values;
-  }
-
-  Values BufferOf(size_t holder) const {
-    Values buffer(holdings[holder].size / 4);
-    for (const Extent& extent : holdings[holder].extents) {
-      const Values values = ValuesOf(extent.tensor, extent.region);
-      std::memcpy(&buffer.at(extent.offset / 4), values.data(),
-                  4 * values.size());
-    }
-    return buffer;
-  }
-
-  Plan plan;
-  std::vector<Holding> holdings;
-  std::vector<bool> usable;
-};
-
-// Adding, so that an element that is written twice is wrong.
-void Apply(const Piece& piece, const Values& from, Values& to) {
-  for (uint64_t row = 0; row < piece.rows; ++row) {
-    for (uint64_t i = 0; i < piece.length; ++i) {
-      to.at(piece.slice_offset + row * piece.slice_stride + i) +=
-          from.at(piece.buffer_offset / 4 + row * piece.buffer_stride + i);
-    }
-  }
-}
-
-uint64_t BytesOf(const std::vector<Move>& moves) {
-  return std::accumulate(
-      moves.begin(), moves.end(), uint64_t{0},
-      [](uint64_t sum, const Move& move) { return sum + move.bytes(); });
-}
-
-Job AnyJob(Random& random) {
-  std::vector<Layout> layouts(random.Between(1, 6));
-  for (const char* name : {"a", "b", "c"}) {
-    const Shape shape = random.AnyShape(600);
-    for (const Region& region : random.Cut(shape)) {
-      for (uint64_t copies = random.Between(1, 3); copies > 0; --copies) {
-        layouts[random.Between(0, layouts.size() - 1)].shards.push_back(
-            {name, Dtype::kUint32, shape, region});
+// The holders' shards without their replicas, in one buffer.
+Holding AllShardsOf(const Job& job) {
+  std::vector<Extent> extents;
+  std::set<uint64_t> tiles;
+  std::set<size_t> whole;
+  for (const Holding& holding : job.holdings) {
+    for (const Extent& extent : holding.extents) {
+      if (extent.tile == kWhole ? whole.insert(extent.tensor).second
+                                : tiles.insert(extent.tile).second) {
+        extents.push_back(extent);
       }
     }
   }
-  std::vector<size_t> holders;
-  const uint64_t count = random.Between(1, layouts.size());
-  while (holders.size() < layouts.size())
-    holders.push_back(holders.size() % count);
-  return {layouts, holders};
+  std::erase_if(extents, [&](const Extent& extent) {
+    return extent.tile != kWhole && whole.contains(extent.tensor);
+  });
+  return LayOut(job.manifest(), extents);
 }
 
 TEST(Routes, AnyShardsReachAnySlicesOnceInBoundedBuckets) {
-  int with_a_holder_lost = 0;
-  for (uint64_t seed = 0; seed < 1500; ++seed) {
+  for (uint64_t seed = 0; seed < 1000; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
-    Job job = AnyJob(random);
-    job.usable[random.Between(0, job.usable.size() - 1)] = false;
-    if (Covers(job.manifest(), job.holdings, job.usable)) {
-      ++with_a_holder_lost;
-    } else {
-      job.usable.assign(job.usable.size(), true);
-    }
-    std::vector<Region> regions;
-    std::vector<Want> wants;
-    std::vector<Values> slices;
-    regions.reserve(6);
-    for (size_t slice = 0; slice < 6; ++slice) {
-      const auto cut = random.Cut(job.manifest().tensors()[slice % 3].shape);
-      regions.push_back(cut[random.Between(0, cut.size() - 1)]);
-      wants.push_back({slice, slice % 3, &regions.back()});
-      slices.emplace_back(ElementCount(regions.back()));
-    }
-    Receiver receiver = {.turn = random.Bits() / 2};
-    if (random.OneIn(2))
-      receiver.holder = random.Between(0, job.holdings.size() - 1);
-    const std::vector<uint64_t> limits(job.holdings.size(),
-                                       64 * random.Between(1, 12));
+    const Job job = AnyJob(random);
+    const Holding holding = AllShardsOf(job);
+    const Values stored = job.BufferOf(holding);
+    const Holding slices = job.AnySlices(random);
+    const std::vector<Want> wants = WantsOf(slices);
+    const uint64_t limit = kSmallestBucket * random.Between(1, 12);
 
-    for (const Bucket& bucket : FillBuckets(
-             Route(job.manifest(), job.holdings, job.usable, wants, receiver),
-             limits, receiver.turn)) {
-      ASSERT_TRUE(job.usable[bucket.holder]);
-      ASSERT_LE(bucket.size, limits[0]);
-      const Values stored = job.BufferOf(bucket.holder);
+    Loaded loaded(job, wants);
+    for (const Bucket& bucket :
+         FillBuckets(Route(job.manifest(), holding, wants), limit)) {
+      ASSERT_LE(bucket.size, limit);
       Values packed(bucket.size / 4);
       for (const Move& move : bucket.moves) {
-        Piece packing = move.piece;
-        packing.slice_offset = move.bucket_offset / 4;
-        packing.slice_stride = packing.length;
-        Apply(packing, stored, packed);
-        Apply(PieceInBucket(move, 0), packed, slices[move.piece.slice]);
+        Pack(move, stored, packed);
+        Apply(PieceInBucket(move, 0), packed, loaded.slices[move.piece.slice]);
         // The digests go by the strip, and wide accesses by the alignment.
         const Strip& strip = move.strip;
-        ASSERT_EQ(packed[packing.slice_offset + strip.count() - 1] & 0xFFFFFF,
+        ASSERT_EQ(packed[move.bucket_offset / 4 + strip.count() - 1] & 0xFFFFFF,
                   strip.first + (strip.rows - 1) * strip.stride + strip.length);
         ASSERT_EQ((move.bucket_offset - strip.first % 8 * 4) % 16, 0);
       }
     }
-    for (const Want& want : wants) {
-      ASSERT_EQ(slices[want.slice], job.ValuesOf(want.tensor, *want.region));
-    }
-  }
-  EXPECT_GT(with_a_holder_lost, 100);
-}
-
-// `tensors` of 64 by 16, cut by rows among `shards` ranks, `replicas` times.
-Job Sharded(uint64_t tensors, uint64_t shards, uint64_t replicas) {
-  std::vector<Layout> layouts(shards * replicas);
-  std::vector<size_t> holders(layouts.size());
-  std::iota(holders.begin(), holders.end(), 0);
-  for (size_t rank : holders) {
-    for (uint64_t i = 0; i < tensors; ++i) {
-      const uint64_t rows = 64 / shards;
-      layouts[rank].shards.push_back(
-          {std::to_string(i),
-           Dtype::kUint32,
-           {64, 16},
-           Box{{rank % shards * rows, 0}, {rows, 16}}});
-    }
-  }
-  return {layouts, holders};
-}
-
-std::vector<std::vector<Move>> RouteAll(const Job& job, const Region& region,
-                                        const Receiver& receiver) {
-  std::vector<Want> wants(job.manifest().tensors().size());
-  for (size_t i = 0; i < wants.size(); ++i) wants[i] = {i, i, &region};
-  return Route(job.manifest(), job.holdings, job.usable, wants, receiver);
-}
-
-TEST(Routes, EveryHolderKeepsAndSendsOnlyItsShare) {
-  const Job job = Sharded(8, 4, 2);
-  const auto moves = RouteAll(job, WholeTensor({64, 16}), {});
-  for (size_t holder = 0; holder < 8; ++holder) {
-    EXPECT_EQ(job.holdings[holder].size, 8 * 4096 / 4);
-    EXPECT_EQ(BytesOf(moves[holder]), 8 * 4096 / 8);
-  }
-}
-
-TEST(Routes, NothingIsFetchedThatTheReceiverHolds) {
-  const Job job = Sharded(8, 4, 2);
-  const auto full = RouteAll(job, WholeTensor({64, 16}), {.holder = 5});
-  EXPECT_EQ(BytesOf(full[5]), 8 * 4096 / 4);
-  EXPECT_EQ(BytesOf(full[1]), 0);
-}
-
-TEST(Routes, HoldersTakeTurnsAndReceiversStartApart) {
-  const Job job = Sharded(8, 4, 1);
-  const auto moves = RouteAll(job, WholeTensor({64, 16}), {});
-  for (uint64_t turn = 0; turn < 4; ++turn) {
-    const auto buckets =
-        FillBuckets(moves, std::vector<uint64_t>(4, 2048), turn);
-    ASSERT_EQ(buckets.size(), 16);
-    for (size_t i = 0; i < buckets.size(); ++i) {
-      EXPECT_EQ(buckets[i].holder, (turn + i) % 4);
-    }
+    ASSERT_EQ(loaded.slices, loaded.expected);
   }
 }
 
 TEST(Routes, ATensorPastTwoToThe32FillsFewMovesWithTheRightIndices) {
   const Shape shape = {uint64_t{1} << 20, uint64_t{1} << 14};
-  const size_t holder = 0;
-  const Job job(
-      {Layout{{{"w", Dtype::kUint32, shape, WholeTensor(shape)}}, {}}},
-      {&holder, 1});
-  const Box columns = {{0, 1 << 13}, {1 << 20, 1 << 13}};
+  const Manifest manifest({{"w", shape}});
+  const Holding whole = LayOut(manifest, {{0, WholeTensor(shape)}});
+  const Holding columns =
+      LayOut(manifest, {{0, Box{{0, 1 << 13}, {1 << 20, 1 << 13}}, 0}});
   const uint64_t limit = 64 << 20;
-  const auto buckets = FillBuckets(RouteAll(job, columns, {}), {&limit, 1}, 0);
+  const auto moves = RouteCells(manifest, whole, columns);
+  ASSERT_OK(moves);
+  const auto buckets = FillBuckets(*moves, limit);
   ASSERT_EQ(buckets.size(), 512);
-  ASSERT_EQ(buckets.back().moves.size(), 1);
-  const Move& last = buckets.back().moves[0];
-  EXPECT_EQ(last.strip.first, ((1ULL << 20) - 2048) * (1 << 14) + (1 << 13));
-  EXPECT_EQ(last.piece.buffer_offset, 4 * last.strip.first);
-  EXPECT_EQ(last.piece.slice_offset + last.strip.count(), 1ULL << 33);
+  for (const std::vector<Move>& last :
+       {buckets.back().moves, MovesInto(*moves, {511 * limit, limit})}) {
+    ASSERT_EQ(last.size(), 1);
+    const auto& [strip, size, piece, offset, extent] = last[0];
+    EXPECT_EQ(strip.first, ((1ULL << 20) - 2048) * (1 << 14) + (1 << 13));
+    EXPECT_EQ(piece.buffer_offset, 4 * strip.first);
+    EXPECT_EQ(piece.slice_offset + strip.count(), 1ULL << 33);
+  }
+}
+
+TEST(Routes, CellsThatABufferLacksOrHasTwiceAreRefused) {
+  const Manifest manifest({{"w", {8}}});
+  const Extent half = {0, FlatRange{0, 4}, 0};
+  const Holding cells = LayOut(manifest, {{0, FlatRange{0, 8}}});
+  for (const Holding& held :
+       {LayOut(manifest, {half}), LayOut(manifest, {half, half})}) {
+    EXPECT_TRUE(FailsWith(RouteCells(manifest, held, cells), "does not fit"));
+  }
+}
+
+TEST(LoadPlan, OwnShardsAPartialCopyAndWindowsGiveEachElementOnce) {
+  int staged = 0;
+  int from_both = 0;
+  for (uint64_t seed = 0; seed < 1000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Job job = AnyJob(random);
+    const Manifest& manifest = job.manifest();
+    std::vector<Extent> parts[3];  // Its own, in the copy, and elsewhere.
+    for (const Extent& extent : AllShardsOf(job).extents) {
+      parts[random.Between(0, 2)].push_back(extent);
+    }
+    const Holding own = LayOut(manifest, parts[0]);
+    const Holding copy = LayOut(manifest, parts[1]);
+    const Holding slices = job.AnySlices(random);
+    const std::vector<Want> wants = WantsOf(slices);
+    const auto plan = PlanLoad(manifest, own, copy, wants);
+    ASSERT_OK(plan);
+    Loaded loaded(job, wants);
+    loaded.Take(plan->from_own, job.BufferOf(own));
+    loaded.Take(plan->from_copy, job.BufferOf(copy));
+    for (const Want& want : plan->staged) {
+      ASSERT_NE(loaded.slices[want.slice], loaded.expected[want.slice]);
+    }
+
+    const uint64_t limit = kSmallestBucket * random.Between(1, 12);
+    for (const LoadWindow& window :
+         CutIntoWindows(manifest, plan->staged, limit)) {
+      ASSERT_LE(window.parts.size, limit);
+      // A part comes without the sidecar's own shards, as in a schedule.
+      const std::vector<Want> of_window = window.Wants();
+      for (size_t i = 0; i < of_window.size(); ++i) {
+        const Extent& part = window.parts.extents[i];
+        const Shape& shape = manifest.tensors()[part.tensor].shape;
+        std::vector<Extent> cells;
+        for (const auto* others : {&parts[1], &parts[2]}) {
+          for (const Extent& other : *others) {
+            if (other.tensor != part.tensor) continue;
+            for (const Box& box : AsBoxes(shape, other.region)) {
+              const auto cell = Intersect(box, AsBoxes(shape, part.region)[0]);
+              if (cell) cells.push_back({part.tensor, *cell, 0});
+            }
+          }
+        }
+        const Holding arrived = LayOut(manifest, cells);
+        loaded.Take(Route(manifest, arrived, {&of_window[i], 1}),
+                    job.BufferOf(arrived));
+      }
+    }
+    ASSERT_EQ(loaded.slices, loaded.expected);
+    staged += !plan->staged.empty();
+    from_both += !plan->from_own.empty() && !plan->from_copy.empty();
+  }
+  EXPECT_GT(staged, 100);
+  EXPECT_GT(from_both, 100);
+}
+
+TEST(LoadPlan, SlicesToReceiveLeaveOutRepeatsAndWhatIsHeldInAnyOrder) {
+  const Manifest manifest({{"a", {4, 4}}, {"b", {4}}});
+  const Holding own = LayOut(manifest, {{0, FlatRange{0, 8}, 0}});
+  const Box rows = {{1, 0}, {2, 4}};
+  Holding slices = {{{1, Box{{0}, {4}}},
+                     {0, Box{{0, 1}, {2, 2}}},
+                     {0, FlatRange{4, 8}},
+                     {0, FlatRange{12, 0}},
+                     {0, rows}}};
+  const Holding expected =
+      LayOut(manifest, {{0, rows, 0}, {1, WholeTensor({4})}});
+  EXPECT_EQ(SlicesToReceive(manifest, own, WantsOf(slices)), expected);
+  std::ranges::reverse(slices.extents);
+  EXPECT_EQ(SlicesToReceive(manifest, own, WantsOf(slices)), expected);
 }
 
 TEST(Placement, OnlyAReplicaMakesUpForALostHolder) {
-  Job job = Sharded(2, 2, 2);
-  job.usable = {false, true, true, false};
-  EXPECT_TRUE(Covers(job.manifest(), job.holdings, job.usable));
-  job.usable = {false, true, false, true};
-  EXPECT_FALSE(Covers(job.manifest(), job.holdings, job.usable));
+  std::vector<Layout> layouts(4);
+  for (uint64_t rank = 0; rank < 4; ++rank) {
+    layouts[rank].shards = {
+        {"w", Dtype::kUint32, {64, 16}, Box{{rank % 2 * 32, 0}, {32, 16}}}};
+  }
+  const Job job(layouts, std::vector<size_t>{0, 1, 2, 3});
+  for (const Holding& holding : job.holdings) EXPECT_EQ(holding.size, 2048);
+  EXPECT_TRUE(Covers(job.manifest(), job.holdings, {false, true, true, false}));
+  EXPECT_FALSE(
+      Covers(job.manifest(), job.holdings, {false, true, false, true}));
 }
 
 }  // namespace

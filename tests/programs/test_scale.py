@@ -39,20 +39,34 @@ def test_a_commit_that_cannot_be_timed_is_no_miss(words, message):
     assert message in result.stderr
 
 
-def test_the_table_agrees_with_a_calculation_by_hand():
-    result = bench("plan_table", "--layers", 0)
+def table(layers):
+    """The figures of each row, by its model's name and its GPUs."""
+    result = bench("plan_table", "--layers", layers)
     assert result.stdout.startswith("Calculated"), result.stderr
-    row = next(line for line in result.stdout.splitlines() if "| 8, split |" in line)
-    # A trainer rank has a quarter of two matrices, and one rank of both engines wants all of it.
-    held = 2 * 32000 * 4096 * 2 / 4 / MIB
-    peak = 3 * held + 2 * held + 2 * 64  # The versions, the ring of masters, and two buckets.
-    sent, received, pair, _, memory = row.strip("| ").split(" | ")[4:]
-    assert [sent, received, pair, memory] == [
-        f"{size:.1f} MiB" for size in (2 * held, 2 * held, held, peak)
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if " B | " in line]
+    return {(row[0].rpartition(",")[0], row[1]): row[4:] for row in rows}
+
+
+def test_the_table_agrees_with_a_calculation_by_hand():
+    # Two matrices go from one host of 8 trainer ranks to three hosts of engines with 2 ranks.
+    model = 2 * 32000 * 4096 * 2 / MIB
+    held = model / 8
+    slots = 4 * 2 * 2  # Four pieces of 2 MiB for each direction along the chain.
+    gpu = 3 * held + 2 * held + slots  # With the versions, and the ring of masters.
+    assert table(0)["Llama 2", "32, split"][:-1] == [
+        "1.00",
+        f"{model:.1f} MiB",
+        f"{model:.1f} MiB",
+        str(2 * 32),
+        f"{gpu:.1f} MiB",
+        f"{3 * model / 2:.1f} MiB",
+        f"{model * MIB * 8 / 400e9:.3f} s",
     ]
 
 
-def test_the_tables_symmetry_changes_nothing():
-    tables = [bench("plan_table", "--layers", 1, flag) for flag in ("--symmetry", "--nosymmetry")]
-    assert tables[0].stdout.count(" B | ") == 6, tables[0].stderr
-    assert tables[0].stdout == tables[1].stdout
+def test_a_larger_model_is_still_sent_once_and_takes_no_more_messages():
+    small, large = table(0), table(4)
+    assert len(large) == 7
+    for (name, gpus), (models, _, _, messages, *_) in large.items():
+        assert float(models) <= 1
+        assert int(messages) == int(small[name, gpus][3]) == 2 * int(gpus.split(",")[0])
