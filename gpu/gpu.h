@@ -72,7 +72,9 @@ class Gpu {
       std::span<std::byte> host) = 0;
   // For pages that are mapped read-only.
   virtual absl::StatusOr<std::unique_ptr<Memory>> PinForReading(
-      std::span<std::byte> host) = 0;
+      std::span<std::byte> /*host*/) {
+    return Refused("read-only memory cannot be pinned");
+  }
 
   // Waits for the work that the caller has put on its stream so far.
   virtual absl::Status AwaitStream(Stream stream, double timeout) = 0;

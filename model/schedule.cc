@@ -33,6 +33,11 @@ class Planner {
         given_(sources.size()) {
     schedule_.sizes.resize(receivers.size());
     schedule_.whole.resize(receivers.size(), true);
+    for (const Source& source : sources) sending_only_[source.site.host];
+    for (const Receiver& receiver : receivers)
+      sending_only_.erase(receiver.site.host);
+    size_t count = 0;
+    for (auto& [host, number] : sending_only_) number = count++;
   }
 
   absl::StatusOr<Schedule> Plan(uint64_t bucket_size) && {
@@ -194,7 +199,8 @@ class Planner {
   }
 
   // Chains start at the host after the source's, so that hosts which both hold
-  // and want all send alike, as in a ring.
+  // and want all send alike, as in a ring. Hosts that only send start theirs at
+  // even distances, or they would all flood one receiver.
   void AddStops(Bundle& bundle, const Numbers& receivers) {
     const Site& source = sources_[bundle.source].site;
     std::map<std::pair<bool, size_t>, Numbers> by_host;
@@ -210,7 +216,15 @@ class Planner {
     const auto landed = [&](uint32_t receiver) -> uint64_t& {
       return landed_[receivers_[receiver].site.sidecar];
     };
-    for (auto& [place, on_host] : by_host) {
+    std::vector<std::pair<std::pair<bool, size_t>, Numbers>> hosts(
+        by_host.begin(), by_host.end());
+    if (sending_only_.contains(source.host)) {
+      const size_t first =
+          sending_only_[source.host] * hosts.size() / sending_only_.size();
+      std::rotate(hosts.begin(), hosts.begin() + static_cast<ptrdiff_t>(first),
+                  hosts.end());
+    }
+    for (auto& [place, on_host] : hosts) {
       std::optional<size_t> lender;
       if (place.second != source.host) {
         const auto landing = std::ranges::min_element(on_host, {}, landed);
@@ -250,6 +264,8 @@ class Planner {
   const Manifest& manifest_;
   const std::span<const Source> sources_;
   const std::span<const Receiver> receivers_;
+  std::map<size_t, size_t>
+      sending_only_;            // Hosts, and their numbers among such.
   std::vector<Numbers> alike_;  // The receivers of each set of slices.
   std::map<std::pair<Numbers, Numbers>, std::vector<Audience>> audiences_;
   std::map<std::pair<uint32_t, Numbers>, size_t> bundle_of_;

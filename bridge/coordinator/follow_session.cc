@@ -42,6 +42,7 @@ class FollowSession final : public FollowDialogue {
     if (request.has_status()) {
       RETURN_IF_ERROR(Update(request));
     } else if (request.has_load() && id_ != 0) {
+      readers_ = ReadersOf(request);
       const absl::Status outcome = Locate(request.load(), cancelled, response);
       if (!outcome.ok()) *response.mutable_failure() = ToProto(outcome);
     } else if (request.has_describe() && leased_) {
@@ -76,10 +77,14 @@ class FollowSession final : public FollowDialogue {
     return absl::OkStatus();
   }
 
+  Readers ReadersOf(const v1::FollowRequest& request) const {
+    if (request.subscription() == 0) return {};
+    return {{{sidecar_->id(), request.subscription()}},
+            request.copy_suffices()};
+  }
+
   absl::Status AmendLease(const v1::FollowRequest& request) {
-    Readers readers = {.copies_suffice = request.copy_suffices()};
-    if (request.subscription() != 0)
-      readers.subscriptions = {{sidecar_->id(), request.subscription()}};
+    const Readers readers = ReadersOf(request);
     const bool changed = std::exchange(readers_, readers) != readers;
     if (!leased_) return absl::OkStatus();
     if (changed) coordinator_.SetReaders(run_, leased_->lease, readers_);

@@ -196,8 +196,17 @@ bool Driver::TryUpdate() {
 
 absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
   const Cancelled stopping = [this] { return stopping_.load(); };
-  ASSIGN_OR_RETURN(LeasedUpdate leased,
-                   LeaseUpdate(setting_.coordinator, spec_, version, stopping));
+  // Behind a slow link, the version that is on its way is better than a later
+  // one.
+  const uint64_t current = setting_.coordinator.CurrentVersion(spec_.run());
+  const uint64_t at_least =
+      belief_.held == 0
+          ? current
+          : std::min(current, std::max<uint64_t>(belief_.held + 1, awaited_));
+  ASSIGN_OR_RETURN(
+      LeasedUpdate leased,
+      LeaseUpdate(setting_.coordinator, spec_,
+                  {.version = version, .at_least = at_least}, stopping));
   current_ = leased.update.version.number();
   RETURN_IF_ERROR(route_->Prepare(leased.update));
   if (route_->PrepareTakesACopy()) {

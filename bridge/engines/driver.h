@@ -50,7 +50,7 @@ class Driver {
   absl::Status Look();
   Outlook LookAhead();
   bool TryUpdate();
-  // All that comes before the pause. Version 0 is as for LeaseUpdate.
+  // All that comes before the pause. With 0, it chooses the version.
   absl::StatusOr<LeasedUpdate> Prepare(uint64_t version);
   absl::Status TakeNewest(LeasedUpdate& leased);
   template <typename Write>

@@ -9,20 +9,16 @@ constexpr double kLeaseSeconds = 6 * 3600;
 
 absl::StatusOr<LeasedUpdate> LeaseUpdate(Coordinator& coordinator,
                                          const v1::EngineSpec& spec,
-                                         uint64_t version,
+                                         Wanted wanted,
                                          const Cancelled& cancelled) {
-  const Wanted wanted = {
-      .version = version,
-      .readers = coordinator.subscribers().ReadersOf(spec.run(), spec.name()),
-      .at_least = coordinator.CurrentVersion(spec.run()),
-      .step_by = After(spec.timeout_seconds())};
+  wanted.readers = coordinator.subscribers().ReadersOf(spec.run(), spec.name());
+  wanted.step_by = After(spec.timeout_seconds());
   ASSIGN_OR_RETURN(
       Coordinator::Leased leased,
       coordinator.Lease(spec.run(), wanted, 0, kLeaseSeconds, cancelled));
   std::shared_ptr<void> lease(
-      nullptr, [&coordinator, run = spec.run(), number = leased.lease](void*) {
-        coordinator.EndLease(run, number);
-      });
+      &coordinator, [&coordinator, run = spec.run(), number = leased.lease](
+                        void*) { coordinator.EndLease(run, number); });
   const auto& definition = leased.placed->plan->definition;
   ASSIGN_OR_RETURN(NameMap names, MapNames(spec, definition->manifest));
   Update update = {leased.record, definition, *leased.digests,

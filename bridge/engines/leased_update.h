@@ -15,10 +15,10 @@ struct LeasedUpdate {
   std::shared_ptr<void> lease;  // The sidecars keep the version while it lives.
 };
 
-// With version 0, the current one or any that comes after it.
+// `wanted` lacks only the engine's readers, and how long they may wait.
 absl::StatusOr<LeasedUpdate> LeaseUpdate(Coordinator& coordinator,
                                          const v1::EngineSpec& spec,
-                                         uint64_t version,
+                                         Wanted wanted,
                                          const Cancelled& cancelled);
 
 // Until it is in the sidecars of all the engine's ranks that store their

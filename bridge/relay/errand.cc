@@ -30,6 +30,8 @@ Errand::~Errand() {
 
 absl::Status Errand::Run(ByteCounts& counts, v1::Outcome& outcome) {
   RETURN_IF_ERROR(SetUp());
+  if (link_ == nullptr)
+    meter_.NoteWork();  // A link has yet to map the buffers.
   RETURN_IF_ERROR(Fill(counts));
   succeeded_ = true;
   for (const auto& [subscription, arrival] : std::exchange(arrivals_, {})) {

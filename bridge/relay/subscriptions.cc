@@ -239,10 +239,14 @@ absl::StatusOr<std::shared_ptr<Copy>> Subscriptions::BeginArrival(
     if (found == entries_.end())
       return Internal("an order names no subscription");
     entry = found->second;
-    oldest = TakeOldest(entry->copies, arrival, entry->room.size());
-    // Only once: a round that is given up may still be writing to its buffer.
-    if (entry->window)
-      window = std::exchange(*entry->window, {entry->window->draft});
+    if (std::optional<Window>& unused = entry->window) {
+      // Only the first round gets the area. If it is given up it may still
+      // write there, or be read there, and the area then goes on to a later
+      // window.
+      window = std::exchange(*unused, {unused->draft});
+    } else {
+      oldest = TakeOldest(entry->copies, arrival, entry->room.size());
+    }
   }
   const std::shared_ptr<Staging::Area>& area = window.area;
   if (oldest != nullptr && oldest->buffer->size() >= size)

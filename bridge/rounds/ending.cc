@@ -46,15 +46,18 @@ void Rounds::TakeOutcome(const std::string& id, const v1::Outcome& outcome) {
     if (failed != outcome.undelivered().end()) {
       NoteFailure(fmt::format("sidecar {}: {}", NameOf(id),
                               failed->failure().message()));
+      subscription.doubts_base = true;
       GiveUp(round.run, own, round.draft, FromProto(failed->failure()));
       continue;
     }
     subscription.copies[round.draft] = {round.schedule, i, round.digests};
     subscription.failures = 0;
+    subscription.doubts_base = false;
     ++subscription.unread;
   }
   ++changes_;
-  generations_.Release(round.generation, id, now_);
+  if (round.schedule->linked.contains(id))
+    generations_.Release(round.generation, id, now_);
   round.watch->NoteDone(id, now_);
   if (round.watch->IsOver()) End(number);
 }

@@ -49,6 +49,8 @@ uint64_t Generations::Take(const MemberIds& needed, Clock::time_point since,
             needed, [&](const std::string& id) { return busy.contains(id); }))
       continue;
     generation.busy.insert(needed.begin(), needed.end());
+    // Their links work, whatever kept another generation from forming.
+    for (const std::string& id : needed) members_.at(id).doubtful = false;
     return number;
   }
   const bool any_doubtful = std::ranges::any_of(
@@ -60,18 +62,21 @@ uint64_t Generations::Take(const MemberIds& needed, Clock::time_point since,
   return 0;
 }
 
+bool Generations::HasRoom(const std::string& id) const {
+  return std::ranges::count_if(generations_, [&](const auto& entry) {
+           return entry.second.ranks.contains(id);
+         }) < kMostLinksOfMember;
+}
+
 bool Generations::MakeRoomFor(const MemberIds& needed) {
   for (const std::string& id : needed) {
-    int links = 0;
-    uint64_t idle = 0;
-    for (const auto& [number, generation] : generations_) {
-      if (!generation.ranks.contains(id)) continue;
-      ++links;
-      if (idle == 0 && generation.busy.empty()) idle = number;
-    }
-    if (links < kMostLinksOfMember) continue;
-    if (idle == 0) return false;
-    Close(idle);
+    if (HasRoom(id)) continue;
+    const auto idle =
+        std::ranges::find_if(generations_, [&](const auto& entry) {
+          return entry.second.ranks.contains(id) && entry.second.busy.empty();
+        });
+    if (idle == generations_.end()) return false;
+    Close(idle->first);
   }
   return true;
 }
@@ -98,7 +103,8 @@ void Generations::Form(const MemberIds& needed, bool spare,
   v1::FormLink& form = *order.mutable_form();
   for (const auto& [id, member] : members_) {
     // One that cannot be reached must not keep the others from forming.
-    if (!needed.contains(id) && (spare || member.doubtful)) continue;
+    if (!needed.contains(id) && (spare || member.doubtful || !HasRoom(id)))
+      continue;
     generation.ranks.emplace(id, generation.ranks.size());
     if (!member.ip.empty()) form.set_peer_ip(member.ip);
   }

@@ -87,6 +87,7 @@ class Generations {
     Clock::time_point since;  // When it began to form, or was last in use.
   };
 
+  bool HasRoom(const std::string& id) const;
   bool MakeRoomFor(const MemberIds& needed);
   void Form(const MemberIds& needed, bool spare, Clock::time_point now);
   void Introduce(uint64_t number, Generation& generation);

@@ -31,8 +31,12 @@ std::optional<RoundWatch::Hop> RoundWatch::TakeProgress(
     const std::string& id, const v1::Progress& progress,
     Clock::time_point now) {
   if (!IsPending(id)) return std::nullopt;
-  if (std::exchange(work_[id], progress.work()) != progress.work())
-    moved_ = now;
+  const uint64_t work_before = std::exchange(work_[id], progress.work());
+  if (work_before != progress.work()) moved_ = now;
+  if (work_before == 0 &&
+      progress.work() > 0) {  // They may have waited for its set-up.
+    for (auto& [hop, backlog] : backlogs_) backlog.moved = now;
+  }
   const std::vector<std::string>& peers = schedule_.parts.at(id).peers;
   for (const v1::Progress::Hop& news : progress.hops()) {
     if (news.peer() >= peers.size()) continue;

@@ -140,7 +140,10 @@ void Rounds::ForgetLeavers() {
     Run& run = entry.second;
     std::erase_if(run.subscriptions, [&](const auto& one) {
       const SubscriptionId& id = one.first;
-      if (!one.second.leaving || one.second.round != 0 ||
+      const auto receives = [&](const auto& round) {
+        return std::ranges::count(round.second.receivers, id) > 0;
+      };
+      if (!one.second.leaving || std::ranges::any_of(rounds_, receives) ||
           !MustKeep(name, id, {}).empty())
         return false;
       v1::AttendResponse order;

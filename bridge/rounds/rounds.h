@@ -102,6 +102,8 @@ class Rounds {
     std::map<uint64_t, HeldCopy> copies;  // By draft.
     uint64_t round = 0;                   // That brings it one.
     bool leaving = false;
+    bool doubts_base =
+        false;  // Its last copy was damaged, perhaps in its base.
     int failures = 0;
     uint64_t given_up = 0;  // A draft, which only a new lease brings after all.
     int unread = 0;         // Copies since the last lease.

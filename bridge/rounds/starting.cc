@@ -332,7 +332,8 @@ void Rounds::AddBase(const Round& round, v1::Order& order) const {
   for (auto base = candidates.rbegin(); base != candidates.rend(); ++base) {
     const auto has_it = [&](const SubscriptionId& id) {
       const auto& copies = Find(round.run, id)->copies;
-      return copies.contains(base->first) &&
+      return !Find(round.run, id)->doubts_base &&
+             copies.contains(base->first) &&
              copies.at(base->first).schedule == round.schedule;
     };
     if (!std::ranges::all_of(round.receivers, has_it)) continue;

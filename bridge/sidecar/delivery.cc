@@ -79,8 +79,16 @@ absl::Status Delivery::UpdatePlan(const std::vector<bool>& needed) {
   for (size_t i = 0; i < plan.readings.size(); ++i) {
     Reading& reading = plan.readings[i];
     reading.layout = nothing;
-    if (const std::optional<LocalWeights>& supply = now_.supplies[i]) {
-      ASSIGN_OR_RETURN(const auto buffer, supply->Buffer());
+    if (std::optional<LocalWeights>& supply = now_.supplies[i]) {
+      absl::StatusOr<std::shared_ptr<const SharedBuffer>> found =
+          supply->Buffer();
+      // The holders let go of a version once a copy has all that its loads
+      // read.
+      if (!found.ok() && i == kOwnShards && now_.supplies[kStoredCopy]) {
+        supply.reset();
+        return UpdatePlan(needed);
+      }
+      ASSIGN_OR_RETURN(const auto buffer, std::move(found));
       reading.layout = supply->layout();
       reading.in_place =
           now_.client.shared && buffer->location() == now_.client.location;

@@ -38,6 +38,7 @@ class DeltaSource {
   // After a streamed load that was verified. Its version is the next base.
   void NoteLoaded(const Lease& lease, const Supplies& supplies, uint64_t bytes,
                   double seconds);
+  void ForgetBase() { base_ = {}; }
 
  private:
   struct Base {

@@ -32,6 +32,7 @@ class StoredSlices {
   // Slices are declared, and Update is due even before a load.
   bool IsStale() const;
 
+  bool is_declared() const { return declared_; }
   // Null if there is none.
   Subscriptions::Share* share() const { return share_.get(); }
   // Whether the subscription has all the slices.

@@ -48,6 +48,8 @@ absl::Status SubscribeSession::Run() {
 
 // Between loads. What fails here is tried again at the next heartbeat.
 void SubscribeSession::Tend() {
+  if (stored_.share() != nullptr && stored_.share()->HasEnded())
+    deltas_.ForgetBase();
   if (between_parts_ && (!lease_.Check().ok() || !coordinator_lost_.ok()))
     EndParts();
   if (!coordinator_lost_.ok() && sidecar_.membership.State().ok())
@@ -111,16 +113,21 @@ absl::StatusOr<v1::FollowResponse> SubscribeSession::Ask(
   return answer;
 }
 
+void SubscribeSession::NameSubscription(v1::FollowRequest& request) const {
+  const Subscriptions::Share* share = stored_.share();
+  if (share == nullptr || share->HasEnded()) return;
+  request.set_subscription(share->number());
+  // Of parts that were not declared, the next may be new.
+  request.set_copy_suffices(stored_.suffices() &&
+                            status_.slices_staged().empty() &&
+                            (stored_.is_declared() || !part_));
+}
+
 absl::Status SubscribeSession::SendStatus(double lease_seconds) {
   v1::FollowRequest request;
   request.set_member(sidecar_.id);
   request.set_run(lease_.run);
-  const Subscriptions::Share* share = stored_.share();
-  if (share != nullptr && !share->HasEnded()) {
-    request.set_subscription(share->number());
-    request.set_copy_suffices(stored_.suffices() &&
-                              status_.slices_staged().empty());
-  }
+  NameSubscription(request);
   request.set_lease_seconds(lease_seconds);
   status_.set_slices_stored(request.subscription() != 0);
   *request.mutable_status() = status_;
@@ -245,6 +252,10 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   wanted.set_timeout_seconds(load.timeout_seconds());
   wanted.set_lease_seconds(lease_.seconds *
                            (load.part() ? 1 + kRenewalShare : 1));
+  // Other slices than before may not be in the subscription's copies.
+  if (stored_.is_declared() ||
+      load.selection_case() == v1::Load::SELECTION_NOT_SET)
+    NameSubscription(request);
   if (stored_.share() != nullptr) stored_.share()->ForgetFailures();
   ASSIGN_OR_RETURN(v1::FollowResponse answer, Ask(request));
   while (!answer.has_failure() && !answer.has_version()) {  // Not yet.
@@ -344,8 +355,10 @@ absl::Status SubscribeSession::SendOffer(bool continues) {
 absl::Status SubscribeSession::Deliver(const std::vector<bool>& needed) {
   RETURN_IF_ERROR(delivery_.Start(lease_, *slices_, needed, client_, own_,
                                   stored_.share()));
-  if (delivery_.is_staged() && status_.slices_staged().empty())
+  if (delivery_.is_staged() && status_.slices_staged().empty()) {
     status_.set_slices_staged("they were not declared");
+    RETURN_IF_ERROR(SendStatus());  // So that the holders keep the version.
+  }
   status_.set_bytes_delivered(status_.bytes_delivered() + delivery_.bytes());
   status_.set_bytes_fetched(status_.bytes_fetched() +
                             delivery_.bytes_fetched());

@@ -58,6 +58,7 @@ class SubscribeSession {
 
   absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request);
   absl::Status Follow();
+  void NameSubscription(v1::FollowRequest& request) const;
   absl::Status SendStatus(double lease_seconds = 0);
 
   const Sidecar& sidecar_;

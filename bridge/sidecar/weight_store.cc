@@ -415,8 +415,11 @@ absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
   ++taken->pins;
   const Location location = taken->is_extra() ? Location::kHost : location_;
   lock.unlock();
-  auto buffer =
-      device_.Allocate(taken->size(), location, ClientAccess::kReadOnly);
+  // An extra one is not sealed, so that its pages can be freed under idle
+  // clients.
+  auto buffer = device_.Allocate(
+      taken->size(), location,
+      taken->is_extra() ? ClientAccess::kWritable : ClientAccess::kReadOnly);
   lock.lock();
   --taken->pins;
   changed_.notify_all();

@@ -176,8 +176,7 @@ TEST_F(GenerationsTest, ANewcomersGenerationReplacesTheOldOnceThatIsIdle) {
   EXPECT_THAT(sidecars_["b"].ranks, ::testing::ElementsAre(::testing::Key(2)));
 }
 
-// Fails: MakeRoomFor counts the links of a round's own members only.
-TEST_F(GenerationsTest, DISABLED_ABystanderHasThreeLinksAtMost) {
+TEST_F(GenerationsTest, ABystanderHasThreeLinksAtMost) {
   Add({"bystander", "0"});
   for (int i = 0; i < 5; ++i) {
     Add({std::to_string(i + 1)});
@@ -186,8 +185,7 @@ TEST_F(GenerationsTest, DISABLED_ABystanderHasThreeLinksAtMost) {
   }
 }
 
-// Fails: only a new generation ends a doubt, and here none is needed.
-TEST_F(GenerationsTest, DISABLED_OneThatReportedANewcomerIsNotDoubtedForGood) {
+TEST_F(GenerationsTest, OneThatReportedANewcomerIsNotDoubtedForGood) {
   Add({"a", "b"});
   Release(Take({"a", "b"}), {"a", "b"});
   Add({"walled"});

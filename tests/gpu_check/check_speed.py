@@ -40,4 +40,4 @@ def test_to_an_engine_on_another_gpu(gpu, compare):
     if torch.cuda.device_count() == 1:
         pytest.skip("two ranks of NCCL cannot share a GPU")
     other = f"--receiver-device=cuda:{(gpu.index + 1) % torch.cuda.device_count()}"
-    compare(other, "--contenders", "unstick-crossing", "packed", "torchao-packed")
+    compare(other, "--contenders", "unstick-crossing", "unstick-mapped", "packed", "torchao-packed")
