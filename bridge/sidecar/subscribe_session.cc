@@ -304,6 +304,12 @@ absl::Status SubscribeSession::SubscribeAhead() {
 absl::Status SubscribeSession::UpdateStored() {
   absl::Status status = stored_.Update(lease_, own_);
   status_.set_slices_staged(stored_.refusal());
+  if (status.ok()) return status;
+  // The call that declared them may have been answered long ago.
+  status_.set_error(Printable("its declared slices do not fit the run: " +
+                              MessageOf(status)));
+  spdlog::warn("run {}: subscriber {}, rank {}: {}", Quoted(lease_.run),
+               Quoted(status_.name()), status_.rank(), status_.error());
   return status;
 }
 

@@ -78,6 +78,9 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._of_parts: Version | None = None
         self._last_loaded: Version | None = None
         self._declaration: SubscribeRequest | None = None
+        self._declared: list[str] = []
+        # The version of each tensor's last part, or None if that failed. Since the last claim.
+        self._parts: dict[str, Version | None] = {}
         self._describer = Describer(writable=True)
         super().__init__(address, transport, timeout, connect_timeout, credentials)
 
@@ -125,9 +128,9 @@ class Subscriber(Endpoint[SubscribeResponse]):
         """
         shards = Shards(tensors, writable=False, may_be_meta=True)
         request = SubscribeRequest(declare=shards.layout())
-        self._declaration = None
+        self._declaration, self._declared = None, []
         self._tell(request, _native.uuid_of(shards.gpu if shards.gpus else current_gpu()))
-        self._declaration = request
+        self._declaration, self._declared = request, [name for name, _ in shards.memories]
 
     def load_part(
         self, tensors: Tensors, *, version: int, timeout: float | None = None, kept: bool = False
@@ -157,7 +160,8 @@ class Subscriber(Endpoint[SubscribeResponse]):
         """Says what this rank holds after `load_part`: `version`, or nothing whole.
 
         `read_back` counts the tensors that it found again in what it computes with, and
-        `received` names the rest. The other arguments answer a coordinator's order.
+        `received` names the rest. It is refused if one of those, or a declared tensor, was not
+        loaded from `version`. The other arguments answer a coordinator's order.
         """
         report = engines_pb2.LoadReport(
             request=_checks.text("request", request),
@@ -172,10 +176,24 @@ class Subscriber(Endpoint[SubscribeResponse]):
                 raise errors.RefusedError(
                     f"version {version} is reported, but was not the last one loaded"
                 )
+            self._check_parts(self._of_parts, report.received)
             report.version, report.step = self._of_parts.number, self._of_parts.step
             report.identity.CopyFrom(identity_of(self._of_parts))
         self._tell(SubscribeRequest(report=report), self._gpu)
         self._held = None if version is None else self._of_parts
+        if version is not None:
+            self._parts.clear()
+
+    def _check_parts(self, version: Version, received: Iterable[str]) -> None:
+        if not self._parts:  # It has been claimed before.
+            return
+        for name in (*self._declared, *(name for name in received if name in self._parts)):
+            loaded = self._parts.get(name)
+            if loaded is None or identity_of(loaded) != identity_of(version):
+                raise errors.RefusedError(
+                    f"version {version} is reported, but tensor {name!r} was not loaded from it: "
+                    "load all parts from one version"
+                )
 
     def _tell(self, request: SubscribeRequest, gpu: str) -> None:
         response = self._exchange(lambda session: self._ask(session, request), gpu)
@@ -247,11 +265,14 @@ class Subscriber(Endpoint[SubscribeResponse]):
             if offer.reset:
                 self._buffers.clear()
             self._held = self._of_parts = None
+            names = [name for name, _ in shards.memories] if load.part else []
+            self._parts.update(dict.fromkeys(names))
             mark_written(shards.torch_tensors)
             response = self._take_batches(session, shards, self._patience + offer.stall_seconds)
             if response.HasField("acknowledged"):
                 version = self._last_loaded = version_of(offer.version)
                 self._held, self._of_parts = (None, version) if load.part else (version, None)
+                self._parts.update(dict.fromkeys(names, version))
                 return version
         self._signature = None
         return response.failure

@@ -95,6 +95,9 @@ def test_live_updates_equal_a_fresh_server(server, run):
             label = [str(version.number)]
             eventually(lambda label=label: answers and versions_of(answers[-1]) == label)
     assert server.logprobs() == server.fresh
+    # Under one lease, once to be hashed and once to be sent.
+    (of_link,) = run.client.status().subscribers
+    assert version.bytes * 1.5 < of_link.bytes_delivered < version.bytes * 2.5
     assert server.rpc("rendezvous") == ["id"] * server.ranks
     assert run.sidecar.children() == [link]
     assert len(gpu.allocations(link)) == 1  # The kernels' table, and no staging.
