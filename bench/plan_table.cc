@@ -262,6 +262,7 @@ absl::Status PrintTable() {
 }  // namespace
 }  // namespace unstick::bench
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a variant that lost its value.
 int main(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
   const absl::Status status = unstick::bench::PrintTable();

@@ -224,7 +224,7 @@ void Subscriptions::Obey(const v1::AttendResponse& order) {
 absl::StatusOr<std::shared_ptr<Copy>> Subscriptions::BeginArrival(
     const v1::Order& order, const v1::Order::Arrival& arrival,
     std::shared_ptr<const Holding> layout) {
-  const auto copy = std::make_shared<Copy>();
+  auto copy = std::make_shared<Copy>();
   copy->draft = order.draft();
   copy->round = order.round();
   copy->digests.resize(layout->extents.size());

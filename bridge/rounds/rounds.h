@@ -156,7 +156,7 @@ class Rounds {
                       uint64_t draft) const;
   bool HasWaitedEnough(const Subscription& subscription) const;
   std::optional<Uncompiled> StartDue(const std::string& run);
-  std::optional<Uncompiled> Plan(Round round);
+  std::optional<Uncompiled> Plan(Round planned);
   Uncompiled RequestFor(const Round& round, const HeldVersion& version) const;
   void TryToOrder(uint64_t number);
   void AddBase(const Round& round, v1::Order& order) const;

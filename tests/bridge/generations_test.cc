@@ -242,9 +242,10 @@ TEST_F(GenerationsTest, ALinkThatBreaksLaterClosesAllAndLeavesNoDoubt) {
   v1::LinkReport report;
   report.set_generation(1);
   report.set_broken("it died");
-  const auto broken = generations_.TakeReport("b", report, now_);
-  ASSERT_TRUE(broken && broken->had_formed);
-  EXPECT_EQ(broken->reason, "the link of sidecar 'b' failed: it died");
+  const Generations::Break broken =
+      generations_.TakeReport("b", report, now_).value_or(Generations::Break());
+  EXPECT_TRUE(broken.had_formed);
+  EXPECT_EQ(broken.reason, "the link of sidecar 'b' failed: it died");
   EXPECT_FALSE(generations_.TakeReport("a", report, now_));
   EXPECT_FALSE(generations_.IsDoubtful("b"));
   EXPECT_EQ(Take({"a", "b"}), 2);

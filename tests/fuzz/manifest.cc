@@ -288,6 +288,7 @@ bool RunLoad(const Manifest& manifest, std::span<const Holding> holdings,
 
   // Two sidecars to a host. The receiver's may be one of the holders.
   std::vector<Source> sources;
+  sources.reserve(holdings.size());
   for (size_t i = 0; i < holdings.size(); ++i) {
     sources.push_back({{i, i / 2}, &holdings[i]});
   }
