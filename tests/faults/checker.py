@@ -237,6 +237,8 @@ class Life(NamedTuple):
     versions: int
     trends: dict
     """For each figure, the medians of its second quarter and of its last."""
+    slots: int
+    """The memory that its links may have taken to send from, which ends with them."""
 
 
 def long_lives(facts, demands):
@@ -253,7 +255,8 @@ def long_lives(facts, demands):
                 for field in limits.GROWTH
             }
             trends = {f: tuple(map(statistics.median, v)) for f, v in values.items() if all(v)}
-            yield Life(who, versions, trends)
+            slots = limits.GPU_GRANULE * max(one["links"] * one["on_gpu"] for one in parts[1])
+            yield Life(who, versions, trends, slots)
 
 
 def _most_bytes(sidecar, rested):
@@ -276,7 +279,7 @@ def memory_bounded(facts, demands):
             yield f"{_at(seen)} had {seen['count']} links"
     for life in long_lives(facts, demands):
         for field, (early, late) in life.trends.items():
-            if late - early > limits.GROWTH[field]:
+            if late - early > limits.GROWTH[field] + life.slots * (field == "memory"):
                 yield f"the {field} of {life.who} grew from {early:.0f} to {late:.0f}"
 
 

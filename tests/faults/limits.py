@@ -12,6 +12,7 @@ LONGEST_RECOVERY = 60
 
 MOST_LINKS = 3
 DESCRIPTORS_OF_A_LINK = 3  # In its sidecar.
+GPU_GRANULE = 2 << 20  # The least allocation, which on the double is resident memory.
 # Of a holder's own shards. Each of those that load may lease an old version besides.
 BUFFERS_AT_REST = 3
 MOST_BUFFERS = BUFFERS_AT_REST + len(workload.SIDECAR_OF)

@@ -39,7 +39,7 @@ def step_of(version, launch, t):
         yield event(t + 0.6, "serve", who, label=str(version), bits=bits[who])
     yield event(t + 0.7, "record", **record)
     yield event(t + 0.8, "shown", name="subscriber-0", version=version)
-    memory = {"memory": 20 << 20, "heap": 1 << 20, "descriptors": 30, "links": 1}
+    memory = {"memory": 20 << 20, "heap": 1 << 20, "descriptors": 30, "links": 1, "on_gpu": False}
     yield event(t + 0.9, "sample", "sidecar-a", pid=20, version=100 * version, **memory)
     yield event(100 + version, "record", **record, final=True)
 

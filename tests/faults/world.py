@@ -154,6 +154,7 @@ class World:
                     "heap": points.heap_of(process, pid),
                     "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
                     "links": len(links.get(process, ())),
+                    "on_gpu": self.mode.on_double,
                 }
                 self._history.note("sample", who, pid=pid, version=version, **figures)
         return pids
