@@ -10,13 +10,14 @@ BUILD := cmake --build build --parallel $(JOBS)
 PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo wheel test test-programs test-engines test-packages test-deploy \
-  soak sanitize fuzz bench study gpu-bundle gpu-check lint format clean
+.PHONY: all configure demo wheel test test-programs test-engines test-cuda test-packages \
+  test-deploy soak sanitize fuzz bench study gpu-bundle gpu-check lint format clean
 .NOTPARALLEL:
 
 all: configure .venv/.dev
 	$(BUILD) --target unstick unstick_python
-	ln -sf ../../build/bin/unstick $(BIN)/unstick
+	mkdir -p clients/python/unstick/bin
+	ln -sf ../../../../build/bin/unstick clients/python/unstick/bin
 
 configure:
 	@scripts/install-packages build
@@ -59,6 +60,12 @@ soak: all
 	@scripts/install-packages test
 	$(BUILD) --target tests/faults/all tests/gpu_double/all
 	PYTHONPATH=tests $(BIN)/python -m faults build/soak
+
+test-cuda:
+	@for release in 12.8 13.0; do \
+	  echo "CUDA $$release"; bin=$$(scripts/install-cuda $$release)/bin || exit; \
+	  scripts/count-instructions $$bin/nvcc $$bin/nvdisasm || exit; \
+	done
 
 test-packages: all
 	CMAKE_FLAGS='$(CMAKE_FLAGS)' scripts/test-packages
@@ -115,4 +122,4 @@ format: .venv/.lint
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build build-wheel dist clients/python/unstick/*.so clients/python/unstick/v1/*_pb2.py*
+	rm -rf build build-wheel dist $(addprefix clients/python/unstick/,bin *.so v1/*_pb2.py*)

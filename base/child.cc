@@ -7,9 +7,29 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 namespace unstick {
+namespace {
+
+std::mutex exiting;
+std::function<void()> work_before_exit;
+
+}  // namespace
+
+void BeforeChildExits(std::function<void()> last_work) {
+  const std::lock_guard lock(exiting);
+  work_before_exit = std::move(last_work);
+}
+
+void ExitChild(int code) {
+  exiting.lock();  // Any other thread that would exit waits here.
+  alarm(kLastWorkSeconds);
+  if (work_before_exit) work_before_exit();
+  _exit(code);
+}
 
 void AttachToParent(int socket, const char* name, const char* refusal) {
   int type = 0;
@@ -23,7 +43,7 @@ void AttachToParent(int socket, const char* name, const char* refusal) {
   std::thread([socket] {
     pollfd hang_up = {socket, POLLRDHUP, 0};
     TEMP_FAILURE_RETRY(poll(&hang_up, 1, -1));
-    _exit(0);
+    ExitChild(0);
   }).detach();
 }
 

@@ -41,6 +41,11 @@ void Process::Kill() {
   Poll(After(kDyingSeconds), [&] { return Outcome().has_value(); });
 }
 
+void Process::KillAfter(double seconds) {
+  Poll(After(seconds), [&] { return Outcome().has_value(); });
+  Kill();
+}
+
 std::optional<std::string> Process::Outcome() {
   const std::lock_guard lock(mutex_);
   int status = 0;

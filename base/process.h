@@ -27,6 +27,8 @@ class Process {
   void Signal(int signal);
   // Waits a few seconds for its end, since one can be stuck in a driver.
   void Kill();
+  // The same, after it has had that long to end by itself.
+  void KillAfter(double seconds);
   // Such as "exited with 1". Nothing while it runs.
   std::optional<std::string> Outcome();
 

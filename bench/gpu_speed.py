@@ -1,8 +1,9 @@
-"""The fused pass on a GPU, beside a device-to-device copy and PyTorch's cast.
+"""The kernels on a GPU, beside a device-to-device copy and PyTorch's cast.
 
 The contenders take turns in one run, on tensors far larger than the cache. Bytes are those read
 plus those written. Each time runs from the call to the end of its work, on the host's clock.
 The fused pass reads the previous version to count changes, which a run's first pass cannot.
+Packing is timed by `unstick doctor --gpu`, since only a sidecar does it.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from unstick import _native
 from unstick._shards import Shards
 from unstick.records import mode_number
 
-TARGET = 0.85  # Of the copy's bytes per second, for the fused pass.
+TARGET = 0.9  # Of the copy's bytes per second, for the fused pass.
 ROUNDS = 21
 
 
@@ -32,11 +33,17 @@ def contenders(device: torch.device, weights: int) -> dict[str, tuple[int, Calla
     def fused(against: int | None) -> None:
         _native.round_shard(shards, rounding, out.data_ptr(), previous=against, tally=tally)
 
+    results = Shards({"w": out}, writable=False)
+    stream = np.array([(0, weights, 4)], np.uint64)
+    ring = _native.Buffer(copy.data_ptr(), copy.nbytes, shards.gpu, copy)
+
     return {
         "device copy": (8, lambda: copy.copy_(masters)),
         "PyTorch cast": (6, lambda: out.copy_(masters)),
         "fused pass": (8, lambda: fused(previous.data_ptr())),
         "first pass": (6, lambda: fused(None)),
+        "digest": (2, lambda: _native.digests(results)),
+        "copy to ring": (8, lambda: _native.gather(shards, stream, 0, ring)),
     }
 
 

@@ -3,15 +3,6 @@
 # The notices of what is embedded. scripts/collect-notices adds those of libraries.
 set(notices ${PROJECT_BINARY_DIR}/notices)
 configure_file(${CHART_JS_LICENSE} ${notices}/chart.js.txt COPYONLY)
-if(CUDAToolkit_FOUND)
-  # Toolkits have CUB's licence only at the top of its headers.
-  find_file(CUB_HEADER cub/block/block_reduce.cuh REQUIRED
-      HINTS ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES cccl)
-  file(READ ${CUB_HEADER} text)
-  string(FIND "${text}" "\n\n" end)
-  string(SUBSTRING "${text}" 0 ${end} text)
-  file(WRITE ${notices}/cub.txt "${text}\n")
-endif()
 
 # Libraries outside the loader's own folders are still found afterwards.
 set_target_properties(unstick unstick_kernels_c PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

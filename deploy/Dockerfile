@@ -3,7 +3,8 @@
 #   docker build -f deploy/Dockerfile --target cuda -t unstick:cuda .
 ARG BASE_IMAGE=debian:12-slim
 # Only its toolkit is used, so both variants are built on the distribution that is tested.
-ARG CUDA_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu22.04
+# CUDA 12, so that the image runs on drivers from 535.
+ARG CUDA_IMAGE=nvidia/cuda:12.8.1-devel-ubuntu22.04
 
 FROM ${CUDA_IMAGE} AS toolkit
 
@@ -40,13 +41,15 @@ CMD ["serve"]
 # The wheel stays in the image, for `COPY --from=unstick:cuda /dist/ /dist/` into yours.
 FROM runtime AS cuda
 # Every sidecar of a cluster must have the same release of NCCL.
-ARG NCCL_PACKAGE=nvidia-nccl-cu13==2.32.3
+ARG NCCL_PACKAGE=nvidia-nccl-cu12==2.32.7
 COPY --from=cuda-wheel /dist/ /dist/
-RUN pip install --no-cache-dir /dist/*.whl \
- && pip install --no-cache-dir --no-deps --target /opt/nccl "${NCCL_PACKAGE}"
+# NCCL looks for these at run time, and without them uses TCP in place of InfiniBand.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 \
+ && rm -rf /var/lib/apt/lists/* \
+ && pip install --no-cache-dir /dist/*.whl "${NCCL_PACKAGE}"
 # No NVIDIA_VISIBLE_DEVICES=all, which would show a container the GPUs of others.
-ENV UNSTICK_NCCL=/opt/nccl/nvidia/nccl/lib/libnccl.so.2 \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 
 FROM runtime AS cpu

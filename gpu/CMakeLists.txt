@@ -1,4 +1,5 @@
-add_library(unstick_gpu STATIC copies.cc nccl.cc patch.cc tensors.cc)
+add_library(unstick_gpu STATIC
+    copies.cc cost.cc nccl.cc nccl_log.cc patch.cc readiness.cc tensors.cc)
 target_link_libraries(unstick_gpu PUBLIC unstick_base unstick_kernels)
 
 if(CUDAToolkit_FOUND)

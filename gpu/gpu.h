@@ -20,12 +20,17 @@ namespace unstick::gpu {
 // In place of a GPU's number.
 inline constexpr int kHost = -1;
 
+enum class ComputeMode : uint8_t { kDefault, kExclusive, kProhibited };
+
 struct Card {
   int ordinal = 0;  // As this process counts, under CUDA_VISIBLE_DEVICES.
   std::string name;
   std::string uuid;  // As nvidia-smi shows it: the same in every process.
   uint64_t memory = 0;
   int architecture = 0;  // 90 for sm_90.
+  ComputeMode compute_mode = ComputeMode::kDefault;
+  bool mig = false;  // It is one instance of a divided GPU.
+  bool mps = false;  // Processes reach it through an MPS server.
 };
 
 // These make no context, so they take none of a GPU's memory. The driver is
@@ -33,6 +38,12 @@ struct Card {
 absl::StatusOr<int> CountCards();
 absl::StatusOr<Card> CardOf(int ordinal);
 absl::StatusOr<int> OrdinalOfPointer(const void* pointer);
+// The newest CUDA that the driver runs, and this build's: 12020 for 12.2.
+absl::StatusOr<int> DriverVersion();
+int BuildVersion();
+// For each address in host memory, the GPU for which it is pinned, or kHost. In
+// a process that has not started the driver, it starts none.
+std::vector<int> PinnedFor(std::span<const void* const> pointers);
 
 // Memory that kernels can address, for as long as this lives.
 class Memory {
@@ -91,12 +102,30 @@ class Gpu {
   virtual absl::Status Gather(const std::byte* chunk, std::span<uint32_t> picks,
                               double timeout) = 0;
 
+  // Both of those, with one wait.
+  virtual absl::StatusOr<std::vector<Tally>> RunPassAndGather(
+      std::span<const PassJob> jobs, Draw draw, const std::byte* chunk,
+      std::span<uint32_t> picks, double timeout) {
+    RETURN_IF_ERROR(Gather(chunk, picks, timeout));
+    return RunPass(jobs, draw, timeout);
+  }
+
   // Calls `enqueue` with the context current, and waits for what it put on the
   // stream. An error from `check`, which is polled meanwhile, ends the wait.
   virtual absl::Status Run(const std::function<absl::Status(Stream)>& enqueue,
                            const std::function<absl::Status()>& check,
                            double timeout) = 0;
 };
+
+// What no process has taken.
+absl::StatusOr<uint64_t> FreeMemory(Gpu& gpu, double timeout);
+// Gives back the stacks that a context starts with for each of the GPU's
+// threads, which our kernels do not use. Only for a process of Unstick's own.
+absl::Status DropStacks(Gpu& gpu, double timeout);
+// The driver's own copy, as a yardstick.
+absl::Status DriverCopy(Gpu& gpu, const CopyJob& row, double timeout);
+// Whether one GPU can read the other's memory.
+absl::StatusOr<bool> CanReadPeer(int ordinal, int peer);
 
 }  // namespace unstick::gpu
 

@@ -38,8 +38,13 @@ struct Nccl {
     int blocking = 0;
   };
 
-  // An empty path means libnccl.so.2, wherever the loader finds it.
+  // An empty path means UNSTICK_NCCL, then the NCCL of the Python environment
+  // that started this process, then the libnccl.so.2 that the loader finds.
   static absl::StatusOr<Nccl> Load(const std::string& path);
+
+  // Comes before Load, in a process whose peers all do the same. Settings that
+  // the user has made stand.
+  static void KeepBuffersSmall();
 
   // NCCL's number for a type, or kUint8 if the oldest release has none.
   static constexpr int TypeOf(Dtype dtype) {
@@ -75,7 +80,12 @@ struct Nccl {
                    const std::function<Result(Stream)>& call,
                    double timeout) const;
 
+  // Ends the communicator's work on the GPU, if it has one. That can hang. Any
+  // later call by another thread waits for good.
+  void Abort(const Comm& comm) const;
+
   std::string release;  // "2.28.9"
+  std::string path;
 
   Result (*get_version)(int* version) = nullptr;
   const char* (*get_error_string)(Result result) = nullptr;
@@ -84,6 +94,7 @@ struct Nccl {
   Result (*comm_init_rank_config)(Comm* comm, int ranks, UniqueId id, int rank,
                                   Config* config) = nullptr;
   Result (*comm_get_async_error)(Comm comm, Result* state) = nullptr;
+  Result (*comm_abort)(Comm comm) = nullptr;
   Result (*group_start)() = nullptr;
   Result (*group_end)() = nullptr;
   Result (*send)(const void* from, size_t count, int type, int peer, Comm comm,

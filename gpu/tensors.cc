@@ -1,5 +1,6 @@
 #include "gpu/tensors.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -26,6 +27,17 @@ absl::Status RunCopies(const Copies& copies, int buffer, bool into_buffer) {
     }
     ASSIGN_OR_RETURN(Gpu * gpu, Gpu::Get(std::max(place, buffer)));
     RETURN_IF_ERROR(gpu->Copy(jobs, direction, kWorkSeconds));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckPieces(std::span<const PlacedView> views,
+                         std::span<const Piece> pieces, PlacedBuffer buffer) {
+  for (const Piece& piece : pieces) {
+    if (piece.slice >= views.size() ||
+        !PieceFits(piece, buffer.bytes.size(), views[piece.slice].view.count,
+                   views[piece.slice].view.element_size))
+      return Internal("the sidecar sent a piece that is out of bounds");
   }
   return absl::OkStatus();
 }
@@ -115,8 +127,20 @@ class GpuDigests {
 
 absl::Status AwaitStreams(std::span<const PlacedView> views, double timeout) {
   std::set<std::pair<int, Stream>> streams;
+  std::vector<const void*> on_host;
+  std::vector<Stream> of_host;
   for (const PlacedView& view : views) {
-    if (view.gpu != kHost) streams.emplace(view.gpu, view.stream);
+    if (view.gpu != kHost) {
+      streams.emplace(view.gpu, view.stream);
+    } else if (view.view.count > 0) {
+      on_host.push_back(view.view.data);
+      of_host.push_back(view.stream);
+    }
+  }
+  // A copy to or from pinned memory may still be under way.
+  const std::vector<int> pinned_for = PinnedFor(on_host);
+  for (size_t i = 0; i < on_host.size(); ++i) {
+    if (pinned_for[i] != kHost) streams.emplace(pinned_for[i], of_host[i]);
   }
   for (const auto& [ordinal, stream] : streams) {
     ASSIGN_OR_RETURN(Gpu * gpu, Gpu::Get(ordinal));
@@ -141,15 +165,11 @@ absl::Status Gather(std::span<const PlacedView> views,
 
 absl::Status Scatter(std::span<const PlacedView> views,
                      std::span<const Piece> pieces, PlacedBuffer buffer) {
+  RETURN_IF_ERROR(CheckPieces(views, pieces, buffer));
   std::vector<Piece> on_host;
   Copies copies;
   for (const Piece& piece : pieces) {
-    const PlacedView* to =
-        piece.slice < views.size() ? &views[piece.slice] : nullptr;
-    if (to == nullptr || !PieceFits(piece, buffer.bytes.size(), to->view.count,
-                                    to->view.element_size)) {
-      return Internal("the sidecar sent a piece that is out of bounds");
-    }
+    const PlacedView* to = &views[piece.slice];
     if (to->gpu == kHost && buffer.gpu == kHost) {
       on_host.push_back(piece);
     } else {
@@ -175,6 +195,20 @@ absl::StatusOr<std::vector<Digest>> Digests(
   }
   for (auto& [ordinal, there] : on_gpus) RETURN_IF_ERROR(there.Flush());
   return digests;
+}
+
+absl::StatusOr<std::vector<Digest>> ScatterAndDigest(
+    std::span<const PlacedView> views,
+    std::span<const std::vector<Strip>> strips, std::span<const Piece> pieces,
+    PlacedBuffer buffer) {
+  const auto on_gpu = [](const PlacedView& view) { return view.gpu != kHost; };
+  if (buffer.gpu != kHost || std::ranges::any_of(views, on_gpu)) {
+    RETURN_IF_ERROR(Scatter(views, pieces, buffer));
+    return Digests(views, strips);
+  }
+  RETURN_IF_ERROR(CheckPieces(views, pieces, buffer));
+  return cpu::ScatterAndDigest(HostViews(views), strips, pieces, buffer.bytes,
+                               cpu::DefaultThreads());
 }
 
 }  // namespace unstick::gpu

@@ -1,5 +1,5 @@
 // What the C++ and Python clients do to callers' tensors, in host memory or on
-// GPUs. With none on a GPU, CUDA is never touched. All work has finished when a
+// GPUs. With none on a GPU, CUDA is never started. All work has finished when a
 // call returns.
 #ifndef UNSTICK_GPU_TENSORS_H_
 #define UNSTICK_GPU_TENSORS_H_
@@ -29,7 +29,8 @@ struct PlacedBuffer {
   int gpu = kHost;
 };
 
-// Comes before any of the others.
+// Comes before any of the others. It also waits for views in pinned host
+// memory.
 absl::Status AwaitStreams(std::span<const PlacedView> views, double timeout);
 
 // Fills a chunk with its parts. views[i] is the view of parts[i].
@@ -44,6 +45,13 @@ absl::Status Scatter(std::span<const PlacedView> views,
 absl::StatusOr<std::vector<Digest>> Digests(
     std::span<const PlacedView> views,
     std::span<const std::vector<Strip>> strips);
+
+// Scatter and then Digests, for a load's last batch. In host memory that is one
+// pass.
+absl::StatusOr<std::vector<Digest>> ScatterAndDigest(
+    std::span<const PlacedView> views,
+    std::span<const std::vector<Strip>> strips, std::span<const Piece> pieces,
+    PlacedBuffer buffer);
 
 }  // namespace unstick::gpu
 

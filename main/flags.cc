@@ -226,6 +226,17 @@ void CheckDoctorFlags(const CLI::App& command, const Arguments& arguments) {
       (given > 1 && arguments.later_checkpoint.empty())) {
     throw CLI::ValidationError("a checkpoint's path is empty");
   }
+  if (arguments.examine_gpus) {
+    Refuse(command,
+           {"AFTER", "--address", "--run", "--lr", "--layers", "--tensors",
+            "--worst", "--mode", "--seed", "--redraw-every", "--before-step",
+            "--after-step"},
+           "does not go with --gpu");
+    if (given == 0)
+      Refuse(command, {"--ranks", "--keep", "--tie"}, "needs a checkpoint");
+    return;
+  }
+  Refuse(command, {"--ranks", "--nccl", "--timeout"}, "needs --gpu");
   if (given != 1) Refuse(command, {"--lr"}, "needs exactly one checkpoint");
   if (given == 0) {
     Refuse(command, {"--layers", "--tensors", "--worst", "--keep", "--tie"},
@@ -251,12 +262,15 @@ void CheckDoctorFlags(const CLI::App& command, const Arguments& arguments) {
 void AddDoctor(CLI::App& app, ClientCommand& client) {
   Arguments& arguments = client.arguments;
   CLI::App& doctor = CommandsOf(app, client)(
-      "doctor", cli::Doctor, "Explain the alarms, or examine checkpoints",
+      "doctor", cli::Doctor,
+      "Explain the alarms, or examine checkpoints or GPUs",
       "unstick doctor                       the alarms; exits with 3 if any "
       "stands\n"
       "unstick doctor CHECKPOINT --lr 5e-7  what bf16 would do with such "
       "updates\n"
-      "unstick doctor CHECKPOINT AFTER      the sticking between the two",
+      "unstick doctor CHECKPOINT AFTER      the sticking between the two\n"
+      "unstick doctor --gpu [CHECKPOINT]    whether this machine is ready; "
+      "exits with 3 if not",
       CheckDoctorFlags);
   doctor
       .add_option("CHECKPOINT", arguments.checkpoint,
@@ -282,6 +296,18 @@ void AddDoctor(CLI::App& app, ClientCommand& client) {
             "The step that selects the first one's draw (default: 0)");
   AddNumber(doctor, "--after-step", arguments.after_step,
             "The step that selects the second one's (default: 1)");
+  doctor.add_flag("--gpu", arguments.examine_gpus,
+                  "Check the driver, the GPUs, NCCL and the network");
+  AddTimeout(doctor, arguments,
+             "The longest that --gpu may take (default: 55)");
+  AddNumber(
+      doctor, "--ranks", arguments.ranks,
+      "The trainer ranks that share the checkpoint (default: the GPUs here)",
+      1);
+  doctor
+      .add_option("--nccl", arguments.nccl,
+                  "NCCL's library (default: the one that a sidecar would take)")
+      ->type_name("PATH");
 }
 
 void AddEngineCommands(CLI::App& app, ClientCommand& client) {

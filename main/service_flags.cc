@@ -94,7 +94,8 @@ Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
                 "use NCCL or Gloo (default: map)"),
       command
           .add_option("--nccl", options.nccl,
-                      "NCCL's library (default: UNSTICK_NCCL, or libnccl.so.2)")
+                      "NCCL's library (default: the Python environment's, or "
+                      "libnccl.so.2)")
           ->type_name("PATH"),
       AddSize(command, "--memory-budget", options.memory_budget,
               "Such as 48GiB (default: 80% of the memory)"),

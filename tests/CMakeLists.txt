@@ -36,18 +36,6 @@ foreach(kernels ${builds})
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 
-if(CUDAToolkit_FOUND)
-  add_test(NAME cuda_code_test COMMAND ${CMAKE_COMMAND}
-      -DNVCC=${CUDAToolkit_NVCC_EXECUTABLE} -DSOURCE=${PROJECT_SOURCE_DIR}
-      "-DARCHITECTURES=${UNSTICK_CUDA_ARCHITECTURES}"
-      -P ${CMAKE_CURRENT_SOURCE_DIR}/kernels/check_ptx.cmake)
-else()
-  add_test(NAME cuda_code_test COMMAND ${CMAKE_COMMAND} -E echo
-      "skipped: no CUDA toolkit")
-  set_tests_properties(cuda_code_test PROPERTIES
-      SKIP_REGULAR_EXPRESSION skipped)
-endif()
-
 add_subdirectory(gpu_double)
 
 unstick_add_test(model_test

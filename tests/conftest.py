@@ -74,4 +74,5 @@ def spawn():
 @pytest.fixture
 def double(monkeypatch, short_path):
     """Puts the double in the place of CUDA and NCCL, here and in new processes."""
-    return gpu.Double(monkeypatch, short_path / "faults")
+    with contextlib.closing(gpu.Double(monkeypatch, short_path / "faults")) as made:
+        yield made

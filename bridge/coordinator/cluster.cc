@@ -63,19 +63,29 @@ absl::Status Cluster::CheckFits(const v1::Hello& hello) const {
       continue;
     const std::string& theirs = other.hello.member().link();
     const std::string name = Quoted(NameOf(other.hello));
-    if (theirs.empty()) {
-      return Refused("sidecar {} can have no link: {}", name,
-                     other.hello.link_problem());
+    const bool on_gpu = !hello.member().sidecar().gpu().empty();
+    if (on_gpu == other.hello.member().sidecar().gpu().empty()) {
+      return Refused(
+          "this sidecar is on {}, but {} is not: all sidecars must be on GPUs "
+          "or all on CPUs, and a host with no GPU can run `unstick "
+          "coordinator`",
+          on_gpu ? "a GPU" : "the CPU", name);
+    }
+    if (theirs.empty() || link.empty()) {
+      if (!hello.host().empty() && hello.host() == other.hello.host()) continue;
+      return link.empty()
+                 ? Refused(
+                       "this sidecar needs a link to {}, and can have none: {}",
+                       name, hello.link_problem())
+                 : Refused("sidecar {} can have no link: {}", name,
+                           other.hello.link_problem());
     }
     if (theirs == link) continue;
     return Refused(
-        "this sidecar would link by {}, but {} links by {}: {}", link, name,
-        theirs,
-        theirs.starts_with("NCCL") && link.starts_with("NCCL")
-            ? "NCCL's ranks must match to the last digit, so give every "
-              "sidecar the same library with --nccl"
-            : "all sidecars must be on GPUs or all on CPUs, and a host with no "
-              "GPU can run `unstick coordinator`");
+        "this sidecar would link by {}, but {} links by {}: NCCL's ranks must "
+        "match to the last digit, so give every sidecar the same library with "
+        "--nccl",
+        link, name, theirs);
   }
   return absl::OkStatus();
 }

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "bridge/device/cpu_device.h"
 #include "bridge/device/cuda_device.h"
+#include "gpu/readiness.h"
 
 namespace unstick {
 namespace {
@@ -14,13 +15,11 @@ namespace {
 using DeviceOr = absl::StatusOr<std::unique_ptr<Device>>;
 
 DeviceOr Open(const std::string& name, int threads, double timeout,
-              std::string& reason) {
+              absl::Status& passed_over) {
   if (name == "cpu") return MakeCpuDevice(threads);
   if (name == "auto") {
     DeviceOr first = MakeCudaDevice(0, timeout);
-    reason = first.ok()
-                 ? ", the first GPU that this process sees"
-                 : ", since no GPU is usable: " + MessageOf(first.status());
+    passed_over = first.status();
     return first.ok() ? std::move(first) : MakeCpuDevice(threads);
   }
   int ordinal = -1;
@@ -38,12 +37,25 @@ DeviceOr Open(const std::string& name, int threads, double timeout,
 
 }  // namespace
 
-DeviceOr ChooseDevice(const std::string& name, int threads, double timeout) {
-  std::string reason;
-  ASSIGN_OR_RETURN(auto device, Open(name, threads, timeout, reason));
-  spdlog::info("device {} ({}){}", device->Name(), device->KernelName(),
-               reason);
-  return device;
+absl::StatusOr<ChosenDevice> ChooseDevice(const std::string& name, int threads,
+                                          double timeout) {
+  absl::Status passed_over;
+  ChosenDevice chosen;
+  ASSIGN_OR_RETURN(chosen.device, Open(name, threads, timeout, passed_over));
+  spdlog::info("device {} ({}){}", chosen.device->Name(),
+               chosen.device->KernelName(),
+               name != "auto" ? ""
+               : passed_over.ok()
+                   ? ", the first GPU that this process sees"
+                   : ", since no GPU is usable: " + MessageOf(passed_over));
+  if (!passed_over.ok() && gpu::HasGpu()) {
+    chosen.gpu_problem = Printable(MessageOf(passed_over));
+    spdlog::warn(
+        "there is a GPU, but this sidecar runs on the CPU: {}. `unstick doctor "
+        "--gpu` says more, and --device cpu silences this",
+        chosen.gpu_problem);
+  }
+  return chosen;
 }
 
 }  // namespace unstick

@@ -9,10 +9,14 @@
 
 namespace unstick {
 
+struct ChosenDevice {
+  std::unique_ptr<Device> device;
+  std::string gpu_problem = {};  // Why "auto" passed over a GPU that is there.
+};
+
 // "auto", "cpu" or "cuda:N". It logs the choice, and for "auto" the reason.
-absl::StatusOr<std::unique_ptr<Device>> ChooseDevice(const std::string& name,
-                                                     int threads,
-                                                     double timeout);
+absl::StatusOr<ChosenDevice> ChooseDevice(const std::string& name, int threads,
+                                          double timeout);
 
 }  // namespace unstick
 

@@ -43,11 +43,6 @@ class CpuDevice final : public Device {
   }
 
  private:
-  absl::Status GatherOnGpu(const std::byte* /*chunk*/,
-                           std::span<uint32_t> /*picks*/) override {
-    return Internal("the CPU has no buffers on a GPU");
-  }
-
   const int threads_;
 };
 

@@ -1,9 +1,12 @@
 #include "bridge/device/cuda_device.h"
 
+#include <spdlog/spdlog.h>
+
 #include <utility>
 
 #include "base/text.h"
 #include "bridge/device/host_memory.h"
+#include "gpu/readiness.h"
 
 namespace unstick {
 namespace {
@@ -62,6 +65,9 @@ class CudaDevice final : public Device {
   uint64_t Capacity(Location location) const override {
     return location == Location::kGpu ? card()->memory : HostCapacity();
   }
+  absl::StatusOr<uint64_t> FreeOnGpu() override {
+    return gpu::FreeMemory(gpu_, timeout_);
+  }
   uint64_t BytesOnGpu() const override { return on_gpu_; }
   absl::Status Health() const override { return gpu_.Health(); }
 
@@ -93,12 +99,16 @@ class CudaDevice final : public Device {
     return gpu_.RunPass(jobs, draw, timeout_);
   }
 
- private:
-  absl::Status GatherOnGpu(const std::byte* chunk,
-                           std::span<uint32_t> picks) override {
-    return gpu_.Gather(chunk, picks, timeout_);
+  absl::StatusOr<std::vector<Tally>> RunPassAndGather(
+      std::span<const PassJob> jobs, Draw draw, const SharedBuffer& buffer,
+      uint64_t offset, std::span<uint32_t> picks) override {
+    if (buffer.location() == Location::kHost)
+      return Device::RunPassAndGather(jobs, draw, buffer, offset, picks);
+    return gpu_.RunPassAndGather(jobs, draw, buffer.data() + offset, picks,
+                                 timeout_);
   }
 
+ private:
   gpu::Gpu& gpu_;
   const double timeout_;
   std::atomic<uint64_t> on_gpu_ = 0;
@@ -109,7 +119,13 @@ class CudaDevice final : public Device {
 
 absl::StatusOr<std::unique_ptr<Device>> MakeCudaDevice(int ordinal,
                                                        double timeout) {
+  // Before a context is made, or the trainer's might be the one that fails.
+  ASSIGN_OR_RETURN(const gpu::Card card, gpu::CardOf(ordinal));
+  RETURN_IF_ERROR(gpu::CheckComputeMode(card));
   ASSIGN_OR_RETURN(gpu::Gpu * gpu, gpu::Gpu::Get(ordinal));
+  if (const absl::Status dropped = gpu::DropStacks(*gpu, timeout);
+      !dropped.ok())
+    spdlog::warn("the context keeps its stacks: {}", MessageOf(dropped));
   RETURN_IF_ERROR(gpu->LoadKernels(timeout));
   return std::make_unique<CudaDevice>(*gpu, timeout);
 }

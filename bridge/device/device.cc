@@ -17,4 +17,13 @@ absl::StatusOr<Descriptor> DescriptorOf(const SharedBuffer& buffer,
   return copy;
 }
 
+absl::StatusOr<std::vector<Tally>> Device::RunPassAndGather(
+    std::span<const PassJob> jobs, Draw draw, const SharedBuffer& buffer,
+    uint64_t offset, std::span<uint32_t> picks) {
+  absl::StatusOr<std::vector<Tally>> tallies = RunPass(jobs, draw);
+  for (uint32_t& pick : picks)
+    pick = Gathered(buffer.host_data() + offset, pick);
+  return tallies;
+}
+
 }  // namespace unstick

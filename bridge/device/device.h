@@ -61,6 +61,8 @@ class Device {
 
   // The memory that this process could use at most.
   virtual uint64_t Capacity(Location location) const = 0;
+  // What no process has taken of its GPU. The CPU has none.
+  virtual absl::StatusOr<uint64_t> FreeOnGpu() { return 0; }
   // Of all buffers that exist.
   virtual uint64_t BytesOnGpu() const = 0;
   // Not OK once only a new process can use the device again.
@@ -78,15 +80,11 @@ class Device {
   virtual absl::StatusOr<std::vector<Tally>> RunPass(
       std::span<const PassJob> jobs, Draw draw) = 0;
 
-  // Replaces each pick of kernels/core/gather.h, in the chunk at `offset`, with
-  // the bits that it names.
-  absl::Status Gather(const SharedBuffer& buffer, uint64_t offset,
-                      std::span<uint32_t> picks) {
-    const std::byte* host = buffer.host_data();
-    if (host == nullptr) return GatherOnGpu(buffer.data() + offset, picks);
-    for (uint32_t& pick : picks) pick = Gathered(host + offset, pick);
-    return absl::OkStatus();
-  }
+  // The same, and replaces each pick of kernels/core/gather.h, in the chunk at
+  // `offset`, with the bits that it names.
+  virtual absl::StatusOr<std::vector<Tally>> RunPassAndGather(
+      std::span<const PassJob> jobs, Draw draw, const SharedBuffer& buffer,
+      uint64_t offset, std::span<uint32_t> picks);
 
   // Where its links send and receive.
   Location home() const {
@@ -97,10 +95,6 @@ class Device {
     return card() != nullptr && card()->uuid == gpu ? Location::kGpu
                                                     : Location::kHost;
   }
-
- private:
-  virtual absl::Status GatherOnGpu(const std::byte* chunk,
-                                   std::span<uint32_t> picks) = 0;
 };
 
 }  // namespace unstick

@@ -12,18 +12,40 @@ namespace {
 // own, and how long those are kept unused.
 constexpr double kBusyPatience = 0.1;
 constexpr double kSpareIdleness = 8;
+// Also in peer timeouts: how long to wait for more members to join.
+constexpr double kJoinPatience = 0.1;
 // Each is a process, and on a GPU a context.
 constexpr int kMostLinksOfMember = 3;
 
 }  // namespace
+
+std::vector<std::set<uint32_t>> Greetings(
+    std::span<const Generations::Site> ranks) {
+  std::vector<std::set<uint32_t>> greetings(ranks.size());
+  for (uint32_t rank = 0; rank < ranks.size() && ranks[rank].on_gpu; ++rank) {
+    bool has_distant = false;
+    for (uint32_t step = 1; step < ranks.size(); ++step) {
+      const uint32_t peer = (rank + step) % ranks.size();
+      if (ranks[peer].maps_within == ranks[rank].maps_within ||
+          (ranks[peer].machine != ranks[rank].machine &&
+           std::exchange(has_distant, true)))
+        continue;
+      greetings[rank].insert(peer);
+      greetings[peer].insert(rank);
+    }
+  }
+  return greetings;
+}
 
 bool Generations::Generation::Has(const MemberIds& ids) const {
   return std::ranges::all_of(
       ids, [&](const std::string& id) { return ranks.contains(id); });
 }
 
-void Generations::Add(const std::string& id, std::string name, std::string ip) {
-  members_[id] = {std::move(name), std::move(ip)};
+void Generations::Add(const std::string& id, std::string name, std::string ip,
+                      Site site) {
+  gpu_has_joined_ |= site.on_gpu;
+  members_[id] = {std::move(name), std::move(ip), std::move(site)};
 }
 
 std::vector<uint64_t> Generations::Remove(const std::string& id) {
@@ -101,19 +123,44 @@ void Generations::Form(const MemberIds& needed, bool spare,
   generation.since = now;
   v1::AttendResponse order;
   v1::FormLink& form = *order.mutable_form();
+  std::vector<Site> sites;
   for (const auto& [id, member] : members_) {
     // One that cannot be reached must not keep the others from forming.
     if (!needed.contains(id) && (spare || member.doubtful || !HasRoom(id)))
       continue;
     generation.ranks.emplace(id, generation.ranks.size());
+    sites.push_back(member.site);
     if (!member.ip.empty()) form.set_peer_ip(member.ip);
   }
   form.set_generation(forming_);
   form.set_size(generation.ranks.size());
+  const std::vector<std::set<uint32_t>> greetings = Greetings(sites);
   for (const auto& [id, rank] : generation.ranks) {
     form.set_rank(rank);
+    form.mutable_greeted()->Assign(greetings[rank].begin(),
+                                   greetings[rank].end());
     post_(id, order);
   }
+}
+
+// Once for each change. If it fails, a round that needs links tries again.
+void Generations::FormAhead(Clock::time_point now) {
+  if (std::exchange(gpu_has_joined_, false)) last_join_ = now;
+  if (!last_join_ || forming_ != 0 ||
+      Seconds(now - *last_join_).count() < kJoinPatience * timeout_)
+    return;
+  last_join_.reset();
+  MemberIds all;
+  std::set<std::string> apart;
+  for (const auto& [id, member] : members_) {
+    if (member.doubtful) continue;
+    all.insert(id);
+    apart.insert(member.site.maps_within);
+  }
+  const auto has_all = [&](const auto& entry) { return entry.second.Has(all); };
+  if (apart.size() > 1 && std::ranges::none_of(generations_, has_all) &&
+      MakeRoomFor(all))
+    Form(all, /*spare=*/false, now);
 }
 
 void Generations::Introduce(uint64_t number, Generation& generation) {
@@ -196,6 +243,7 @@ std::optional<Generations::Break> Generations::Tick(Clock::time_point now) {
     const uint64_t number = next++->first;
     if (!IsNeeded(number, now)) Close(number);
   }
+  FormAhead(now);
   const double limit = kFormingTimeouts * timeout_;
   const std::string awaited = Awaited(limit, now);
   if (awaited.empty()) return std::nullopt;

@@ -3,7 +3,8 @@
 // I/O.
 //
 // The first has all members. Another forms beside it for a newcomer, or for a
-// round whose members are busy for long or doubtful.
+// round whose members are busy for long or doubtful. On GPUs one forms as soon
+// as members have joined, so that its memory is taken before engines start.
 #ifndef UNSTICK_BRIDGE_ROUNDS_GENERATIONS_H_
 #define UNSTICK_BRIDGE_ROUNDS_GENERATIONS_H_
 
@@ -12,6 +13,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -35,11 +37,20 @@ class Generations {
     std::string reason;
   };
 
+  // Where a member is.
+  struct Site {
+    bool on_gpu;
+    std::string machine;  // Its host's name.
+    std::string
+        maps_within;  // The same for those that need no link to each other.
+  };
+
   Generations(double timeout, PostOrder post)
       : timeout_(timeout), post_(std::move(post)) {}
 
   // `ip` is empty for a member on the coordinator's loopback.
-  void Add(const std::string& id, std::string name, std::string ip);
+  void Add(const std::string& id, std::string name, std::string ip,
+           Site site = {});
   // Returns the generations that it was in, which are now closed.
   std::vector<uint64_t> Remove(const std::string& id);
 
@@ -73,6 +84,7 @@ class Generations {
   struct Member {
     std::string name;
     std::string ip;
+    Site site;
     bool proven = false;  // It has been in a generation that formed.
     bool doubtful = false;
   };
@@ -90,6 +102,7 @@ class Generations {
   bool HasRoom(const std::string& id) const;
   bool MakeRoomFor(const MemberIds& needed);
   void Form(const MemberIds& needed, bool spare, Clock::time_point now);
+  void FormAhead(Clock::time_point now);
   void Introduce(uint64_t number, Generation& generation);
   Break Fail(uint64_t number, MemberIds culprits, std::string reason);
   MemberIds Late() const;
@@ -99,9 +112,17 @@ class Generations {
   const PostOrder post_;
   std::map<std::string, Member> members_;
   std::map<uint64_t, Generation> generations_;
+  bool gpu_has_joined_ = false;  // Since the last tick.
+  std::optional<Clock::time_point>
+      last_join_;  // Until links are formed for it.
   uint64_t forming_ = 0;
   uint64_t last_number_ = 0;
 };
+
+// For each rank, those with which it connects at the start. NCCL has buffers
+// for each peer on the same machine, and one set for all the others.
+std::vector<std::set<uint32_t>> Greetings(
+    std::span<const Generations::Site> ranks);
 
 }  // namespace unstick
 

@@ -64,8 +64,10 @@ void Rounds::Join(const std::string& id, const v1::Hello& hello) {
   members_[id] = {
       {sidecar.name(), hello.host().empty() ? sidecar.name() : hello.host(),
        sidecar.buffer_socket(), hello.loan_key(), hello.bucket_size()}};
-  generations_.Add(id, sidecar.name(),
-                   Address{"", hello.ip()}.IsLoopback() ? "" : hello.ip());
+  generations_.Add(
+      id, sidecar.name(),
+      Address{"", hello.ip()}.IsLoopback() ? "" : hello.ip(),
+      {!sidecar.gpu().empty(), hello.member().host(), members_[id].site.host});
 }
 
 void Rounds::Lose(const std::string& id, const absl::Status& reason) {

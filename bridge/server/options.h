@@ -41,7 +41,7 @@ struct ServerOptions {
   bool hold_on_device = true;
   bool stores_slices = true;     // That it receives. Otherwise they are staged.
   bool maps_within_host = true;  // Otherwise links carry that too.
-  std::string nccl = {};         // Empty: UNSTICK_NCCL, or libnccl.so.2.
+  std::string nccl = {};         // Empty: as Nccl::Load finds it.
   uint64_t memory_budget = 0;    // 0: 80% of where the versions are held.
   uint64_t chunk_size = 0;       // 0: the device's default, as for the next.
   uint64_t bucket_size = 0;

@@ -18,6 +18,7 @@
 #include "bridge/server/socket_paths.h"
 #include "bridge/stats/statistics.h"
 #include "bridge/web/web_server.h"
+#include "gpu/cost.h"
 
 namespace unstick {
 namespace {
@@ -35,8 +36,11 @@ class Server final : public Service {
     ASSIGN_OR_RETURN(addresses_, AddressesOf(options_));
     ASSIGN_OR_RETURN(gate_, Gate::Open(options_.access));
     if (options_.device != kNoDevice || !options_.join.empty()) {
-      ASSIGN_OR_RETURN(device_, ChooseDevice(options_.device, options_.threads,
-                                             options_.device_timeout));
+      ASSIGN_OR_RETURN(ChosenDevice chosen,
+                       ChooseDevice(options_.device, options_.threads,
+                                    options_.device_timeout));
+      device_ = std::move(chosen.device);
+      gpu_problem_ = std::move(chosen.gpu_problem);
     }
     RETURN_IF_ERROR(FindCoordinator());
     if (addresses_.empty()) RETURN_IF_ERROR(ChooseMemberAddresses());
@@ -52,7 +56,7 @@ class Server final : public Service {
     RETURN_IF_ERROR(ServeHttp());
     if (sidecar_ != nullptr) RETURN_IF_ERROR(Join());
     if (fleet_ == nullptr) return absl::OkStatus();
-    return fleet_->Start(OwnAddress(), NcclPath(), options_.engines);
+    return fleet_->Start(OwnAddress(), options_.nccl, options_.engines);
   }
 
   // The heartbeats read `sidecar_`, which comes after them.
@@ -128,10 +132,6 @@ class Server final : public Service {
     return (local != addresses_.end() ? *local : addresses_[0]).ToString();
   }
 
-  std::string NcclPath() const {
-    return options_.nccl.empty() ? Environment("UNSTICK_NCCL") : options_.nccl;
-  }
-
   absl::Status FindCoordinator() {
     if (!options_.join.empty()) {
       ASSIGN_OR_RETURN(const Address address, ParseAddress(options_.join));
@@ -198,13 +198,13 @@ class Server final : public Service {
   }
 
   absl::Status BuildSidecar() {
-    // Processes take turns on a GPU, and each turn costs, so slots are large.
     const bool on_gpu = device_->card() != nullptr;
     const uint64_t chunk_size =
         Or(options_.chunk_size, (on_gpu ? 32 : 8) << 20);
-    const uint64_t gpu_chunk_size = Or(options_.chunk_size, 128 << 20);
+    const uint64_t gpu_chunk_size =
+        Or(options_.chunk_size, gpu::kDefaultChunkBytes);
     const uint64_t bucket_size =
-        Or(options_.bucket_size, (on_gpu ? 64 : 8) << 20);
+        Or(options_.bucket_size, on_gpu ? gpu::kDefaultBucketBytes : 8 << 20);
     const Location location =
         options_.hold_on_device ? device_->home() : Location::kHost;
     const uint64_t budget =
@@ -214,17 +214,18 @@ class Server final : public Service {
     const std::string id = RandomId();
     const std::string buffer_socket = "unstick-" + id;
     store_ = std::make_unique<WeightStore>(
-        *device_, WeightStore::Settings{
-                      location, budget,
-                      kRingSlots * (on_gpu ? gpu_chunk_size : chunk_size),
-                      Or(options_.memory_budget, HostShare())});
+        *device_,
+        WeightStore::Settings{
+            location, budget,
+            std::max(kHostRingSlots * chunk_size, on_gpu ? gpu_chunk_size : 0),
+            Or(options_.memory_budget, HostShare())});
     // A budget that the runs fill must still leave room for a few loads.
     staging_ = std::make_unique<Staging>(
         *device_,
         [this, least = 16 * std::max(bucket_size, chunk_size)](Location at) {
           return std::max(least, store_->SpareBytes(at));
         });
-    links_ = std::make_unique<Links>(*device_, *staging_, NcclPath());
+    links_ = std::make_unique<Links>(*device_, *staging_, options_.nccl);
     subscriptions_ = std::make_unique<Subscriptions>(*device_, *store_);
     loans_ = std::make_unique<Loans>(*device_, *store_, *subscriptions_);
     relay_ = std::make_unique<Relay>(
@@ -242,7 +243,7 @@ class Server final : public Service {
         id,
         options_.name.empty() ? Printable(HostName()) + "/" + device_->Name()
                               : options_.name,
-        buffer_socket, chunk_size, gpu_chunk_size, bucket_size,
+        gpu_problem_, buffer_socket, chunk_size, gpu_chunk_size, bucket_size,
         options_.lease_seconds, options_.stores_slices, *device_, *staging_,
         *store_, *buffers_, *links_, *loans_, *subscriptions_, descriptions_,
         *membership_});
@@ -251,11 +252,11 @@ class Server final : public Service {
 
   absl::Status Join() {
     const absl::StatusOr<std::string> library = links_->Library();
+    const bool mig = device_->card() != nullptr && device_->card()->mig;
     if (!library.ok()) {
-      // A sidecar that is alone needs no link.
-      if (coordinator_ == nullptr || !options_.nccl.empty())
-        return library.status();
-      spdlog::warn("no other sidecar can join: {}",
+      // The coordinator refuses a sidecar for which one would be needed.
+      if (!options_.nccl.empty() && !mig) return library.status();
+      spdlog::warn("it can have no link, which other hosts need: {}",
                    MessageOf(library.status()));
     }
     v1::Hello hello;
@@ -263,7 +264,7 @@ class Server final : public Service {
     hello.set_link_problem(MessageOf(library.status()));
     hello.set_bucket_size(sidecar_->bucket_size);
     hello.set_loan_key(loans_->key());
-    if (options_.maps_within_host) {
+    if (options_.maps_within_host && !mig) {
       ASSIGN_OR_RETURN(*hello.mutable_host(), HostIdentity());
     }
     v1::MemberStatus fixed;
@@ -273,6 +274,7 @@ class Server final : public Service {
     membership_->Start(std::move(hello), [this, fixed] {
       v1::MemberStatus status = fixed;
       *status.mutable_sidecar() = sidecar_->Describe();
+      status.set_network(links_->Network());
       status.set_bytes_sent(relay_->counts().sent);
       status.set_bytes_received(relay_->counts().received);
       if (keeper_ != nullptr) status.set_disk_failure(keeper_->Failure());
@@ -284,6 +286,7 @@ class Server final : public Service {
   const ServerOptions options_;
   const Clock::time_point started_ = Clock::now();
   std::vector<Address> addresses_;
+  std::string gpu_problem_;
 
   // In the order of their dependencies, so they end in the reverse.
   std::unique_ptr<Gate> gate_;

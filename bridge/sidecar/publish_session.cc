@@ -48,6 +48,8 @@ absl::Status PublishSession::Join(const v1::Join& join,
       CheckClient(join.rank(), join.world_size(), join.transport()));
   ASSIGN_OR_RETURN(run_, RunName(join.run()));
   shared_ = join.transport() == v1::TRANSPORT_SHARED;
+  if (join.has_expected())
+    RETURN_IF_ERROR(sidecar_.CheckRoom(run_, join.expected()));
   v1::TakeSeatRequest request;
   *request.mutable_join() = join;
   request.set_member(sidecar_.id);
@@ -146,10 +148,10 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
   ASSIGN_OR_RETURN(step.waited_seconds, waited);
 
   // Chunks that come in messages wait in gRPC, and need only one slot.
-  const uint64_t slots = shared_ ? kRingSlots : 1;
+  const uint64_t used = shared_ ? slots() : 1;
   if (!in_place()) {
     ASSIGN_OR_RETURN(step.ring,
-                     ring_.Get(std::min(stream_size(), slots * chunk_size()),
+                     ring_.Get(std::min(stream_size(), used * chunk_size()),
                                ring_location_));
   }
   if (ring_location_ == Location::kGpu) {
@@ -164,7 +166,7 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
   for (const StreamEntry& entry : stream_) plan.add_shard_offsets(entry.offset);
   plan.set_size(stream_size());
   plan.set_chunk_size(chunk_size());
-  plan.set_slots(kRingSlots);
+  plan.set_slots(slots());
   if (in_place()) {
     step.ticket = sidecar_.buffers.Expect();
     plan.set_file_ticket(*step.ticket);
@@ -194,7 +196,7 @@ absl::Status PublishSession::TakeChunk(const v1::Chunk& chunk, Step& step) {
   }
   std::byte* slot = step.ring->data();
   if (shared_) {
-    slot += step.chunks % kRingSlots * chunk_size();
+    slot += step.chunks % slots() * chunk_size();
   } else {
     std::memcpy(step.ring->host_data(), chunk.data().data(), size);
   }
@@ -237,21 +239,29 @@ absl::Status PublishSession::RunPass(uint64_t offset, uint64_t size,
   }
   const Draw draw =
       DrawForStep(ingest_->storage()->definition.rounding, step.number);
-  ASSIGN_OR_RETURN(const std::vector<Tally> tallies,
-                   sidecar_.device.RunPass(jobs, draw));
+  std::vector<Tally> tallies;
+  if (file_) {
+    ASSIGN_OR_RETURN(tallies, sidecar_.device.RunPass(jobs, draw));
+    AddToSample(jobs, shard_of_job, slot, step);
+  } else {
+    const size_t before = step.sample.size();
+    AddToSample(jobs, shard_of_job, slot, step);
+    ASSIGN_OR_RETURN(tallies,
+                     sidecar_.device.RunPassAndGather(
+                         jobs, draw, *step.ring, slot - step.ring->data(),
+                         std::span(step.sample).subspan(before)));
+  }
   for (size_t i = 0; i < tallies.size(); ++i) {
     step.tallies[shard_of_job[i]].Merge(tallies[i]);
   }
   step.compared = previous != nullptr;
-  RETURN_IF_ERROR(TakeSample(jobs, shard_of_job, slot, step));
   step.round_seconds += SecondsSince(start);
   return absl::OkStatus();
 }
 
-absl::Status PublishSession::TakeSample(std::span<const PassJob> jobs,
-                                        std::span<const size_t> shard_of_job,
-                                        const std::byte* slot, Step& step) {
-  const size_t before = step.sample.size();
+void PublishSession::AddToSample(std::span<const PassJob> jobs,
+                                 std::span<const size_t> shard_of_job,
+                                 const std::byte* slot, Step& step) const {
   for (size_t i = 0; i < jobs.size(); ++i) {
     const size_t first = step.sample.size();
     ingest_->AddPicks(shard_of_job[i], jobs[i], file_ ? jobs[i].source : slot,
@@ -261,9 +271,6 @@ absl::Status PublishSession::TakeSample(std::span<const PassJob> jobs,
       pick = Gathered(jobs[i].source, pick);
     }
   }
-  if (file_) return absl::OkStatus();
-  return sidecar_.device.Gather(*step.ring, slot - step.ring->data(),
-                                std::span(step.sample).subspan(before));
 }
 
 // All but its last part goes ahead of the report.

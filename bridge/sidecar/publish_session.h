@@ -58,9 +58,11 @@ class PublishSession {
   // `slot` is null for masters that are read in place.
   absl::Status RunPass(uint64_t offset, uint64_t size, const std::byte* slot,
                        Step& step);
-  absl::Status TakeSample(std::span<const PassJob> jobs,
-                          std::span<const size_t> shard_of_job,
-                          const std::byte* slot, Step& step);
+  // Adds the picks of the jobs' sampled masters, or if they are read in place
+  // their bits.
+  void AddToSample(std::span<const PassJob> jobs,
+                   std::span<const size_t> shard_of_job, const std::byte* slot,
+                   Step& step) const;
   absl::Status SendSample(std::span<const uint32_t> sample,
                           v1::TakeSeatRequest::Report& report);
   absl::Status Finish(const v1::Finish& finish, Step step,
@@ -71,6 +73,9 @@ class PublishSession {
   bool in_place() const { return !file_offsets_.empty(); }
   uint64_t chunk_size() const {
     return in_place() ? stream_size() : sidecar_.ChunkSize(ring_location_);
+  }
+  uint32_t slots() const {
+    return ring_location_ == Location::kGpu ? 1 : kHostRingSlots;
   }
   uint64_t stream_size() const {
     return stream_.empty() ? 0 : stream_.back().end();

@@ -2,6 +2,7 @@
 
 #include "base/release.h"
 #include "base/text.h"
+#include "gpu/cost.h"
 #include "model/names.h"
 #include "proto/relayed.h"
 
@@ -17,6 +18,7 @@ v1::Sidecar Sidecar::Describe() const {
   message.set_device(device.Name());
   message.set_kernel(device.KernelName());
   if (device.card() != nullptr) message.set_gpu(device.card()->uuid);
+  message.set_gpu_problem(gpu_problem);
   message.set_buffer_socket(buffer_socket);
   message.set_memory_used(store.BytesInUse() + subscriptions.BytesInUse());
   message.set_memory_budget(store.settings().budget);
@@ -49,6 +51,25 @@ absl::Status Sidecar::ReleaseDevice(const v1::ReleaseDeviceRequest& request,
       "`unstick status` shows whose",
       kRelayedMark, FormatBytes(device.BytesOnGpu()),
       request.timeout_seconds());
+}
+
+absl::Status Sidecar::CheckRoom(const std::string& run,
+                                const v1::Expected& expected) const {
+  constexpr uint64_t kBeyondAnyGpu = uint64_t{1} << 60;  // Against overflow.
+  const uint64_t served = std::min(expected.served_bytes(), kBeyondAnyGpu);
+  if (device.card() == nullptr) return absl::OkStatus();
+  gpu::Demand demand;
+  if (store.settings().location == Location::kGpu) {
+    const uint64_t usual = gpu::kUsualCopies * served;
+    demand.versions = usual - std::min(usual, store.BytesOnGpu(run));
+  }
+  if (device.LocationFor(expected.gpu()) == Location::kGpu)
+    demand.ring = std::min(expected.master_bytes(), gpu_chunk_size);
+  ASSIGN_OR_RETURN(const uint64_t free, device.FreeOnGpu());
+  RETURN_IF_ERROR(
+      WithContext("run " + Quoted(run) + " does not fit on " + Printable(name),
+                  gpu::CheckFits(demand, free)));
+  return store.CheckBudget(run, served);
 }
 
 absl::StatusOr<BufferServer::Ticket> Sidecar::Share(

@@ -12,11 +12,13 @@
 #include "bridge/sidecar/weight_store.h"
 #include "bridge/transport/links.h"
 #include "unstick/v1/control.pb.h"
+#include "unstick/v1/weights.pb.h"
 
 namespace unstick {
 
-// A publisher's ring has this many slots of one chunk each.
-inline constexpr uint32_t kRingSlots = 4;
+// A publisher's ring in host memory has this many slots of one chunk each. On a
+// GPU it has one, since the two processes could not work at once anyway.
+inline constexpr uint32_t kHostRingSlots = 4;
 
 struct Sidecar {
   v1::Sidecar Describe() const;
@@ -27,6 +29,10 @@ struct Sidecar {
     return location == Location::kGpu ? gpu_chunk_size : host_chunk_size;
   }
 
+  // Whether a publisher of this run will find room.
+  absl::Status CheckRoom(const std::string& run,
+                         const v1::Expected& expected) const;
+
   // Fills in the message. Clients can map the buffer while the ticket lives.
   absl::StatusOr<BufferServer::Ticket> Share(const SharedBuffer& buffer,
                                              ClientAccess access,
@@ -34,6 +40,7 @@ struct Sidecar {
 
   std::string id;
   std::string name;  // As it asks to be called.
+  std::string gpu_problem;
   std::string buffer_socket;
   uint64_t host_chunk_size;
   uint64_t gpu_chunk_size;

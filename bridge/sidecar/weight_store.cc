@@ -171,6 +171,17 @@ uint64_t WeightStore::BytesInUse() {
   return bytes;
 }
 
+uint64_t WeightStore::BytesOnGpu(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  if (!pools_.contains(run)) return 0;
+  uint64_t bytes = 0;
+  for (const auto& slab : pools_.at(run)->slabs) {
+    if (slab->buffer != nullptr && slab->buffer->location() == Location::kGpu)
+      bytes += slab->size();
+  }
+  return bytes;
+}
+
 uint64_t WeightStore::BudgetLeft(Location location) const {
   if (location != settings_.location) {
     return location == Location::kHost ? settings_.host_budget
@@ -340,25 +351,40 @@ void WeightStore::EndRestore(const std::string& run, bool whole) {
   changed_.notify_all();
 }
 
-absl::Status WeightStore::Reserve(const std::string& run, uint64_t size) {
-  Pool& own = PoolOf(run);
-  for (const auto& slab : own.slabs) size = std::max(size, slab->size());
+absl::StatusOr<uint64_t> WeightStore::Needed(const std::string& run,
+                                             uint64_t size,
+                                             uint64_t publishers) const {
   uint64_t others = 0;
   for (const auto& [name, pool] : pools_) {
     if (name != run) others += std::max(pool->reserved, pool->Bytes());
   }
   const uint64_t needed =
-      kBuffersPerRun * size + own.publishers * settings_.ring_bytes;
+      kBuffersPerRun * size + publishers * settings_.ring_bytes;
   if (others + needed > settings_.budget) {
     return Exhausted(
         "run {} needs up to {} ({} copies of {}, and {} for each publisher), "
         "but the sidecar's budget is {} and other runs take {}: raise "
-        "--memory-budget",
+        "--memory-budget{}",
         Quoted(run), FormatBytes(needed), kBuffersPerRun, FormatBytes(size),
         FormatBytes(settings_.ring_bytes), FormatBytes(settings_.budget),
-        FormatBytes(others));
+        FormatBytes(others),
+        settings_.location == Location::kGpu
+            ? ", or keep the versions off the GPU with --hold host "
+              "(UNSTICK_HOLD=host)"
+            : "");
   }
-  own.reserved = needed;
+  return needed;
+}
+
+absl::Status WeightStore::CheckBudget(const std::string& run, uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  return Needed(run, size, 1).status();
+}
+
+absl::Status WeightStore::Reserve(const std::string& run, uint64_t size) {
+  Pool& own = PoolOf(run);
+  for (const auto& slab : own.slabs) size = std::max(size, slab->size());
+  ASSIGN_OR_RETURN(own.reserved, Needed(run, size, own.publishers));
   return absl::OkStatus();
 }
 

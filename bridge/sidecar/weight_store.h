@@ -60,6 +60,9 @@ class WeightStore {
 
   const Settings& settings() const { return settings_; }
   uint64_t BytesInUse();
+  uint64_t BytesOnGpu(const std::string& run);
+  // Whether the budget has room for a publisher of shards of that size.
+  absl::Status CheckBudget(const std::string& run, uint64_t size);
 
   // What the runs' buffers and SetAside leave of the budget there.
   uint64_t SpareBytes(Location location);
@@ -125,6 +128,8 @@ class WeightStore {
   Pin PinSlab(const std::shared_ptr<Slab>& slab);
   uint64_t BudgetLeft(Location location) const;  // Before what is set aside.
   std::shared_ptr<const void> TakeFromBudget(uint64_t bytes);
+  absl::StatusOr<uint64_t> Needed(const std::string& run, uint64_t size,
+                                  uint64_t publishers) const;
   absl::Status Reserve(const std::string& run, uint64_t size);
   absl::Status GiveBuffer(std::unique_lock<std::mutex>& lock, Pool& pool,
                           const std::shared_ptr<Slab>& taken);

@@ -1,5 +1,5 @@
 // What a link needs of Gloo or NCCL. After an error it is of no further use,
-// and is not shut down: an abort can hang, so its process is killed instead.
+// and is not shut down: an abort can hang, so its process is ended instead.
 #ifndef UNSTICK_BRIDGE_TRANSPORT_COMMUNICATOR_H_
 #define UNSTICK_BRIDGE_TRANSPORT_COMMUNICATOR_H_
 
@@ -36,6 +36,9 @@ class Communicator {
   virtual absl::StatusOr<std::vector<std::string>> Cards() = 0;
   // `cards` has what each rank had for this one.
   virtual absl::Status Connect(std::span<const std::string> cards) = 0;
+
+  // NCCL's name for the network that it has chosen, if it has said.
+  virtual std::string Network() { return ""; }
 
   virtual absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size,
                                          bool on_gpu) = 0;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/child.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "bridge/transport/link_process.h"
@@ -16,6 +17,7 @@ namespace unstick {
 Link::Link(const v1::LinkCommand::Start& start, Staging& staging, Report report)
     : generation_(start.place().generation()),
       in_lockstep_(start.gpu() != gpu::kHost),
+      under_mps_(start.mps()),
       report_(std::move(report)),
       slots_(staging),
       digests_(staging) {}
@@ -38,10 +40,16 @@ absl::StatusOr<std::unique_ptr<Link>> Link::Start(
   return link;
 }
 
+void Link::EndProcess() {
+  if (process_ != nullptr && !under_mps_) process_->Kill();
+  // This wakes our threads even if it lives on, and tells it to end.
+  shutdown(socket_.get(), SHUT_RDWR);
+  if (process_ != nullptr && under_mps_) process_->KillAfter(kLastWorkSeconds);
+}
+
 void Link::Close() {
   ended_ = true;
-  if (process_ != nullptr) process_->Kill();
-  shutdown(socket_.get(), SHUT_RDWR);  // Wakes the threads even if it lives on.
+  EndProcess();
   done_.Close(absl::AbortedError("the link is closed"));
 }
 
@@ -133,7 +141,7 @@ void Link::Read() {
     v1::LinkReport report;
     if (!packet.ok() || packet->text.empty() ||
         !report.ParseFromString(packet->text)) {
-      process_->Kill();
+      EndProcess();
       return Break("its process " + process_->Outcome().value_or("has gone"));
     }
     if (report.has_broken()) return Break(report.broken());

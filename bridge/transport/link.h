@@ -47,7 +47,7 @@ class Link {
   absl::StatusOr<std::optional<uint64_t>> NextDone(Clock::time_point deadline) {
     return done_.Pop(deadline);
   }
-  // Kills the process, so that nothing more is written to any buffer.
+  // Ends the process, so that nothing more is written to any buffer.
   void Close();
 
   // Whether it begins a group only once the one before is done.
@@ -62,6 +62,7 @@ class Link {
  private:
   Link(const v1::LinkCommand::Start& start, Staging& staging, Report report);
 
+  void EndProcess();
   void Read();
   void Tell(const v1::LinkCommand& command, int attached = -1);
   void Map(const std::shared_ptr<const SharedBuffer>& buffer);
@@ -70,6 +71,7 @@ class Link {
 
   const uint64_t generation_;
   const bool in_lockstep_;
+  const bool under_mps_;
   const Report report_;
   Descriptor socket_;
   std::unique_ptr<Process> process_;

@@ -1,7 +1,5 @@
 #include "bridge/transport/link_process.h"
 
-#include <unistd.h>
-
 #include <functional>
 #include <map>
 #include <utility>
@@ -21,7 +19,7 @@ void Answer(const absl::StatusOr<v1::LinkReport>& answer) {
   v1::LinkReport report = answer.value_or(v1::LinkReport());
   if (!answer.ok()) report.set_broken(Printable(MessageOf(answer.status())));
   if (!SendPacket(kLinkSocket, report.SerializeAsString()).ok() || !answer.ok())
-    _exit(1);
+    ExitChild(1);
 }
 
 void AnswerDone(uint64_t id, const absl::Status& status) {
@@ -83,6 +81,7 @@ class LinkProcess {
         connect.cards().begin(), connect.cards().end())));
     v1::LinkReport report;
     report.set_ready(true);
+    report.set_network(communicator_->Network());
     return report;
   }
 
@@ -111,7 +110,7 @@ void RunLinkProcess() {
                  "only a sidecar can start a link");
   LinkProcess link;
   Answer(link.Serve());
-  _exit(1);
+  ExitChild(1);
 }
 
 }  // namespace unstick

@@ -5,18 +5,21 @@
 
 #include "base/text.h"
 #include "gpu/nccl.h"
+#include "gpu/readiness.h"
 
 namespace unstick {
 
 Links::Links(const Device& device, Staging& staging, std::string nccl)
-    : staging_(staging) {
+    : card_(device.card()), staging_(staging) {
+  start_.set_mps(card_ != nullptr && card_->mps);
   start_.set_gpu(device.card() != nullptr ? device.card()->ordinal
                                           : gpu::kHost);
   start_.set_nccl(std::move(nccl));
 }
 
 absl::StatusOr<std::string> Links::Library() const {
-  if (start_.gpu() == gpu::kHost) return "Gloo";
+  if (card_ == nullptr) return "Gloo";
+  RETURN_IF_ERROR(gpu::CheckWholeGpu(*card_));
   ASSIGN_OR_RETURN(const gpu::Nccl nccl, gpu::Nccl::Load(start_.nccl()));
   return "NCCL " + nccl.release;
 }
@@ -48,12 +51,17 @@ void Links::Obey(const v1::AttendResponse& order) {
   } else if (const auto link = Find(order.close())) {
     link->Close();
     const MutexLock lock(mutex_);
-    links_.erase(order.close());
+    links_.erase(
+        order.close());  // `link` outlasts the lock, which it may need.
   }
 }
 
 void Links::Form(const v1::FormLink& form) {
-  const auto report = [tell = tell_](v1::LinkReport news) {
+  const auto report = [this, tell = tell_](v1::LinkReport news) {
+    if (news.ready()) {
+      const MutexLock lock(mutex_);
+      network_ = news.network();
+    }
     v1::AttendRequest request;
     *request.mutable_link() = std::move(news);
     tell(std::move(request));
@@ -74,6 +82,11 @@ std::shared_ptr<Link> Links::Find(uint64_t generation) {
   const MutexLock lock(mutex_);
   const auto link = links_.find(generation);
   return link != links_.end() ? link->second : nullptr;
+}
+
+std::string Links::Network() {
+  const MutexLock lock(mutex_);
+  return network_;
 }
 
 std::string Links::Delay() {

@@ -21,6 +21,9 @@ class Links {
   // "Gloo", "NCCL 2.28.9", or why there can be no link.
   absl::StatusOr<std::string> Library() const;
 
+  // As MemberStatus.network.
+  std::string Network();
+
   // One thread calls these three: at the start of a membership, for each of
   // the coordinator's orders, and at the end.
   void Resume(Tell tell, std::string ip, double peer_timeout);
@@ -36,11 +39,13 @@ class Links {
  private:
   void Form(const v1::FormLink& form);
 
+  const gpu::Card* const card_;
   Staging& staging_;
   v1::LinkCommand::Start start_;
   Tell tell_;
 
   Mutex mutex_;
+  std::string network_ ABSL_GUARDED_BY(mutex_);
   std::string delay_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, std::shared_ptr<Link>> links_
       ABSL_GUARDED_BY(mutex_);  // By generation.

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "bridge/transport/communicator.h"
-#include "gpu/nccl.h"
+#include "gpu/nccl_child.h"
 
 namespace unstick {
 namespace {
@@ -19,7 +19,11 @@ class NcclCommunicator final : public Communicator {
         gpu_(gpu),
         rank_(static_cast<int>(start.place().rank())),
         size_(static_cast<int>(start.place().size())),
-        timeout_(kFormingTimeouts * start.peer_timeout_seconds()) {}
+        greeted_(start.place().greeted().begin(),
+                 start.place().greeted().end()),
+        timeout_(kFormingTimeouts * start.peer_timeout_seconds()) {
+    gpu::LeaveCleanly(nccl_, gpu_, comm_);
+  }
 
   absl::StatusOr<std::vector<std::string>> Cards() override {
     if (rank_ != 0) return std::vector<std::string>(size_);
@@ -34,13 +38,16 @@ class NcclCommunicator final : public Communicator {
     cards[0].copy(id.bytes, sizeof(id.bytes));
     Nccl::Config config;
     // NCCL takes its GPU from the context that is current.
-    return Run(
+    RETURN_IF_ERROR(Run(
         "ncclCommInitRankConfig",
         [&](gpu::Stream) {
           return nccl_.comm_init_rank_config(&comm_, size_, id, rank_, &config);
         },
-        timeout_);
+        timeout_));
+    return Greet();
   }
+
+  std::string Network() override { return gpu::ReadNcclLog().name; }
 
   absl::StatusOr<LinkBuffer> Map(int fd, uint64_t size, bool on_gpu) override {
     struct Mapped {
@@ -59,6 +66,28 @@ class NcclCommunicator final : public Communicator {
   }
 
   void Carry(std::span<const Transfer> group, Done done) override {
+    done(Exchange(group, kRoundSeconds));
+  }
+
+ private:
+  // A peer may be long in setting up its buffers. The coordinator knows whether
+  // a round gets on, and has this process killed if not.
+  static constexpr double kRoundSeconds = 24 * 3600;
+
+  // NCCL takes its buffers and loads its kernels at the first transfer, by when
+  // an engine may have sized its cache to what was free.
+  absl::Status Greet() {
+    if (greeted_.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const auto bytes, gpu_.Allocate(2 * greeted_.size()));
+    std::vector<Transfer> group;
+    for (const uint32_t peer : greeted_) {
+      for (const bool send : {true, false})
+        group.push_back({send, peer, {bytes->data() + group.size(), 1}});
+    }
+    return Exchange(group, timeout_);
+  }
+
+  absl::Status Exchange(std::span<const Transfer> group, double timeout) {
     absl::Status posted;
     const absl::Status ended = Run(
         "ncclGroupEnd",
@@ -79,14 +108,9 @@ class NcclCommunicator final : public Communicator {
           // Half a group would wait for good, and this process is about to end.
           return posted.ok() ? nccl_.group_end() : Nccl::kSuccess;
         },
-        kRoundSeconds);
-    done(posted.ok() ? ended : posted);
+        timeout);
+    return posted.ok() ? ended : posted;
   }
-
- private:
-  // A peer may be long in setting up its buffers. The coordinator knows whether
-  // a round gets on, and has this process killed if not.
-  static constexpr double kRoundSeconds = 24 * 3600;
 
   absl::Status Run(const char* name,
                    const std::function<Nccl::Result(gpu::Stream)>& call,
@@ -98,6 +122,7 @@ class NcclCommunicator final : public Communicator {
   gpu::Gpu& gpu_;
   const int rank_;
   const int size_;
+  const std::vector<uint32_t> greeted_;
   const double timeout_;
   Nccl::Comm comm_ = nullptr;
 };
@@ -106,8 +131,10 @@ class NcclCommunicator final : public Communicator {
 
 absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(
     const v1::LinkCommand::Start& start) {
-  ASSIGN_OR_RETURN(gpu::Gpu * gpu, gpu::Gpu::Get(start.gpu()));
+  Nccl::KeepBuffersSmall();
+  gpu::KeepNcclLogOfChild();
   ASSIGN_OR_RETURN(Nccl nccl, Nccl::Load(start.nccl()));
+  ASSIGN_OR_RETURN(gpu::Gpu * gpu, gpu::Gpu::Get(start.gpu()));
   return std::make_unique<NcclCommunicator>(std::move(nccl), *gpu, start);
 }
 

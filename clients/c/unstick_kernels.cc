@@ -1,5 +1,6 @@
 #include "clients/c/unstick_kernels.h"
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 #include <string>
@@ -54,6 +55,21 @@ std::vector<Strip> StripsOf(const unstick_shard& shard) {
   return Strips(numbers(0), Box{numbers(1), numbers(2)});
 }
 
+std::vector<std::vector<Strip>> StripsOf(const unstick_shard* shards,
+                                         uint64_t count) {
+  std::vector<std::vector<Strip>> strips(count);
+  for (uint64_t i = 0; i < count; ++i) strips[i] = StripsOf(shards[i]);
+  return strips;
+}
+
+absl::Status Store(const absl::StatusOr<std::vector<Digest>>& digests,
+                   void* to) {
+  if (digests.ok())
+    std::ranges::copy(std::as_bytes(std::span(*digests)),
+                      static_cast<std::byte*>(to));
+  return digests.status();
+}
+
 absl::StatusOr<std::vector<Tally>> Round(std::span<const PassJob> jobs,
                                          Draw draw, int ordinal, bool count,
                                          int threads) {
@@ -73,7 +89,7 @@ absl::StatusOr<std::vector<Tally>> Round(std::span<const PassJob> jobs,
 using namespace unstick;  // NOLINT(google-build-using-namespace)
 
 // NOLINTBEGIN(readability-identifier-naming): C names.
-int unstick_abi_version() { return 3; }
+int unstick_abi_version() { return 4; }
 
 const char* unstick_last_error() { return last_error.c_str(); }
 
@@ -151,13 +167,22 @@ int unstick_patch(const unstick_shard* shards, uint64_t count,
 }
 
 int unstick_digest(const unstick_shard* shards, uint64_t count, void* digests) {
-  std::vector<std::vector<Strip>> strips(count);
-  for (uint64_t i = 0; i < count; ++i) strips[i] = StripsOf(shards[i]);
-  return CodeOf([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const auto result,
-                     gpu::Digests(ViewsOf(shards, count), strips));
-    if (count > 0) std::memcpy(digests, result.data(), count * sizeof(Digest));
-    return absl::OkStatus();
+  return CodeOf([&] {
+    return Store(gpu::Digests(ViewsOf(shards, count), StripsOf(shards, count)),
+                 digests);
+  });
+}
+
+int unstick_scatter_and_digest(const unstick_shard* shards, uint64_t count,
+                               const uint64_t* pieces, uint64_t piece_count,
+                               void* buffer, uint64_t size, int ordinal,
+                               void* digests) {
+  return CodeOf([&] {
+    return Store(gpu::ScatterAndDigest(
+                     ViewsOf(shards, count), StripsOf(shards, count),
+                     {reinterpret_cast<const Piece*>(pieces), piece_count},
+                     {{static_cast<std::byte*>(buffer), size}, ordinal}),
+                 digests);
   });
 }
 

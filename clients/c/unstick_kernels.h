@@ -49,7 +49,7 @@ UNSTICK_EXPORT int unstick_import(int ordinal, int fd, uint64_t size,
                                   int writable, void** handle, void** data);
 UNSTICK_EXPORT void unstick_close(void* handle);
 
-// Comes before the calls below, for shards on a GPU.
+// Comes before the calls below, for shards on a GPU or in pinned memory.
 UNSTICK_EXPORT int unstick_await_streams(const unstick_shard* shards,
                                          uint64_t count, double timeout);
 
@@ -66,7 +66,15 @@ UNSTICK_EXPORT int unstick_scatter(const unstick_shard* shards, uint64_t count,
                                    const uint64_t* pieces, uint64_t piece_count,
                                    void* buffer, uint64_t size, int ordinal);
 
-// The same for a batch that is a delta.
+// The same, and then unstick_digest.
+UNSTICK_EXPORT int unstick_scatter_and_digest(const unstick_shard* shards,
+                                              uint64_t count,
+                                              const uint64_t* pieces,
+                                              uint64_t piece_count,
+                                              void* buffer, uint64_t size,
+                                              int ordinal, void* digests);
+
+// As unstick_scatter, for a batch that is a delta.
 UNSTICK_EXPORT int unstick_patch(const unstick_shard* shards, uint64_t count,
                                  const uint64_t* pieces, uint64_t piece_count,
                                  const void* code, uint64_t size);

@@ -50,6 +50,10 @@ struct Arguments {
   std::string later_checkpoint;
   uint64_t before_step = 0;
   uint64_t after_step = 1;
+
+  bool examine_gpus = false;
+  uint64_t ranks = 0;
+  std::string nccl;
 };
 
 absl::Status Push(const Arguments& arguments);
@@ -66,8 +70,9 @@ absl::Status Stats(const Arguments& arguments);
 // Unlike 1 and 2, it means that the command itself worked.
 inline constexpr int kAlarmExitCode = 3;
 
-// Returns the exit code. Given checkpoints, it is one of the two below.
+// Returns the exit code. Given --gpu or checkpoints, it is one of those below.
 absl::StatusOr<int> Doctor(const Arguments& arguments);
+absl::StatusOr<int> ExamineGpus(const Arguments& arguments);
 absl::Status ForecastCheckpoint(const Arguments& arguments);
 absl::Status CompareCheckpoints(const Arguments& arguments);
 

@@ -139,6 +139,7 @@ absl::StatusOr<int> ExplainAlarms(const Arguments& arguments) {
 }  // namespace
 
 absl::StatusOr<int> Doctor(const Arguments& arguments) {
+  if (arguments.examine_gpus) return ExamineGpus(arguments);
   if (arguments.checkpoint.empty()) return ExplainAlarms(arguments);
   RETURN_IF_ERROR(arguments.later_checkpoint.empty()
                       ? ForecastCheckpoint(arguments)

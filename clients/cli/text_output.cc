@@ -94,7 +94,10 @@ std::string MemberTable(const v1::GetStatusResponse& status) {
     const std::string alive = sidecar.released() ? "up, released" : "up";
     rows.push_back(
         {Printable(sidecar.name()), Printable(sidecar.device()),
-         Printable(member.link()), FormatBytes(sidecar.memory_used()),
+         Printable(member.link() + (member.network().empty()
+                                        ? ""
+                                        : " over " + member.network())),
+         FormatBytes(sidecar.memory_used()),
          FormatBytes(sidecar.staging_used()), FormatBytes(member.bytes_sent()),
          FormatBytes(member.bytes_received()),
          member.addresses().empty() ? "-" : Printable(member.addresses(0)),
@@ -239,7 +242,14 @@ std::string StatusText(const v1::GetStatusResponse& status) {
   std::string text = SidecarLine(status.sidecar());
   if (several) text += "\n" + MemberTable(status);
   for (const v1::MemberStatus& member : status.members()) {
-    if (member.disk_failure().empty() || !member.lost().empty()) continue;
+    if (!member.lost().empty()) continue;
+    if (const std::string& problem = member.sidecar().gpu_problem();
+        !problem.empty()) {
+      text +=
+          fmt::format("  sidecar {} runs on the CPU, though it has a GPU: {}\n",
+                      Quoted(member.sidecar().name()), Printable(problem));
+    }
+    if (member.disk_failure().empty()) continue;
     text += fmt::format("  sidecar {}: {}\n", Quoted(member.sidecar().name()),
                         Printable(member.disk_failure()));
   }

@@ -97,6 +97,7 @@ class EngineLinkProcess {
       setenv(name.c_str(), value.c_str(), /*replace=*/0);
     }
     unsetenv("NCCL_COMM_BLOCKING");  // It would override what we ask for.
+    gpu::KeepNcclLogOfChild();
     const ConnectOptions connect = {.address = start.address(),
                                     .timeout = start.timeout_seconds()};
     ASSIGN_OR_RETURN(const int ordinal, ChooseGpu(connect));
@@ -191,7 +192,7 @@ void RunEngineLinkProcess() {
   report.set_code(failure.raw_code());
   report.set_error(Printable(MessageOf(failure)));
   SendPacket(kEngineLinkSocket, report.SerializeAsString()).IgnoreError();
-  _exit(1);
+  ExitChild(1);
 }
 
 }  // namespace unstick

@@ -8,14 +8,16 @@
 #include <string>
 #include <utility>
 
-#include "gpu/nccl.h"
+#include "gpu/nccl_child.h"
 
 namespace unstick {
 
 class Sender {
  public:
   Sender(gpu::Nccl nccl, gpu::Gpu& gpu, double timeout)
-      : nccl_(std::move(nccl)), gpu_(gpu), timeout_(timeout) {}
+      : nccl_(std::move(nccl)), gpu_(gpu), timeout_(timeout) {
+    gpu::LeaveCleanly(nccl_, gpu_, comm_);
+  }
 
   // Returns the group's id at once. Some engines join only when their first
   // update comes, so the group forms in the background.

@@ -6,12 +6,11 @@
 #include "base/text.h"
 #include "base/wait.h"
 #include "gpu/cuda/launcher.h"
+#include "gpu/readiness.h"
 #include "kernels/core/self_check.h"
 
 namespace unstick::gpu {
 namespace {
-
-constexpr int kOldestArchitecture = 80;
 
 using Enqueue = std::function<absl::Status(Stream)>;
 using Check = std::function<absl::Status()>;
@@ -25,11 +24,7 @@ class CudaGpu final : public Gpu {
   explicit CudaGpu(Card card) : card_(std::move(card)) {}
 
   absl::Status Open() {
-    if (card_.architecture < kOldestArchitecture) {
-      return Refused("{} is sm_{}, and the kernels need sm_{} or later",
-                     Printable(card_.name), card_.architecture,
-                     kOldestArchitecture);
-    }
+    RETURN_IF_ERROR(CheckArchitecture(card_));
     RETURN_IF_ERROR(CUDA_CALL(cuDeviceGet, &context_.device, card_.ordinal));
     RETURN_IF_ERROR(
         CUDA_CALL(cuDevicePrimaryCtxRetain, &context_.handle, context_.device));
@@ -77,12 +72,19 @@ class CudaGpu final : public Gpu {
   absl::StatusOr<std::vector<Tally>> RunPass(std::span<const PassJob> jobs,
                                              Draw draw,
                                              double timeout) override {
+    return RunPassAndGather(jobs, draw, nullptr, {}, timeout);
+  }
+
+  absl::StatusOr<std::vector<Tally>> RunPassAndGather(
+      std::span<const PassJob> jobs, Draw draw, const std::byte* chunk,
+      std::span<uint32_t> picks, double timeout) override {
     const std::lock_guard lock(stream_mutex_);
     RETURN_IF_ERROR(LoadKernels(timeout));
-    RETURN_IF_ERROR(
-        Run([&](Stream) { return launcher_->EnqueuePass(jobs, draw, stream_); },
-            {}, timeout));
-    return launcher_->Tallies(jobs.size());
+    const auto enqueue = [&](Stream) {
+      return launcher_->EnqueuePass(jobs, draw, chunk, picks, stream_);
+    };
+    RETURN_IF_ERROR(Run(enqueue, {}, timeout));
+    return launcher_->Results(jobs.size(), picks);
   }
 
   absl::Status Copy(std::span<const CopyJob> jobs, Direction direction,
@@ -102,14 +104,7 @@ class CudaGpu final : public Gpu {
 
   absl::Status Gather(const std::byte* chunk, std::span<uint32_t> picks,
                       double timeout) override {
-    if (picks.empty()) return absl::OkStatus();
-    const std::lock_guard lock(stream_mutex_);
-    RETURN_IF_ERROR(LoadKernels(timeout));
-    RETURN_IF_ERROR(Run(
-        [&](Stream) { return launcher_->EnqueueGather(chunk, picks, stream_); },
-        {}, timeout));
-    launcher_->ReadGathered(picks);
-    return absl::OkStatus();
+    return RunPassAndGather({}, {}, chunk, picks, timeout).status();
   }
 
   absl::Status Run(const Enqueue& enqueue, const Check& check,
@@ -162,12 +157,15 @@ class CudaGpu final : public Gpu {
   }
 
   absl::Status LoadAndCheck(double timeout) {
+    ASSIGN_OR_RETURN(const int driver, DriverVersion());
+    RETURN_IF_ERROR(CheckDriver(driver, BuildVersion()));
     ASSIGN_OR_RETURN(launcher_, Launcher::Load(context_));
-    ASSIGN_OR_RETURN(const auto sample,
-                     PinnedPages::Create(context_, kSelfCheckBytes));
+    ASSIGN_OR_RETURN(
+        const auto sample,
+        PinnedPages::Create(context_, SelfCheckBytes(kGpuSelfCheckCount)));
     absl::Status failure;
     const bool agrees = AgreesWithReference(
-        sample->host.bytes().data(), sample->pinned->data(),
+        sample->host.bytes().data(), sample->pinned->data(), kGpuSelfCheckCount,
         [&](const PassJob& job, Draw draw) -> std::optional<Tally> {
           const auto tallies = RunPass({&job, 1}, draw, timeout);
           failure = tallies.status();
@@ -203,6 +201,30 @@ absl::StatusOr<Gpu*> Gpu::Get(int ordinal) {
     open->emplace(ordinal, std::move(gpu));
   }
   return open->at(ordinal).get();
+}
+
+absl::StatusOr<uint64_t> FreeMemory(Gpu& gpu, double timeout) {
+  size_t free = 0;
+  size_t total = 0;
+  RETURN_IF_ERROR(
+      gpu.Run([&](Stream) { return CUDA_CALL(cuMemGetInfo, &free, &total); },
+              {}, timeout));
+  return free;
+}
+
+absl::Status DropStacks(Gpu& gpu, double timeout) {
+  // The driver takes them again for a kernel that needs them.
+  return gpu.Run(
+      [](Stream) { return CUDA_CALL(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, 0); },
+      {}, timeout);
+}
+
+absl::Status DriverCopy(Gpu& gpu, const CopyJob& row, double timeout) {
+  const auto enqueue = [&](Stream stream) {
+    return CUDA_CALL(cuMemcpyDtoDAsync, AddressOf(row.to), AddressOf(row.from),
+                     row.width, static_cast<CUstream>(stream));
+  };
+  return gpu.Run(enqueue, {}, timeout);
 }
 
 }  // namespace unstick::gpu

@@ -13,13 +13,16 @@
 #define UNSTICK_CUDA_CALLS(X)       \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
+  X(cuCtxSetLimit)                  \
+  X(cuDeviceCanAccessPeer)          \
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetCount)               \
   X(cuDeviceGetName)                \
-  X(cuDeviceGetUuid)                \
+  X(cuDeviceGetUuid_v2)             \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuDeviceTotalMem)               \
+  X(cuDriverGetVersion)             \
   X(cuEventCreate)                  \
   X(cuEventDestroy)                 \
   X(cuEventQuery)                   \
@@ -32,6 +35,7 @@
   X(cuMemCreate)                    \
   X(cuMemExportToShareableHandle)   \
   X(cuMemGetAllocationGranularity)  \
+  X(cuMemGetInfo)                   \
   X(cuMemHostGetDevicePointer)      \
   X(cuMemHostRegister)              \
   X(cuMemHostUnregister)            \
@@ -41,6 +45,7 @@
   X(cuMemSetAccess)                 \
   X(cuMemUnmap)                     \
   X(cuMemcpy2DAsync)                \
+  X(cuMemcpyDtoDAsync)              \
   X(cuMemcpyDtoHAsync)              \
   X(cuMemcpyHtoDAsync)              \
   X(cuModuleGetFunction)            \

@@ -24,10 +24,9 @@ absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Load(
     const Context& context) {
   std::unique_ptr<Launcher> self(new Launcher(context));
   CUmodule module = nullptr;
-  RETURN_IF_ERROR(WithContext(
-      fmt::format("cannot load the kernels, which need a driver for CUDA {}",
-                  CUDA_VERSION / 1000),
-      CUDA_CALL(cuModuleLoadData, &module, unstick_kernel_image)));
+  RETURN_IF_ERROR(
+      WithContext("cannot load the kernels",
+                  CUDA_CALL(cuModuleLoadData, &module, unstick_kernel_image)));
   RETURN_IF_ERROR(
       CUDA_CALL(cuModuleGetFunction, &self->pass_, module, cuda::kPassKernel));
   RETURN_IF_ERROR(
@@ -51,17 +50,19 @@ absl::Status Launcher::MakeRoom(uint64_t bytes) {
 template <typename Job>
 absl::Status Launcher::Enqueue(CUfunction kernel, std::span<const Job> jobs,
                                uint64_t (*tiles_of)(const Job&), Draw draw,
-                               size_t tallies, CUstream stream) {
+                               size_t tallies, std::span<const uint32_t> picks,
+                               CUstream stream) {
   const std::vector<uint64_t> first = cuda::FirstTiles(jobs, tiles_of);
   if (first.back() > INT32_MAX) return Invalid("too much for one launch");
-  const uint64_t jobs_at = tallies * sizeof(Tally);
+  const uint64_t picks_at = tallies * sizeof(Tally);
+  const uint64_t jobs_at = RoundUp(picks_at + picks.size_bytes(), alignof(Job));
   const uint64_t first_at = jobs_at + jobs.size_bytes();
   const uint64_t size = first_at + first.size() * sizeof(uint64_t);
   RETURN_IF_ERROR(MakeRoom(size));
   std::byte* host = host_table_->host.bytes().data();
   std::uninitialized_fill_n(reinterpret_cast<Tally*>(host), tallies, Tally{});
-  if (first.back() == 0) return absl::OkStatus();
-  std::memcpy(host + jobs_at, jobs.data(), jobs.size_bytes());
+  std::ranges::copy(std::as_bytes(picks), host + picks_at);
+  std::ranges::copy(std::as_bytes(jobs), host + jobs_at);
   std::memcpy(host + first_at, first.data(), size - first_at);
 
   std::byte* table = device_table_->data();
@@ -72,50 +73,45 @@ absl::Status Launcher::Enqueue(CUfunction kernel, std::span<const Job> jobs,
   void* parameters[] = {&launch};
   RETURN_IF_ERROR(
       CUDA_CALL(cuMemcpyHtoDAsync, AddressOf(table), host, size, stream));
-  RETURN_IF_ERROR(CUDA_CALL(cuLaunchKernel, kernel, first.back(), 1, 1,
-                            cuda::kThreadsPerTile, 1, 1, 0, stream, parameters,
-                            nullptr));
-  if (tallies == 0) return absl::OkStatus();
-  return CUDA_CALL(cuMemcpyDtoHAsync, host, AddressOf(table), jobs_at, stream);
+  if (first.back() == 0) return absl::OkStatus();
+  return CUDA_CALL(cuLaunchKernel, kernel, first.back(), 1, 1,
+                   cuda::kThreadsPerTile, 1, 1, 0, stream, parameters, nullptr);
 }
 
 absl::Status Launcher::EnqueuePass(std::span<const PassJob> jobs, Draw draw,
+                                   const std::byte* chunk,
+                                   std::span<const uint32_t> picks,
                                    CUstream stream) {
-  return Enqueue(pass_, jobs, cuda::PassTiles, draw, jobs.size(), stream);
+  RETURN_IF_ERROR(
+      Enqueue(pass_, jobs, cuda::PassTiles, draw, jobs.size(), picks, stream));
+  std::byte* table = device_table_->data();
+  const uint64_t picks_at = jobs.size() * sizeof(Tally);
+  if (!picks.empty()) {
+    cuda::Gathering launch = {
+        chunk, reinterpret_cast<uint32_t*>(table + picks_at), picks.size()};
+    void* parameters[] = {&launch};
+    RETURN_IF_ERROR(CUDA_CALL(
+        cuLaunchKernel, gather_, CeilDiv(picks.size(), cuda::kThreadsPerTile),
+        1, 1, cuda::kThreadsPerTile, 1, 1, 0, stream, parameters, nullptr));
+  }
+  const uint64_t size = picks_at + picks.size_bytes();
+  if (size == 0) return absl::OkStatus();
+  return CUDA_CALL(cuMemcpyDtoHAsync, host_table_->host.bytes().data(),
+                   AddressOf(table), size, stream);
 }
 
-std::vector<Tally> Launcher::Tallies(size_t jobs) const {
+std::vector<Tally> Launcher::Results(size_t jobs,
+                                     std::span<uint32_t> picks) const {
   const auto* first =
       reinterpret_cast<const Tally*>(host_table_->host.bytes().data());
+  std::copy_n(reinterpret_cast<const uint32_t*>(first + jobs), picks.size(),
+              picks.begin());
   return {first, first + jobs};
 }
 
 absl::Status Launcher::EnqueueCopy(std::span<const CopyJob> jobs,
                                    CUstream stream) {
-  return Enqueue(copy_, jobs, cuda::CopyTiles, {}, 0, stream);
-}
-
-absl::Status Launcher::EnqueueGather(const std::byte* chunk,
-                                     std::span<const uint32_t> picks,
-                                     CUstream stream) {
-  const uint64_t size = picks.size_bytes();
-  RETURN_IF_ERROR(MakeRoom(size));
-  std::byte* host = host_table_->host.bytes().data();
-  std::byte* table = device_table_->data();
-  std::memcpy(host, picks.data(), size);
-  cuda::Gathering launch = {chunk, reinterpret_cast<uint32_t*>(table),
-                            picks.size()};
-  void* parameters[] = {&launch};
-  RETURN_IF_ERROR(
-      CUDA_CALL(cuMemcpyHtoDAsync, AddressOf(table), host, size, stream));
-  RETURN_IF_ERROR(CUDA_CALL(
-      cuLaunchKernel, gather_, CeilDiv(picks.size(), cuda::kThreadsPerTile), 1,
-      1, cuda::kThreadsPerTile, 1, 1, 0, stream, parameters, nullptr));
-  return CUDA_CALL(cuMemcpyDtoHAsync, host, AddressOf(table), size, stream);
-}
-
-void Launcher::ReadGathered(std::span<uint32_t> bits) const {
-  std::memcpy(bits.data(), host_table_->host.bytes().data(), bits.size_bytes());
+  return Enqueue(copy_, jobs, cuda::CopyTiles, {}, 0, {}, stream);
 }
 
 absl::Status EnqueueTransfer(const CopyJob& job, Direction direction,

@@ -25,32 +25,31 @@ class Launcher {
  public:
   static absl::StatusOr<std::unique_ptr<Launcher>> Load(const Context& context);
 
+  // The picks are those of kernels/core/gather.h, in `chunk`.
   absl::Status EnqueuePass(std::span<const PassJob> jobs, Draw draw,
-                           CUstream stream);
-  // Of the last pass, once the stream has finished.
-  std::vector<Tally> Tallies(size_t jobs) const;
+                           const std::byte* chunk,
+                           std::span<const uint32_t> picks, CUstream stream);
+  // Of the last pass, once the stream has finished. `picks` get their bits.
+  std::vector<Tally> Results(size_t jobs, std::span<uint32_t> picks) const;
 
   absl::Status EnqueueCopy(std::span<const CopyJob> jobs, CUstream stream);
-
-  absl::Status EnqueueGather(const std::byte* chunk,
-                             std::span<const uint32_t> picks, CUstream stream);
-  // Once the stream has finished.
-  void ReadGathered(std::span<uint32_t> bits) const;
 
  private:
   explicit Launcher(const Context& context) : context_(context) {}
 
   absl::Status MakeRoom(uint64_t bytes);
+  // Sends the table to the GPU, and launches the jobs.
   template <typename Job>
   absl::Status Enqueue(CUfunction kernel, std::span<const Job> jobs,
                        uint64_t (*tiles_of)(const Job&), Draw draw,
-                       size_t tallies, CUstream stream);
+                       size_t tallies, std::span<const uint32_t> picks,
+                       CUstream stream);
 
   const Context& context_;
   CUfunction pass_ = nullptr;
   CUfunction copy_ = nullptr;
   CUfunction gather_ = nullptr;
-  // Each holds the tallies, then the jobs, then their first tiles; or picks.
+  // Each holds the tallies, the picks, the jobs and the jobs' first tiles.
   std::unique_ptr<PinnedPages> host_table_;
   std::unique_ptr<Memory> device_table_;
 };

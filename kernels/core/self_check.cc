@@ -1,52 +1,64 @@
 #include "kernels/core/self_check.h"
 
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "kernels/core/reference.h"
 
 namespace unstick {
 namespace {
 
-constexpr uint64_t kCount = 3 * kDigestBlock;
 constexpr uint64_t kFirst = (uint64_t{1} << 35) - 1003;
 
-// Offsets at which whole Philox blocks are aligned, as in a sidecar's buffers.
-constexpr uint64_t kSkip = kFirst % 8;
-constexpr uint64_t kMasters = 4 * kSkip;
-constexpr uint64_t kPrevious = kSelfCheckBytes / 4 + 2 * kSkip;
-constexpr uint64_t kExpected = kSelfCheckBytes / 2 + 2 * kSkip;
-constexpr uint64_t kActual = kSelfCheckBytes / 4 * 3 + 2 * kSkip;
+// Of the masters, the previous version, and the two results. There whole Philox
+// blocks are aligned, as in a sidecar's buffers.
+std::array<uint64_t, 4> OffsetsFor(uint64_t count) {
+  constexpr uint64_t kSkip = kFirst % 8;
+  const uint64_t quarter = SelfCheckBytes(count) / 4;
+  return {4 * kSkip, quarter + 2 * kSkip, 2 * quarter + 2 * kSkip,
+          3 * quarter + 2 * kSkip};
+}
 
-PassJob SampleJob(std::byte* memory, uint64_t served) {
-  return {.strip = {kFirst, kCount},
+PassJob SampleJob(std::byte* memory, uint64_t count, uint64_t served) {
+  return {.strip = {kFirst, count},
           .rounded = true,
           .key = TensorKey("self-check", 1),
-          .source = memory + kMasters,
+          .source = memory + OffsetsFor(count)[0],
           .served = memory + served,
-          .previous = memory + kPrevious};
+          .previous = memory + OffsetsFor(count)[1]};
 }
 
 }  // namespace
 
-bool AgreesWithReference(
-    std::byte* host, std::byte* device,
-    const std::function<std::optional<Tally>(const PassJob&, Draw)>& pass) {
-  for (uint32_t i = 0; i < kCount; ++i) {
+bool AgreesWithReference(std::byte* host, std::byte* device, uint64_t count,
+                         const SamplePass& pass) {
+  const auto [masters, previous, expected_at, actual_at] = OffsetsFor(count);
+  for (uint32_t i = 0; i < count; ++i) {
     const uint32_t bits =
         LaneWeight(i) & (i % 5 == 0 ? 0xBFFF0000 : 0xBFFFFFFF);
-    StoreUnaligned(i + 1 < kCount ? bits : kFp32Infinity,
-                   host + kMasters + 4 * i);
-    StoreUnaligned<uint16_t>(bits >> 16, host + kPrevious + 2 * i);
+    StoreUnaligned(i + 1 < count ? bits : kFp32Infinity,
+                   host + masters + 4 * i);
+    StoreUnaligned<uint16_t>(bits >> 16, host + previous + 2 * i);
   }
+  const auto agrees = [&](Draw draw, bool rounded) {
+    const auto job = [&](std::byte* memory, uint64_t served) {
+      PassJob sample = SampleJob(memory, count, served);
+      if (rounded) return sample;
+      sample.source = std::exchange(sample.previous, nullptr);
+      sample.dtype = Dtype::kBfloat16;
+      sample.rounded = false;
+      return sample;
+    };
+    const Tally expected = ReferencePass(job(host, expected_at), draw);
+    return pass(job(device, actual_at), draw) == expected &&
+           std::memcmp(host + expected_at, host + actual_at, 2 * count) == 0;
+  };
   for (Mode mode : {Mode::kStochastic, Mode::kNearest, Mode::kFp16}) {
-    const Draw draw = DrawForStep({.mode = mode}, 0x100000007);
-    const Tally expected = ReferencePass(SampleJob(host, kExpected), draw);
-    if (pass(SampleJob(device, kActual), draw) != expected ||
-        std::memcmp(host + kExpected, host + kActual, 2 * kCount) != 0) {
+    if (!agrees(DrawForStep({.mode = mode}, 0x100000007), /*rounded=*/true))
       return false;
-    }
   }
-  return true;
+  return agrees({}, /*rounded=*/false);
 }
 
 }  // namespace unstick

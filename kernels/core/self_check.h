@@ -12,13 +12,19 @@
 
 namespace unstick {
 
-inline constexpr uint64_t kSelfCheckBytes = uint64_t{64} << 10;
+// Enough for each loop of the CPU's kernels, and of the GPU's.
+inline constexpr uint64_t kCpuSelfCheckCount = 3 * kDigestBlock;
+inline constexpr uint64_t kGpuSelfCheckCount = 130 * kDigestBlock;
 
-// `host` and `device` address the same kSelfCheckBytes, aligned to 16. `pass`
-// is given a job with pointers into `device`, and returns nothing if it fails.
-bool AgreesWithReference(
-    std::byte* host, std::byte* device,
-    const std::function<std::optional<Tally>(const PassJob&, Draw)>& pass);
+constexpr uint64_t SelfCheckBytes(uint64_t count) { return 16 * (count + 8); }
+
+// It is given a job, and returns nothing if it fails.
+using SamplePass = std::function<std::optional<Tally>(const PassJob&, Draw)>;
+
+// `host` and `device` address the same SelfCheckBytes, aligned to 16. The jobs
+// point into `device`.
+bool AgreesWithReference(std::byte* host, std::byte* device, uint64_t count,
+                         const SamplePass& pass);
 
 }  // namespace unstick
 

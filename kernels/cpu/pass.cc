@@ -56,8 +56,9 @@ void RoundOnly(std::span<const PassJob> jobs, Draw draw, int threads) {
 }
 
 bool PassesSelfCheck() {
-  std::vector<std::byte> memory(kSelfCheckBytes);
-  return AgreesWithReference(memory.data(), memory.data(), SimdPass);
+  std::vector<std::byte> memory(SelfCheckBytes(kCpuSelfCheckCount));
+  return AgreesWithReference(memory.data(), memory.data(), kCpuSelfCheckCount,
+                             SimdPass);
 }
 
 }  // namespace unstick::cpu

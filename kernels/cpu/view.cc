@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kernels/core/pass.h"
 #include "kernels/cpu/parallel.h"
@@ -58,6 +59,92 @@ void ForEachRow(const View& view, FlatRange part, const Visit& visit) {
   }
 }
 
+// For each view, whether it is one strip of its tensor, which the pieces fill
+// from end to end, and no other view has any of its bytes.
+std::vector<bool> WrittenOnce(std::span<const View> views,
+                              std::span<const std::vector<Strip>> strips,
+                              std::span<const Piece> pieces) {
+  std::vector<bool> once(views.size());
+  std::vector<std::pair<const std::byte*, const std::byte*>> spans;
+  spans.reserve(views.size());
+  for (const View& view : views) {
+    if (view.count == 0) continue;
+    if (!view.extents.empty()) return once;
+    spans.emplace_back(view.data, view.data + view.count * view.element_size);
+  }
+  std::ranges::sort(spans);
+  const auto overlap = [](const auto& a, const auto& b) {
+    return a.second > b.first;
+  };
+  if (std::ranges::adjacent_find(spans, overlap) != spans.end()) return once;
+
+  constexpr uint64_t kOutOfOrder = ~uint64_t{0};
+  std::vector<uint64_t> filled(views.size());
+  for (const Piece& piece : pieces) {
+    uint64_t& end = filled[piece.slice];
+    end = piece.slice_offset == end &&
+                  (piece.rows == 1 || piece.slice_stride == piece.length)
+              ? end + piece.rows * piece.length
+              : kOutOfOrder;
+  }
+  for (size_t i = 0; i < views.size(); ++i) {
+    once[i] = filled[i] == views[i].count && strips[i].size() == 1;
+  }
+  return once;
+}
+
+struct Writes {
+  std::vector<Piece> tasks;
+  uint64_t elements = 0;
+};
+
+Writes WritesOf(std::span<const View> views, std::span<const Piece> pieces) {
+  Writes writes;
+  writes.tasks.reserve(pieces.size());
+  for (const Piece& piece : pieces) {
+    const View& view = views[piece.slice];
+    writes.elements += piece.rows * piece.length;
+    ForEachTask(
+        piece.rows, piece.length,
+        [&](uint64_t row, uint64_t rows, uint64_t column, uint64_t length) {
+          Piece& task = writes.tasks.emplace_back(piece);
+          task.rows = rows;
+          task.length = length;
+          task.buffer_offset +=
+              (row * piece.buffer_stride + column) * view.element_size;
+          task.slice_offset += row * piece.slice_stride + column;
+        });
+  }
+  return writes;
+}
+
+void Write(const View& view, const Piece& task, const std::byte* buffer) {
+  for (uint64_t row = 0; row < task.rows; ++row) {
+    WriteView(view, {task.slice_offset + row * task.slice_stride, task.length},
+              buffer + task.buffer_offset +
+                  row * task.buffer_stride * view.element_size);
+  }
+}
+
+// Of `part` of a packed view, whose elements lie at `strip` of their tensor.
+Digest DigestPart(const View& view, const Strip& strip, FlatRange part) {
+  Digest digest;
+  while (part.count > 0) {
+    const uint64_t row = part.start / strip.length;
+    const uint64_t column = part.start % strip.length;
+    const uint64_t length = std::min(strip.length - column, part.count);
+    const uint64_t rows = length == strip.length ? part.count / length : 1;
+    const PassJob job = {.strip = {strip.first + row * strip.stride + column,
+                                   length, rows, strip.stride},
+                         .dtype = BitsOfSize(view.element_size),
+                         .source = view.data + part.start * view.element_size,
+                         .source_stride = length};
+    digest.Add(SimdPass(job, {}).digest.value());
+    part = {part.start + rows * length, part.count - rows * length};
+  }
+  return digest;
+}
+
 }  // namespace
 
 void ReadView(const View& view, FlatRange part, std::byte* to) {
@@ -78,32 +165,36 @@ void WriteView(const View& view, FlatRange part, const std::byte* from) {
 
 void Scatter(std::span<const View> views, std::span<const Piece> pieces,
              std::span<const std::byte> buffer, int threads) {
-  std::vector<Piece> tasks;
-  uint64_t elements = 0;
-  for (const Piece& piece : pieces) {
-    const View& view = views[piece.slice];
-    elements += piece.rows * piece.length;
-    ForEachTask(
-        piece.rows, piece.length,
-        [&](uint64_t row, uint64_t rows, uint64_t column, uint64_t length) {
-          Piece& task = tasks.emplace_back(piece);
-          task.rows = rows;
-          task.length = length;
-          task.buffer_offset +=
-              (row * piece.buffer_stride + column) * view.element_size;
-          task.slice_offset += row * piece.slice_stride + column;
-        });
-  }
-  ParallelFor(tasks.size(), elements, threads, [&](size_t i) {
-    const Piece& task = tasks[i];
-    const View& view = views[task.slice];
-    for (uint64_t row = 0; row < task.rows; ++row) {
-      WriteView(view,
-                {task.slice_offset + row * task.slice_stride, task.length},
-                buffer.data() + task.buffer_offset +
-                    row * task.buffer_stride * view.element_size);
-    }
+  const Writes writes = WritesOf(views, pieces);
+  ParallelFor(writes.tasks.size(), writes.elements, threads, [&](size_t i) {
+    Write(views[writes.tasks[i].slice], writes.tasks[i], buffer.data());
   });
+}
+
+std::vector<Digest> ScatterAndDigest(std::span<const View> views,
+                                     std::span<const std::vector<Strip>> strips,
+                                     std::span<const Piece> pieces,
+                                     std::span<const std::byte> buffer,
+                                     int threads) {
+  const std::vector<bool> once = WrittenOnce(views, strips, pieces);
+  const Writes writes = WritesOf(views, pieces);
+  std::vector<Digest> of_task(writes.tasks.size());
+  ParallelFor(writes.tasks.size(), writes.elements, threads, [&](size_t i) {
+    const Piece& task = writes.tasks[i];
+    const View& view = views[task.slice];
+    Write(view, task, buffer.data());
+    if (once[task.slice])
+      of_task[i] = DigestPart(view, strips[task.slice][0],
+                              {task.slice_offset, task.rows * task.length});
+  });
+  std::vector<View> rest(views.begin(), views.end());
+  for (size_t i = 0; i < rest.size(); ++i) {
+    if (once[i]) rest[i].count = 0;
+  }
+  std::vector<Digest> digests = DigestViews(rest, strips, threads);
+  for (size_t i = 0; i < of_task.size(); ++i)
+    digests[writes.tasks[i].slice].Add(of_task[i].value());
+  return digests;
 }
 
 std::vector<Digest> DigestViews(std::span<const View> views,

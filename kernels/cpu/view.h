@@ -36,6 +36,14 @@ std::vector<Digest> DigestViews(std::span<const View> views,
                                 std::span<const std::vector<Strip>> strips,
                                 int threads);
 
+// Scatter and then DigestViews. Where nothing else could write to the same
+// bytes, each part is read back as soon as it is written, from the cache.
+std::vector<Digest> ScatterAndDigest(std::span<const View> views,
+                                     std::span<const std::vector<Strip>> strips,
+                                     std::span<const Piece> pieces,
+                                     std::span<const std::byte> buffer,
+                                     int threads);
+
 }  // namespace unstick::cpu
 
 #endif  // UNSTICK_KERNELS_CPU_VIEW_H_

@@ -252,5 +252,19 @@ TEST_F(GenerationsTest, ALinkThatBreaksLaterClosesAllAndLeavesNoDoubt) {
   EXPECT_EQ(sidecars_["a"].ranks.size(), 1);
 }
 
+TEST(Greetings, AllNeighboursThatDoNotMapAndOneOnAnotherMachine) {
+  using Site = Generations::Site;
+  const std::vector<Site> sites = {{true, "a", "a"},
+                                   {true, "a", "a"},
+                                   {true, "b", "b0"},
+                                   {true, "b", "b1"},
+                                   {true, "c", "c"}};
+  EXPECT_EQ(Greetings(sites),
+            (std::vector<std::set<uint32_t>>{
+                {2, 4}, {2}, {0, 1, 3, 4}, {2, 4}, {0, 2, 3}}));
+  const std::vector<Site> cpus = {{false, "a", "a"}, {false, "b", "b"}};
+  EXPECT_EQ(Greetings(cpus), std::vector<std::set<uint32_t>>(2));
+}
+
 }  // namespace
 }  // namespace unstick::testing

@@ -101,7 +101,12 @@ def test_a_job_from_start_to_kill(site):
     # A node that comes later.
     assert ask(start("sidecar_flags=['--memory-budget=3GiB']")) is None
     on_gpus = gpu.LIBRARY.exists()
-    driver = dict.fromkeys(["UNSTICK_CUDA_DRIVER", "UNSTICK_NCCL"], gpu.LIBRARY)
+    gpu.installed_nccl(packages := site.new_folder())
+    driver = {
+        "UNSTICK_CUDA_DRIVER": gpu.LIBRARY,
+        "PYTHONPATH": f"{packages}:{site.env['PYTHONPATH']}:{RAY}",
+    }
+    driver |= {"GPU_DOUBLE_NCCL_VERSION": "29909"}  # No real one has it.
     driver |= {"GPU_DOUBLE_FAULTS": site.new_folder(), "CUDA_VISIBLE_DEVICES": "0,1"}
     worker = cluster.add_node("worker", f"--num-gpus={2 * on_gpus}", env=driver)
     assert ask("s.refresh(); answer = len(s.nodes)") == 2
@@ -139,5 +144,9 @@ def test_a_job_from_start_to_kill(site):
     assert cluster.printed == [f"{node.ip} holds version 1" for node in served]
     names = ask("answer = [one.name for one in unstick.Client(s.address).sidecars()]")
     assert names == (["worker/cuda:0", "worker/cuda:1"] if on_gpus else ["head/cpu", "worker/cpu"])
+    if on_gpus:
+        assert "NCCL 2.99.9" in worker.run(
+            "unstick", "status", f"--address={ask('answer = s.address')}"
+        )
     cluster.send("import os; os.kill(os.getpid(), 9)")
     eventually(lambda: not cluster.services())

@@ -1,6 +1,7 @@
 """Choosing a GPU, handing its memory back, and scripted failures of CUDA and NCCL."""
 
 import os
+import signal
 import subprocess
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import unstick
 from support import contract, wire
-from support.gpu import DeviceArray, allocations, uuid
+from support.gpu import DeviceArray, allocations, linked, uuid
 from support.sidecar import EXECUTABLE, eventually, fails
 from support.weights import BF16, fetch, masters, publish, same
 
@@ -35,6 +36,7 @@ def test_without_a_driver_auto_says_why_and_cuda_is_an_error(short_path, monkeyp
     monkeypatch.setenv("UNSTICK_CUDA_DRIVER", str(short_path / "missing.so"))
     assert "device cpu (" in (log := log_of_start(short_path))
     assert "since no GPU is usable: " in log
+    assert ("there is a GPU" in log) == os.path.exists("/dev/nvidiactl")
     assert "--device cuda:0: " in fails("serve", "--device", "cuda:0")
     assert "--devices all needs a GPU" in fails("host")
 
@@ -50,7 +52,8 @@ def test_auto_takes_the_first_visible_gpu(double, short_path):
         ({"CUDA_VISIBLE_DEVICES": "1"}, None, "there is no GPU 1: this process sees 1 GPU"),
         ({"CUDA_VISIBLE_DEVICES": ""}, None, "cuInit: no CUDA-capable device"),
         ({"GPU_DOUBLE_OLD": "1"}, None, "is sm_70, and the kernels need sm_80"),
-        ({}, ("cuModuleLoadData", 222), "cannot load the kernels, which need a driver for CUDA"),
+        ({}, ("cuModuleLoadData", 222), "cannot load the kernels: cuModuleLoadData"),
+        ({"GPU_DOUBLE_DRIVER_VERSION": "11080"}, None, "update the driver to 535 or later"),
         ({}, ("cuLaunchKernel", "corrupt always"), "fails its self-check"),
     ],
 )
@@ -111,7 +114,8 @@ def test_a_sidecar_whose_gpu_hangs_or_faults_commits_nothing_and_exits(
 def pair(double, serve, request):
     flags = ["--bucket-size", "1MiB", "--within-host", getattr(request, "param", "link")]
     a = serve("--device", "cuda:0", "--name", "a", "--peer-timeout", "1", *flags)
-    return a, serve("--device", "cuda:1", "--name", "b", "--join", a.address, *flags)
+    b = serve("--device", "cuda:1", "--name", "b", "--join", a.address, *flags)
+    return linked(a, b) if "link" in flags else (a, b)
 
 
 @pytest.mark.parametrize("pair", ["link", "map"], indirect=True)
@@ -176,6 +180,9 @@ def test_release_does_not_claim_memory_that_a_load_still_has(double, serve):
 def test_one_failure_of_nccl_costs_a_generation_and_no_load(double, pair, call, fault, reason):
     a, b = pair
     publish(a, {"w": W})
+    if call == "ncclCommInitRankConfig":  # Only new links make that call.
+        os.kill(*b.children(), signal.SIGKILL)
+        eventually(lambda: not a.children())
     double.script(call, fault)
     assert same(fetch(b)["w"], expected(1))
     assert double.fired(call)
@@ -235,8 +242,12 @@ def test_cpus_and_gpus_do_not_mix(pair):
     assert "all sidecars must be on GPUs or all on CPUs" in fails(*words)
 
 
-def test_a_sidecar_without_nccl_works_alone_and_tells_joiners(double, serve, tmp_path):
+def test_only_sidecars_that_need_a_link_need_nccl(double, serve, tmp_path):
     (tmp_path / "libnccl.so.2").write_text("It hides this machine's own.")
-    alone = serve("--device", "cuda:0", env={"UNSTICK_NCCL": "", "LD_LIBRARY_PATH": str(tmp_path)})
-    assert publish(alone, {"w": W[:10]}) == 1
-    assert "can have no link" in fails("serve", "--device", "cuda:1", "--join", alone.address)
+    without = {"UNSTICK_NCCL": "", "LD_LIBRARY_PATH": str(tmp_path)}
+    first = serve("--device", "cuda:0", env=without)
+    neighbour = serve("--device", "cuda:1", "--join", first.address, env=without)
+    publish(first, {"w": W})
+    assert same(fetch(neighbour)["w"], expected(1))
+    words = ["serve", "--device", "cuda:2", "--join", first.address, "--within-host", "link"]
+    assert "can have no link: cannot load NCCL" in fails(*words)

@@ -8,7 +8,7 @@ from pathlib import Path
 BENCHMARK = Path(__file__).parents[1] / "bench/gpu_speed.py"
 
 
-def test_the_fused_pass_beside_a_copy_and_a_cast(device, record_property):
+def test_the_kernels_beside_a_copy_and_a_cast(device, record_property):
     words = [sys.executable, BENCHMARK, "--device", str(device), "--json"]
     result = subprocess.run(words, stdout=subprocess.PIPE)
     for name, row in json.loads(result.stdout).items():

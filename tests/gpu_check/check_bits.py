@@ -49,6 +49,8 @@ def test_odd_shapes_and_views_against_the_cpu(device):
 
 def test_many_thread_blocks_against_the_cpu(device):
     masters = any_masters((1 << 26 if device.type == "cuda" else 1 << 20) + 5)
+    # A thread that meets an extreme leaves the hot loop's result aside.
+    masters[masters.numel() // 8 :].nan_to_num_(0.0, 1.0, -1.0).clamp_(-1, 1)
     expected = rounded(masters, "w", 5)
     for _ in range(3):  # A race would not show every time.
         out = rounded(masters.to(device), "w", 5)

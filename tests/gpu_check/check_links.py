@@ -45,8 +45,8 @@ def test_both_ways_and_after_a_link_and_a_sidecar_are_killed(pair, way, stack, r
     step_through(1)
     failure = a.json("status")["last_link_failure"]
     if way == "link":
-        record_property("link", a.member("b")["link"])
         eventually(lambda: a.member("a")["bytes_received"] and a.member("b")["bytes_received"])
+        record_property("link", "{link} over {network}".format_map(a.member("b")))
         assert failure is None
     else:  # Not all GPUs can map each other.
         record_property("mapping", failure or "works")

@@ -66,10 +66,22 @@ def test_order_against_a_busy_stream(device, serve):
             assert same(target, rounded(final.cpu(), "embed", step))
 
 
-def test_the_time_of_a_whole_step(device, serve, record_property):
-    address = serve().address
-    size = 1 << (24 if device.type == "cuda" else 12)
-    model = {f"w{i}": 0.02 * torch.randn(size, device=device) for i in range(64)}
+def llama_2_7b(layers, shrink):
+    width, wide, words = 4096 // shrink, 11008 // shrink, 32000 // shrink
+    layer = dict.fromkeys("qkvo", (width, width)) | dict.fromkeys(("norm1", "norm2"), (width,))
+    layer |= {"gate": (wide, width), "up": (wide, width), "down": (width, wide)}
+    shapes = {f"{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+    return shapes | {"embed": (words, width), "head": (words, width), "norm": (width,)}
+
+
+def test_the_time_of_a_whole_sync_of_llama_2_7bs_shapes(device, serve, record_property):
+    address, layers, shrink = serve().address, 32, 64  # Tiny on the CPU.
+    if device.type == "cuda":
+        # Masters, two versions and an engine take 10 bytes a weight. All of it needs 67 GiB.
+        room = (torch.cuda.mem_get_info(device)[0] - (6 << 30)) // 10
+        layers, shrink = max(1, min(layers, room // 202_400_000)), 1
+    shapes = llama_2_7b(layers, shrink)
+    model = {name: torch.randn(shape, device=device).mul_(0.02) for name, shape in shapes.items()}
     out = {name: torch.zeros_like(w, dtype=torch.bfloat16) for name, w in model.items()}
     times = []
     with unstick.Publisher(address) as trainer, unstick.Subscriber(address) as engine:
@@ -79,9 +91,10 @@ def test_the_time_of_a_whole_step(device, serve, record_property):
             middle = time.perf_counter()
             engine.load_into(out)
             times.append((middle - start, time.perf_counter() - middle))
-    assert same(out["w63"], rounded(model["w63"].cpu(), "w63", 6))
+    assert same(out["0.down"], rounded(model["0.down"].cpu(), "0.down", 6))
     publish, load = (1000 * statistics.median(stage) for stage in zip(*times[2:], strict=True))
-    record_property("times", f"{64 * size:,} weights: publish {publish:.1f} ms, load {load:.1f} ms")
+    size = f"{layers} of 32 layers, {sum(w.numel() for w in model.values()):,} weights"
+    record_property("times", f"{size}: publish {publish:.1f} ms, verified load {load:.1f} ms")
 
 
 def test_memory_is_handed_back_and_taken_again(gpu, serve):

@@ -1,4 +1,4 @@
-"""Both kernels on awkward shapes and alignments. As a script, it is what the sanitizer watches."""
+"""The kernels on awkward shapes and alignments. As a script, it is what the sanitizer watches."""
 
 import sys
 
@@ -16,8 +16,11 @@ def any_masters(count):
 
 
 def run_workload(device):
-    for rows, columns, skip in [(1, 1, 0), (1, 70_001, 3), (3, 8, 0), (129, 257, 1), (64, 1024, 0)]:
+    shapes = [(1, 1, 0), (1, 70_001, 3), (3, 8, 0), (129, 257, 1), (64, 1024, 0), (2, 140_000, 0)]
+    for rows, columns, skip in shapes:
         masters = any_masters(rows * columns + skip)
+        if columns > 100_000:  # Ordinary values, for the hot loops.
+            masters = masters.nan_to_num(0.0, 1.0, -1.0).clamp(-1, 1)
         results = []
         for where in ("cpu", device):
             part = masters.to(where)[skip:].view(rows, columns)

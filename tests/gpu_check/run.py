@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import importlib.util
 import os
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
-import zipfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,39 +17,29 @@ BUNDLE = CHECKS.parent
 
 # The deadlines add up to less than eight minutes.
 DEADLINES = {
-    "bits": 50,
-    "statistics": 25,
+    "doctor": 60,
+    "bits": 45,
+    "statistics": 20,
     "bandwidth": 30,
     "processes": 90,
-    "links": 90,
-    "sanitizer": 120,
+    "links": 70,
+    "sanitizer": 90,
     "speed": 70,
 }
 IMPORT_SECONDS = 45
 INTERRUPT_SECONDS = 5
 
 
-def environment(scratch, logs):
-    paths = [BUNDLE / "python"]
-    if importlib.util.find_spec("numpy") is None:
-        for wheel in (BUNDLE / "wheels").glob("*.whl"):
-            zipfile.ZipFile(wheel).extractall(scratch / "packages")
-        paths.append(scratch / "packages")
-    variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+def environment(scratch):
+    """It only says where the bundle is. NCCL is found and set up as for any user."""
+    return os.environ | {
+        "PYTHON": sys.executable,
+        "PYTHONPATH": str(BUNDLE / "python"),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "UNSTICK_TEST_EXECUTABLE": str(BUNDLE / "bin/unstick"),
         "UNSTICK_RUNTIME_DIR": str(scratch / "runtime"),
-        "NCCL_DEBUG": "INFO",
-        "NCCL_DEBUG_FILE": str(logs / "nccl.%p.log"),
     }
-    # Where NCCL came with PyTorch, it is not on the loader's path.
-    nvidia = importlib.util.find_spec("nvidia")
-    for folder in nvidia.submodule_search_locations if nvidia else ():
-        if (library := Path(folder, "nccl/lib/libnccl.so.2")).exists():
-            variables["UNSTICK_NCCL"] = os.environ.get("UNSTICK_NCCL", str(library))
-    return os.environ | variables
 
 
 def rows_of(report):
@@ -66,7 +55,6 @@ def rows_of(report):
 
 def run_check(name, device, logs, variables):
     report, log = logs / f"{name}.xml", logs / f"{name}.log"
-    report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", CHECKS / f"check_{name}.py", f"--device={device}"]
     command += ["-c", CHECKS / "pytest.ini", f"--junitxml={report}"]
     start = time.monotonic()
@@ -95,16 +83,19 @@ def run_check(name, device, logs, variables):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu to try the bundle")
-    parser.add_argument("--logs", type=Path, help="a folder for the logs (default: a new one)")
+    parser.add_argument("--logs", type=Path, help="a folder for logs.tar.gz (default: a new one)")
     parser.add_argument("--only", action="append", choices=DEADLINES, help="repeatable")
     arguments = parser.parse_args()
-    logs = (arguments.logs or Path(tempfile.mkdtemp(prefix="unstick-gpu-check-"))).resolve()
-    logs.mkdir(parents=True, exist_ok=True)
+    folder = (arguments.logs or Path(tempfile.mkdtemp(prefix="unstick-gpu-check-"))).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    archive = folder / "logs.tar.gz"
 
     start, results = time.monotonic(), []
-    print(f"{'CHECK':<76} {'RESULT':<8} {'SECONDS':>7}")
+    table = [f"{'CHECK':<76} {'RESULT':<8} {'SECONDS':>7}"]
+    print(table[0])
     with tempfile.TemporaryDirectory(prefix="unstick-") as scratch:
-        variables = environment(Path(scratch), logs)
+        variables, logs = environment(Path(scratch)), Path(scratch, "logs")
+        logs.mkdir()
         # The first import comes from a cold disk, which is no check's fault.
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(
@@ -112,10 +103,15 @@ def main():
             )
         for check in arguments.only or DEADLINES:
             for name, result, seconds, notes in run_check(check, arguments.device, logs, variables):
-                print(f"{check + ': ' + name:<76} {result:<8} {seconds:7.1f}{notes}", flush=True)
+                table.append(f"{check + ': ' + name:<76} {result:<8} {seconds:7.1f}{notes}")
+                print(table[-1], flush=True)
                 results.append(result)
+            # After each check, since the whole run may be cut short.
+            (logs / "table.txt").write_text("\n".join(table) + "\n")
+            with tarfile.open(archive, "w:gz") as packed:
+                packed.add(logs, "logs")
     counts = ", ".join(f"{results.count(word)} {word}" for word in ("ok", "skipped", "FAILED"))
-    print(f"\n{arguments.device}: {counts}, in {time.monotonic() - start:.0f} s. Logs: {logs}")
+    print(f"\n{arguments.device}: {counts}, in {time.monotonic() - start:.0f} s. Logs: {archive}")
     return "FAILED" in results
 
 

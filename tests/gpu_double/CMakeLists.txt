@@ -2,7 +2,7 @@
 find_path(NCCL_INCLUDE nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(CUDAToolkit_FOUND AND NCCL_INCLUDE)
   add_library(gpu_double SHARED devices.cc kernels.cc memory.cc nccl.cc
-      nccl_unused.cc streams.cc)
+      nccl_unused.cc streams.cc usage.cc)
   target_include_directories(gpu_double SYSTEM PRIVATE
       ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE})
   target_link_libraries(gpu_double PRIVATE unstick_kernels unstick_base)

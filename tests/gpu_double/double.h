@@ -23,7 +23,22 @@ std::unique_lock<std::recursive_mutex> Lock();
 
 void Require(bool condition, const char* rule);
 
-// A test scripts a fault with a file in $GPU_DOUBLE_FAULTS, named after the
+// What the processes of one pretended machine share: $GPU_DOUBLE_FAULTS, or
+// else the folder that the library really lies in.
+std::string Folder();
+
+// The machine is set up by variables, such as GPU_DOUBLE_DRIVER_VERSION.
+int NumberIn(const char* variable, int otherwise);
+
+// A GPU's memory, over all living processes. Returns false if there is no room.
+inline constexpr int64_t kMebibyte = 1 << 20;
+int64_t TotalMemory();
+int64_t UsedMemory(int physical_gpu);
+bool Charge(int physical_gpu, int64_t bytes);
+
+// If the folder has a file `calls`, each call adds a line: "PID NAME".
+//
+// A test scripts a fault with a file there that is named after the
 // call. It holds an error's number, "hang" or "corrupt". The next such call
 // removes it, unless " always" follows.
 struct Fault {

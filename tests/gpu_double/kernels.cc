@@ -1,4 +1,4 @@
-// The double's launches. It runs the real kernels' thread bodies on the host.
+// The double's launches. It runs the real kernels' thread blocks on the host.
 #include <algorithm>
 #include <cstring>
 #include <list>
@@ -45,10 +45,9 @@ void RunTile(CUdevice gpu, const cuda::Launch<PassJob>& launch, PassJob job,
   job.source = rows(job.source, SizeOf(job.dtype), job.source_stride);
   job.served = rows(job.served, ServedSize(job), job.served_stride);
   job.previous = rows(job.previous, ServedSize(job), job.served_stride);
-  Tally& tally = *Rows(gpu, launch.tallies + index, sizeof(Tally), 1, 0);
-  for (uint32_t thread = 0; thread < cuda::kThreadsPerTile; ++thread) {
-    tally.Merge(cuda::PassBody(job, launch.draw, tile, thread, kTable));
-  }
+  Tally* total = Rows(gpu, launch.tallies + index, sizeof(Tally), 1, 0);
+  static cuda::PassScratch scratch;  // With what the last block left.
+  cuda::PassBlock({job, tile, total}, launch.draw, kTable, scratch);
 }
 
 void RunTile(CUdevice gpu, const cuda::Launch<CopyJob>& /*launch*/, CopyJob job,
@@ -121,6 +120,14 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
       {CurrentOrdinal(),
        {static_cast<const char*>(image), header->header_size + header->size}});
   *module = &modules->back();
+  // CUDA 13 writes PTX 9, and CUDA 12 PTX 8. A driver loads neither machine
+  // code nor PTX from a later major release.
+  const std::string_view code = modules->back().image;
+  const size_t ptx = code.find(".version ");
+  Require(ptx != std::string_view::npos, "the fat binary has its PTX as text");
+  int driver = 0;
+  cuDriverGetVersion(&driver);
+  if (code[ptx + 9] - '0' + 4 > driver / 1000) return CUDA_ERROR_INVALID_IMAGE;
   return CUDA_SUCCESS;
 }
 

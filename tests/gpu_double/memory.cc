@@ -114,7 +114,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
           "allocate pinned device memory");
   const int gpu = PhysicalGpu(prop->location.id);
   const int fd = memfd_create(NameOf(gpu).c_str(), MFD_CLOEXEC);
-  if (size > size_t{4} << 30 || ftruncate(fd, static_cast<off_t>(size)) != 0) {
+  if (ftruncate(fd, static_cast<off_t>(size)) != 0 ||
+      !Charge(gpu, static_cast<int64_t>(size))) {
     close(fd);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
@@ -126,7 +127,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   const auto lock = Lock();
   Require(allocations.contains(handle), "release a handle once");
-  close(allocations[handle].fd);
+  const Allocation& allocation = allocations[handle];
+  if (allocation.exportable)
+    Charge(allocation.gpu, -static_cast<int64_t>(allocation.size));
+  close(allocation.fd);
   allocations.erase(handle);
   return CUDA_SUCCESS;
 }
@@ -280,6 +284,9 @@ CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute,
   Require(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
           "an attribute that the double knows");
   const auto* found = Around(AsPointer(ptr));
+  if (IsPinned(AsPointer(ptr)))
+    found = Around(
+        AsPointer(std::prev(registered.upper_bound(AsPointer(ptr)))->second));
   if (found == nullptr) return CUDA_ERROR_INVALID_VALUE;
   int& ordinal = *static_cast<int*>(data) = 0;
   while (PhysicalGpu(ordinal) != found->second.gpu) ++ordinal;

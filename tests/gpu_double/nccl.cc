@@ -1,4 +1,4 @@
-// The double of NCCL: Unix sockets in $GPU_DOUBLE_FAULTS, which reach across
+// The double of NCCL: Unix sockets in the double's folder, which reach across
 // network namespaces. A send waits for its receive, as a large one really does,
 // and only the calls of one group go on at the same time.
 //
@@ -20,6 +20,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -37,6 +39,8 @@ struct ncclComm {
   std::function<void()> to_enqueue = {};  // Once the caller has polled.
   int polls = 0;
   bool blocking = false;
+  std::set<int> near = {};  // The peers on its host.
+  std::set<std::pair<int, bool>> connected = {};
 };
 
 namespace unstick::gpu_double {
@@ -76,10 +80,35 @@ struct Greeting {
   int way = 0;
 };
 
-int NumberIn(const char* variable, int otherwise) {
-  const char* given = std::getenv(variable);
-  return given != nullptr ? static_cast<int>(std::strtol(given, nullptr, 10))
-                          : otherwise;
+// As NCCL writes its log. `level` is "INFO" or "WARN".
+void Log(std::string_view level, const std::string& text) {
+  const char* asked = std::getenv("NCCL_DEBUG");
+  if (asked == nullptr || (asked != level && std::strcmp(asked, "INFO") != 0))
+    return;
+  const char* path = std::getenv("NCCL_DEBUG_FILE");
+  static FILE* const file = path != nullptr ? std::fopen(path, "w") : stdout;
+  std::fprintf(file, "host:%d:%d [0] NCCL %s %s\n", getpid(), gettid(),
+               std::string(level).c_str(), text.c_str());
+  std::fflush(file);
+}
+
+void LogNetwork() {
+  const char* device = std::getenv("GPU_DOUBLE_INFINIBAND");
+  Log("INFO", device != nullptr ? std::string("NET/IB : Using [0]") + device +
+                                      "/IB ; OOB eth0:192.0.2.1<0>"
+                                : "NET/IB : No device found.");
+  Log("INFO", device != nullptr ? "Using network IB" : "Using network Socket");
+}
+
+// Like NCCL, it takes buffers only at the first transfer: for each channel of a
+// peer on this host, and once for all other hosts.
+bool ConnectLazily(ncclComm_t comm, int peer, bool sending) {
+  const bool is_near = comm->near.contains(peer);
+  if (!comm->connected.emplace(is_near ? peer : -1, sending).second)
+    return true;
+  return Charge(PhysicalGpu(comm->ordinal),
+                int64_t{NumberIn("NCCL_MAX_NCHANNELS", 32)} *
+                    (is_near ? 6 : 2) * kMebibyte);
 }
 
 Greeting GreetingOf(ncclComm_t comm, int gpu) {
@@ -123,6 +152,8 @@ void Meet(ncclComm_t comm, ncclUniqueId id, Greeting mine) {
       last_error = "Duplicate GPU detected";
       result = ncclInvalidUsage;
     }
+    if (std::strcmp(theirs.host, mine.host) == 0)
+      comm->near.insert(theirs.rank);
     int& socket =
         comm->sockets.at(theirs.rank).at(calls ? mine.way : theirs.way);
     Require(result != ncclSuccess || (theirs.ranks == mine.ranks && socket < 0),
@@ -130,6 +161,7 @@ void Meet(ncclComm_t comm, ncclUniqueId id, Greeting mine) {
     socket = fd;
   }
   close(listener);
+  if (result == ncclInvalidUsage) Log("WARN", last_error.load());
   comm->state = result;
 }
 
@@ -248,6 +280,7 @@ ncclResult_t PostPair(const char* call, const void* address, size_t count,
   const auto lock = Lock();
   const Fault fault = FaultOf(call);
   if (fault.error != 0) return static_cast<ncclResult_t>(fault.error);
+  if (!ConnectLazily(comm, peer, sending)) return ncclUnhandledCudaError;
   group.by_peer_and_way[{peer, sending}].emplace_back(
       Exchange{comm, peer, address, signature, sending, fault});
   return ncclSuccess;
@@ -296,11 +329,9 @@ const char* ncclGetErrorString(ncclResult_t /*result*/) {
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_error; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
-  const char* folder = std::getenv("GPU_DOUBLE_FAULTS");
-  Require(folder != nullptr, "the double of NCCL needs GPU_DOUBLE_FAULTS");
   *uniqueId = {};
-  std::snprintf(uniqueId->internal, sizeof(uniqueId->internal), "%s/%d", folder,
-                getpid());
+  std::snprintf(uniqueId->internal, sizeof(uniqueId->internal), "%s/%d",
+                Folder().c_str(), getpid());
   return ncclSuccess;
 }
 
@@ -313,6 +344,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks,
   Require(config->magic == kTheirConfig.magic && config->blocking == 0 &&
               rank < nranks,
           "the double has only non-blocking communicators");
+  LogNetwork();
+  if (!Charge(PhysicalGpu(CurrentOrdinal()), 32 * kMebibyte))
+    return ncclUnhandledCudaError;
   *comm = new ncclComm{CurrentOrdinal(), rank,
                        std::vector(nranks, std::array{-1, -1})};
   const Greeting mine = GreetingOf(*comm, PhysicalGpu(CurrentOrdinal()));
@@ -331,7 +365,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  Require(comm->blocking, "the double ends only blocking communicators");
+  for (const Fault fault = FaultOf("ncclCommAbort"); fault.hang;) pause();
+  if (!comm->blocking) return ncclSuccess;  // Its process is about to end.
   for (const auto& both : comm->sockets) {
     for (int fd : both) close(fd);
   }

@@ -160,6 +160,18 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void* srcHost,
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice,
+                           size_t ByteCount, CUstream hStream) {
+  DOUBLE_CALL("cuMemcpyDtoDAsync");
+  Enqueue(hStream, [=, gpu = CurrentOrdinal()] {
+    std::memcpy(Translate(gpu, AsPointer(dstDevice), ByteCount, true),
+                Translate(gpu, AsPointer(srcDevice), ByteCount, false),
+                ByteCount);
+    return true;
+  });
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice,
                            size_t ByteCount, CUstream hStream) {
   DOUBLE_CALL("cuMemcpyDtoHAsync");

@@ -2,7 +2,10 @@
 
 #include <hwy/targets.h>
 
+#include <algorithm>
+
 #include "kernels/core/reference.h"
+#include "kernels/cpu/parallel.h"
 #include "kernels/cpu/pass.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cuda/pass_body.h"
@@ -16,18 +19,22 @@ std::vector<Tally> RunReference(std::span<const PassJob> jobs, Draw draw) {
   return tallies;
 }
 
-// The CUDA kernel's grid, one thread after another, last tile first.
-std::vector<Tally> RunCudaThreads(std::span<const PassJob> jobs, Draw draw) {
+// The CUDA kernel's grid, last tile first, with several blocks at a time.
+std::vector<Tally> RunCudaBlocks(std::span<const PassJob> jobs, Draw draw) {
   static constexpr LaneWeights kTable;
   const std::vector<uint64_t> first = cuda::FirstTiles(jobs, cuda::PassTiles);
   std::vector<Tally> tallies(jobs.size());
-  for (uint64_t tile = first.back(); tile-- > 0;) {
-    const uint64_t job = cuda::JobOfTile(first.data(), jobs.size(), tile);
-    for (uint32_t thread = 0; thread < cuda::kThreadsPerTile; ++thread) {
-      tallies[job].Merge(
-          cuda::PassBody(jobs[job], draw, tile - first[job], thread, kTable));
-    }
-  }
+  const uint64_t tiles = first.back();
+  cpu::ParallelFor(
+      tiles, tiles * cpu::kTaskElements, /*threads=*/3, [&](size_t i) {
+        const uint64_t tile = tiles - 1 - i;
+        const uint64_t job = cuda::JobOfTile(first.data(), jobs.size(), tile);
+        cuda::PassScratch scratch;
+        std::ranges::fill(std::as_writable_bytes(std::span(&scratch, 1)),
+                          std::byte{0xCD});
+        cuda::PassBlock({jobs[job], tile - first[job], &tallies[job]}, draw,
+                        kTable, scratch);
+      });
   return tallies;
 }
 
@@ -39,7 +46,7 @@ std::vector<Tally> RunHighway(std::span<const PassJob> jobs, Draw draw) {
 
 std::vector<Backend> AllBackends() {
   std::vector<Backend> backends = {{"Reference", RunReference},
-                                   {"CudaThreadsOnHost", RunCudaThreads}};
+                                   {"CudaBlocksOnHost", RunCudaBlocks}};
   for (int64_t targets = HWY_TARGETS; targets != 0; targets &= targets - 1) {
     const int64_t target = targets & -targets;
     backends.push_back({hwy::TargetName(target), RunHighway, target});

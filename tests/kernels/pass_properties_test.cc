@@ -100,6 +100,54 @@ TEST_P(PassProperties, AnyCutAtAnyAlignmentEqualsTheWholeTensor) {
   }
 }
 
+// Laid out as in a sidecar's buffers, which is what the CUDA kernel's loops
+// take.
+TEST_P(PassProperties, LongAlignedRowsWithAnExtremeOrNone) {
+  for (uint64_t seed = 0; seed < 48; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Draw draws[] = {{false, random.Bits()}, {true}, {true, 0, true}};
+    const Dtype kept[] = {Dtype::kBfloat16, Dtype::kFloat16, Dtype::kUint16};
+    const uint64_t rows = seed / 6 % 2 == 0 ? 1 : random.OneIn(2) ? 2 : 70;
+    const uint64_t length = random.Between(140'000, 200'000) / rows;
+    const uint64_t first = (uint64_t{1} << 35) - random.Between(0, 100'000);
+    const uint64_t pitch = RoundUp(length, 8) + 8;
+    PassJob job = {
+        .strip = {first, length, rows, pitch + 8 * random.Between(0, 200)},
+        .dtype = seed % 6 < 3 ? Dtype::kFloat32 : kept[seed % 3],
+        .rounded = seed % 6 < 3,
+        .key = random.Bits(),
+        .source_stride = pitch,
+        .served_stride = pitch};
+    std::vector<uint32_t> source(rows * pitch);
+    for (uint32_t& bits : source)
+      bits = random.Bits() & (random.OneIn(8) ? 0xBFFF0000 : 0xBFFFBFFF);
+    // Just beyond what each loop takes, in both halves.
+    const uint32_t extremes[] = {0xFF7F0001, 0x7F7F8000, 0x477FF000,
+                                 0x7F81FF81, 0xFC017C01, 0xFFFFFFFF};
+    if (seed / 12 % 2 == 1)
+      source[random.Between(8, length / 2)] = extremes[seed % 6];
+    const uint64_t skip = first % 8;
+    std::vector<uint16_t> previous(source.size());
+    job.source = Bytes(source) + SizeOf(job.dtype) * skip;
+    job.served = Bytes(previous) + 2 * skip;
+    ReferencePass(job, draws[0]);
+    job.previous = random.OneIn(4) ? nullptr : job.served;
+
+    std::vector<uint16_t> expected(source.size());
+    std::vector<uint16_t> actual(source.size());
+    const Draw draw =
+        seed % 3 == 0 ? Draw{false, draws[0].tick + 1} : draws[seed % 3];
+    job.served = Bytes(expected) + 2 * skip;
+    const Tally tally = ReferencePass(job, draw);
+    job.served = Bytes(actual) + 2 * skip;
+    ASSERT_EQ(Pass(job, draw), tally);
+    ASSERT_TRUE(actual == expected);
+    job.served = nullptr;
+    ASSERT_EQ(Pass(job, draw), tally);
+  }
+}
+
 TEST_P(PassProperties, IndicesPast32Bits) {
   // Where the index, and then the block number, leaves 32 bits.
   for (int power : {32, 35, 47}) {

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import venv
 from pathlib import Path
@@ -12,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import contract
-from support.sidecar import ROOT
+from support import contract, gpu
+from support.sidecar import ROOT, eventually
 from support.weights import fetch, masters, publish, same
 
 pytestmark = pytest.mark.timeout(3600)  # Without ccache's help, everything is compiled.
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.timeout(3600)  # Without ccache's help, everything is c
 in_the_checkout = pytest.mark.xdist_group("checkout")
 
 RELEASE = re.search(r'kRelease\[\] = "(.+)"', (ROOT / "base/release.h").read_text())[1]
+README_EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 # The manylinux standard leaves zlib to the system too.
 RUNTIME = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z))\.so.*")
 
@@ -47,6 +50,11 @@ class Environment:
     def borrow_torch(self):
         """With all else that is beside it. Our own packages come first on the path."""
         (self.site / "borrowed.pth").write_text(f"{Path(torch.__file__).parents[1]}\n")
+
+    def doctor(self, *prefix, **options):
+        words = [*prefix, self.command, "doctor", "--gpu", "--json"]
+        report = json.loads(subprocess.run(words, stdout=subprocess.PIPE, **options).stdout)
+        return {one["check"]: one for one in report["checks"]}
 
     def python(self, code, **variables):
         """Not activated, and with nothing on PATH."""
@@ -100,9 +108,8 @@ def use(monkeypatch):
 
 def check_the_readmes_example(environment, sidecar):
     assert succeeds(environment.command, "--version") == f"unstick {RELEASE}\n"
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     output = environment.python(
-        f"{example}\nprint(unstick.__file__)", UNSTICK_ADDRESS=sidecar.address
+        f"{README_EXAMPLE}\nprint(unstick.__file__)", UNSTICK_ADDRESS=sidecar.address
     )
     assert output.splitlines()[-1] == str(environment.package / "__init__.py")
     subscribers = sidecar.run_status()["subscribers"]
@@ -130,6 +137,73 @@ def test_the_wheel_brings_its_libraries(from_wheel):
         inside = {name for name, path in listed if path.startswith(str(from_wheel.site))}
         assert any(name.startswith("libhwy") for name in inside)
         assert [name for name, _ in listed if name not in inside and not RUNTIME.match(name)] == []
+
+
+@in_the_checkout
+def test_the_wheel_leaves_infiniband_to_the_system(from_wheel):
+    assert "libibverbs" not in succeeds("ldd", from_wheel.package / "bin/unstick")
+    libraries = list((from_wheel.site / "unstick.libs").iterdir())
+    assert [path.name for path in libraries if "gloo" in path.name]
+    assert [path.name for path in libraries if "verbs" in path.name] == []
+
+
+@pytest.fixture
+def gpu_machine(wheel, tmp_path, short_path):
+    """An environment, the double's folder, and a prefix for commands that sets no variable.
+
+    The double lies among the system's libraries as the driver, and where pip puts NCCL.
+    """
+    if not gpu.LIBRARY.exists():
+        pytest.skip("the GPU double is built only with the CUDA toolkit and nccl.h")
+    driver, system = short_path / "driver", f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
+    driver.mkdir()
+    (driver / "libcuda.so.1").symlink_to(double := shutil.copy(gpu.LIBRARY, short_path))
+    mount = f'mount -t overlay overlay -o lowerdir={driver}:{system} {system} && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user cannot lay a folder over the system's libraries")
+    environment = Environment(tmp_path)
+    environment.install(wheel)
+    environment.borrow_torch()
+    gpu.installed_nccl(environment.site, double)
+    return environment, short_path, prefix
+
+
+@in_the_checkout
+def test_the_wheel_runs_the_readmes_example_on_gpus_with_no_variable(gpu_machine, use, serve):
+    environment, machine, prefix = gpu_machine
+    assert [name for name in os.environ if re.match("UNSTICK_(NCCL|CUDA)|GPU_DOUBLE", name)] == []
+    found = environment.doctor(*prefix)
+    assert [one for one in found.values() if one["verdict"] == "failed"] == []
+    assert found["NCCL"]["figures"]["path"].startswith(str(environment.site))
+
+    use(environment)
+    (machine / "calls").touch()
+    host = serve("--within-host", "link", command="host", prefix=prefix)
+    members = host.json("status")["members"]
+    assert sorted(one["sidecar"]["device"] for one in members) == [f"cuda:{n}" for n in range(4)]
+    first, *_, last = (one["addresses"][0] for one in members)
+    succeeds(
+        *prefix,
+        environment.interpreter,
+        "-c",
+        README_EXAMPLE,
+        env=os.environ | {"UNSTICK_ADDRESS": first},
+    )
+    assert {one["verification"] for one in host.run_status()["subscribers"]} == {"read-back"}
+    succeeds(environment.command, "pull", machine / "pulled", "--address", last)
+    eventually(lambda: any(one["bytes_received"] for one in host.json("status")["members"]))
+    assert {"cuLaunchKernel", "ncclSend"} <= set((machine / "calls").read_text().split())
+
+
+@in_the_checkout
+def test_the_wheels_kernels_load_on_driver_535(gpu_machine):
+    if not (shutil.which("micromamba") or "CUDAToolkit_ROOT" in os.environ):
+        pytest.skip("without micromamba the wheel is built with whichever CUDA is installed")
+    environment, _, prefix = gpu_machine
+    found = environment.doctor(*prefix, env=os.environ | {"GPU_DOUBLE_DRIVER_VERSION": "12020"})
+    assert found["driver"]["figures"]["build_cuda"].startswith("12.")
+    assert found["kernels"]["verdict"] == "ok"
 
 
 @in_the_checkout
@@ -176,7 +250,7 @@ def test_the_git_install_runs_the_readmes_example(tmp_path, use, serve):
     # As on a machine with no toolkit. The wheel covers the other case, and ccache cannot help nvcc.
     no_cuda = os.environ | {"SKBUILD_CMAKE_DEFINE": "UNSTICK_CUDA=OFF"}
     environment.install("--no-deps", "--no-cache-dir", f"git+{ROOT.as_uri()}", env=no_cuda)
-    assert not (environment.package / "notices/cub.txt").exists()
+    assert "built without the CUDA toolkit" in environment.doctor()["driver"]["seen"]
     environment.borrow_torch()
     use(environment)
     check_the_readmes_example(environment, serve())
@@ -223,7 +297,7 @@ def test_an_editable_install_only_adds_to_the_path(tmp_path):
     environment = Environment(tmp_path)
     no_compiler = os.environ | {"CMAKE_EXECUTABLE": "/bin/false", "CXX": "/bin/false"}
     environment.install("--no-deps", "--editable", ROOT, env=no_compiler)
-    assert not environment.command.exists()
+    assert succeeds(environment.command, "--version") == f"unstick {RELEASE}\n"
     where = "import importlib.util; print(importlib.util.find_spec('unstick').origin)"
     assert environment.python(where) == f"{ROOT}/clients/python/unstick/__init__.py\n"
     (tmp_path / "unstick.py").touch()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -23,10 +24,11 @@ def run(bundle, *words):
 
 
 def test_it_brings_its_own_libraries_and_package(bundle):
-    for binary in ("bin/unstick", "python/unstick/libunstick_kernels_c.so"):
+    for binary in ("python/unstick/bin/unstick", "python/unstick/libunstick_kernels_c.so"):
         lines = subprocess.check_output(["ldd", bundle / binary], text=True).splitlines()
         outside = {line.split()[0] for line in lines if "=>" in line and str(bundle) not in line}
         assert outside <= {"libc.so.6", "libm.so.6", "libstdc++.so.6", "libgcc_s.so.1"}
+    assert list(bundle.glob("lib/*verbs*")) == []
     words = [sys.executable, "-c", "import unstick; print(unstick.__file__)"]
     found = subprocess.check_output(words, env={"PYTHONPATH": bundle / "python"}, text=True)
     assert found.startswith(str(bundle))
@@ -38,5 +40,9 @@ def test_every_check_runs_on_the_cpu_even_after_one_has_failed(bundle):
     result = run(bundle, "--device", "cpu")
     failed = [line for line in result.stdout.splitlines() if " FAILED " in line]
     assert [line.split("  ")[0] for line in failed] == ["bits: the digest vectors"], result.stdout
-    assert "cpu: 17 ok, 5 skipped, 1 FAILED" in result.stdout
+    assert "cpu: 16 ok, 4 skipped, 1 FAILED" in result.stdout
     assert result.returncode == 1
+    (archive,) = (bundle.parent / "logs").iterdir()
+    with tarfile.open(archive) as logs:
+        assert b"the digest vectors" in logs.extractfile("logs/table.txt").read()
+        assert b"AssertionError" in logs.extractfile("logs/bits.log").read()

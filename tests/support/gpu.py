@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import fcntl
 import functools
+import mmap
 import os
 import weakref
 from pathlib import Path
@@ -10,7 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.sidecar import eventually
+
 LIBRARY = Path(__file__).parents[2] / "build/tests/gpu_double/libgpu_double.so"
+MEBIBYTES = 16384  # Of each of its GPUs.
 
 
 def uuid(gpu):
@@ -22,7 +27,9 @@ class Double:
         if not LIBRARY.exists():
             pytest.skip("the GPU double is built only with the CUDA toolkit and nccl.h")
         self.folder = folder
-        folder.mkdir()
+        (folder / "usage").mkdir(parents=True)
+        self._other = (folder / "usage/other").open("wb", buffering=0)
+        fcntl.flock(self._other, fcntl.LOCK_EX)
         monkeypatch.setenv("UNSTICK_CUDA_DRIVER", str(LIBRARY))
         monkeypatch.setenv("UNSTICK_NCCL", str(LIBRARY))
         monkeypatch.setenv("GPU_DOUBLE_FAULTS", str(folder))
@@ -38,6 +45,53 @@ class Double:
 
     def clear(self, call):
         (self.folder / call).unlink()
+
+    def record(self):
+        (self.folder / "calls").write_text("")
+
+    def callers(self, call):
+        """The process of each such call since `record`."""
+        lines = (self.folder / "calls").read_text().splitlines()
+        return [int(pid) for pid, name in map(str.split, lines) if name == call]
+
+    def used(self, gpu):
+        """The MiB that living processes have of a GPU, by the double's made-up sizes."""
+        shares = []
+        for path in (self.folder / "usage").iterdir():
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    shares.append(int.from_bytes(file.read()[8 * gpu :][:8], "little"))
+        return sum(shares) >> 20
+
+    def fill(self, gpu, *, leaving):
+        """Plays another process, which takes all but that many MiB."""
+        self._other.truncate(0)
+        self._other.seek(8 * gpu)
+        self._other.write(((MEBIBYTES - self.used(gpu) - leaving) << 20).to_bytes(8, "little"))
+
+    def close(self):
+        self._other.close()
+
+
+def linked(*sidecars):
+    """Waits for the links that GPU sidecars form when they have joined."""
+
+    def all_are():
+        members = [one for one in sidecars[0].json("status")["members"] if not one["lost"]]
+        return len(members) == len(sidecars) and all(one["network"] for one in members)
+
+    eventually(all_are)
+    return sidecars
+
+
+def installed_nccl(site, double=LIBRARY):
+    """Puts the double where pip puts NCCL."""
+    library = site / "nvidia/nccl/lib/libnccl.so.2"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(double)
+    return library
 
 
 def allocations(pid):
@@ -109,11 +163,27 @@ class DeviceArray:
         words = self._address, self._host.ctypes.data, self._host.nbytes, self.stream
         _call(self.gpu, "cuMemcpyHtoDAsync_v2", *words)
 
+    def copy_to(self, host):
+        """To pinned memory, the copy only waits on the stream."""
+        words = host.ctypes.data, self._address, host.nbytes, self.stream
+        _call(self.gpu, "cuMemcpyDtoHAsync_v2", *words)
+
+    def synchronize(self):
+        _call(self.gpu, "cuStreamSynchronize", self.stream)
+
     def read(self):
         """All of it, after the work on its stream."""
-        words = self._host.ctypes.data, self._address, self._host.nbytes, self.stream
-        _call(self.gpu, "cuMemcpyDtoHAsync_v2", *words)
+        self.copy_to(self._host)
         return self._host.copy()
+
+
+def pinned(array, gpu=0):
+    """A copy in host memory that the GPU can write to while the host goes on."""
+    copy = np.frombuffer(mmap.mmap(-1, array.nbytes), array.dtype)
+    copy[...] = array
+    _call(gpu, "cuMemHostRegister_v2", copy.ctypes.data, copy.nbytes, 2)
+    weakref.finalize(copy, _call, gpu, "cuMemHostUnregister", copy.ctypes.data).atexit = False
+    return copy
 
 
 def place(array, gpu):

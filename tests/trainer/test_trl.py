@@ -204,6 +204,13 @@ def test_trls_sync_carries_the_served_bits(mode, folder, sidecar, tmp_path):
     assert [figures[f"mismatch/{name}"] for name in names] == [22, 2, 0.7]
 
 
+@pytest.mark.parametrize("mode", ["server", "colocate"])
+def test_beside_the_engine_a_sidecar_hands_its_gpu_back(mode, folder, double, serve, tmp_path):
+    sidecar = serve("--device", "cuda:0")
+    run_job(2, train_with_vllm, folder, tmp_path, sidecar.address, mode)
+    assert (sidecar.json("status")["sidecar"]["gpu_used"] == 0) == (mode == "colocate")
+
+
 def refusals(folder, out):
     import peft
 

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include "base/child.h"
 #include "base/unix_socket.h"
 #include "proto/engine_link.h"
 
@@ -52,8 +53,14 @@ absl::StatusOr<v1::EngineLinkReport> EngineLink::Ask(
                       report.error());
 }
 
+// It ends at once by itself, unless it has an abort to try under MPS.
+void EngineLink::EndProcess() {
+  shutdown(socket_.get(), SHUT_RDWR);
+  if (process_ != nullptr) process_->KillAfter(kLastWorkSeconds);
+}
+
 absl::Status EngineLink::Gone() {
-  process_->Kill();
+  EndProcess();
   return Internal("the link {}", process_->Outcome().value_or("has gone"));
 }
 

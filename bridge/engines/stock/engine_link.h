@@ -11,10 +11,11 @@
 
 namespace unstick {
 
-// Its process is killed with it.
+// Its process ends with it.
 class EngineLink {
  public:
   static absl::StatusOr<std::unique_ptr<EngineLink>> Spawn();
+  ~EngineLink() { EndProcess(); }
 
   // After an error the link is of no further use.
   absl::StatusOr<v1::EngineLinkReport> Ask(const v1::EngineLinkCommand& command,
@@ -25,6 +26,7 @@ class EngineLink {
 
  private:
   EngineLink() = default;
+  void EndProcess();
   absl::Status Gone();
 
   Descriptor socket_;

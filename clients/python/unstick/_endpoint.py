@@ -34,6 +34,7 @@ class Endpoint(abc.ABC, Generic[Response]):
         timeout: float,
         connect_timeout: float,
         credentials: Credentials | None,
+        gpu: str = "",
     ) -> None:
         self._address = _address.resolve(address)
         self._credentials = credentials
@@ -45,7 +46,7 @@ class Endpoint(abc.ABC, Generic[Response]):
         self._closed = False
         self._session: Session[Response] | None = None
         self._transport = model_pb2.TRANSPORT_UNSPECIFIED
-        self._gpu = ""  # Whose sidecar it looks for.
+        self._gpu = gpu  # Whose sidecar it looks for.
         self._forget()
         self._connect()
 
@@ -53,6 +54,11 @@ class Endpoint(abc.ABC, Generic[Response]):
     def transport(self) -> Transport:
         """How weights move now: "shared" or "stream"."""
         return "shared" if self._transport == model_pb2.TRANSPORT_SHARED else "stream"
+
+    @property
+    def _shares_a_cpu(self) -> bool:
+        session = self._session
+        return self.transport == "shared" and bool(session and not session.connection.sidecar.gpu)
 
     def close(self) -> None:
         """Leaves the run. A call in progress in another thread fails."""

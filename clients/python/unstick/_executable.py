@@ -7,7 +7,7 @@ from pathlib import Path
 
 from unstick.errors import UnavailableError
 
-_PACKAGED = Path(__file__).parent / "bin/unstick"  # A checkout has none.
+_PACKAGED = Path(__file__).parent / "bin/unstick"  # In a checkout, `make` links it.
 
 
 def find_executable() -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from unstick._pinned import await_pytorch
 from unstick.errors import UnstickError, from_code
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ Numbers: TypeAlias = np.ndarray[Any, np.dtype[np.uint64]]
 
 HOST = -1  # In place of a GPU's number.
 
-_ABI_VERSION = 3
+_ABI_VERSION = 4
 DELTA_FORMAT = 1  # What `patch` can apply.
 _PATH = Path(__file__).with_name("libunstick_kernels_c.so")
 
@@ -75,6 +76,7 @@ def _library() -> ctypes.CDLL:
         "await_streams": (pointer, number, ctypes.c_double),
         "gather": (pointer, pointer, number, number, pointer, number, small),
         "scatter": (pointer, number, pointer, number, pointer, number, small),
+        "scatter_and_digest": (pointer, number, pointer, number, pointer, number, small, pointer),
         "patch": (pointer, number, pointer, number, pointer, number),
         "digest": (pointer, number, pointer),
         "round": (pointer, pointer, pointer, pointer, pointer, small),
@@ -121,8 +123,9 @@ class Imported:
 
 def await_streams(shards: "Shards", timeout: float) -> None:
     """Waits for the caller's earlier work on the tensors. It comes before the calls below."""
-    if shards.gpus:
-        _library().unstick_await_streams(shards.table.ctypes.data, len(shards), timeout)
+    _library().unstick_await_streams(shards.table.ctypes.data, len(shards), timeout)
+    if shards.any_on_host:
+        await_pytorch(timeout)
 
 
 def gather(shards: "Shards", entries: Numbers, offset: int, chunk: Buffer) -> None:
@@ -134,6 +137,15 @@ def gather(shards: "Shards", entries: Numbers, offset: int, chunk: Buffer) -> No
 def scatter(shards: "Shards", pieces: Numbers, buffer: Buffer) -> None:
     table = shards.table.ctypes.data
     _library().unstick_scatter(table, len(shards), pieces.ctypes.data, len(pieces), *buffer[:3])
+
+
+def scatter_and_digest(shards: "Shards", pieces: Numbers, buffer: Buffer) -> bytes:
+    """`scatter`, and then `digests`. In host memory that is one pass."""
+    result = ctypes.create_string_buffer(16 * len(shards))
+    _library().unstick_scatter_and_digest(
+        shards.table.ctypes.data, len(shards), pieces.ctypes.data, len(pieces), *buffer[:3], result
+    )
+    return result.raw
 
 
 def patch(shards: "Shards", pieces: Numbers, code: bytes) -> None:

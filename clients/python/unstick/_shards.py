@@ -71,7 +71,8 @@ class Shards:
             for data, (_, memory) in zip(self.owners, self.memories, strict=True)
             if memory.stream is None
         ]
-        self.gpus = {memory.gpu for _, memory, _ in self.entries} - {HOST}
+        places = {memory.gpu for _, memory, _ in self.entries if memory.elements}
+        self.gpus, self.any_on_host = places - {HOST}, HOST in places
         self.has_cuda_arrays = bool(self.gpus) and len(self.torch_tensors) < len(self.owners)
         # The one on which the sidecar's buffers may be.
         self.gpu = min(self.gpus) if len(self.gpus) == 1 else HOST

@@ -13,14 +13,15 @@ from unstick import _checks, _native, errors
 from unstick._buffers import hand_over, let_go, map_buffer
 from unstick._connection import Session
 from unstick._endpoint import Endpoint
+from unstick._memory_file import MemoryFile, shared_files
 from unstick._model_files import model_files_of
 from unstick._shards import Shards
 from unstick.credentials import Credentials
 from unstick.prepared import Describer
 from unstick.records import Mode, Transport, Version, mode_number, version_of
 from unstick.shard import Tensors
-from unstick.shared_masters import MemoryFile, locate
-from unstick.v1 import weights_pb2
+from unstick.shared_masters import locate
+from unstick.v1 import model_pb2, weights_pb2
 from unstick.v1.weights_pb2 import PublishRequest, PublishResponse
 
 
@@ -44,7 +45,7 @@ class _Stream:
         if self.file is None:
             return self.declined or locate(shards)[0] is None
         # Another file may lie where a freed one did.
-        return self.file() is not None and self.places == _places(shards)
+        return self.file() in shared_files and self.places == _places(shards)
 
 
 class Publisher(Endpoint[PublishResponse]):
@@ -66,6 +67,8 @@ class Publisher(Endpoint[PublishResponse]):
         timeout: The longest wait for the other ranks, in seconds.
         connect_timeout: The longest wait for the sidecar to answer at all.
         credentials: The token and the authorities for TCP. Default: from the environment.
+        expect: The tensors that will be published, which are not read. If they will not fit the
+            sidecar's GPU, this raises at once, with the setting that makes them fit.
     """
 
     _METHOD = "Publish"
@@ -90,6 +93,7 @@ class Publisher(Endpoint[PublishResponse]):
         timeout: float = 120.0,
         connect_timeout: float = 3.0,
         credentials: Credentials | None = None,
+        expect: Tensors | None = None,
     ) -> None:
         if launch is None:
             launch = os.environ.get("UNSTICK_LAUNCH") or os.environ.get("TORCHELASTIC_RUN_ID", "")
@@ -114,7 +118,11 @@ class Publisher(Endpoint[PublishResponse]):
         self._ties = [_checks.texts("a tie", names) for names in ties or ()]
         self._stream: _Stream | None = None
         self._describer = Describer(writable=False)
-        super().__init__(address, transport, timeout, connect_timeout, credentials)
+        if expect is not None:
+            self._join.expected.CopyFrom(_expected(Shards(expect, writable=False)))
+        gpu = self._join.expected.gpu
+        super().__init__(address, transport, timeout, connect_timeout, credentials, gpu)
+        self._join.ClearField("expected")  # Later the run itself has taken the room.
 
     def publish(self, tensors: Tensors, step: int) -> Version:
         """Publishes this rank's tensors, which are only read. All ranks give the same step.
@@ -233,6 +241,16 @@ class Publisher(Endpoint[PublishResponse]):
             session.send(request)
         for _ in offsets[:slots]:
             session.receive(self._patience)
+
+
+def _expected(shards: Shards) -> weights_pb2.Expected:
+    """It takes every float32 tensor for rounded, since those that are kept are small."""
+    expected = weights_pb2.Expected(gpu=_native.uuid_of(shards.gpu))
+    for _, memory, _ in shards.entries:
+        size = memory.elements * memory.element_size
+        expected.master_bytes += size
+        expected.served_bytes += size // 2 if memory.dtype == model_pb2.DTYPE_FLOAT32 else size
+    return expected
 
 
 def _places(shards: Shards) -> bytes:

@@ -284,18 +284,21 @@ class Subscriber(Endpoint[SubscribeResponse]):
             batch = response.batch
             if not batch.same_pieces:
                 self._pieces = _table_of(batch)
+            digests = None
             if batch.HasField("delta"):
                 _native.patch(shards, self._pieces, batch.delta)
+            elif batch.last and not shards.gpus:
+                source = self._source_of(session, batch, shards.gpu)
+                digests = _native.scatter_and_digest(shards, self._pieces, source)
             else:
                 _native.scatter(shards, self._pieces, self._source_of(session, batch, shards.gpu))
             if batch.lent:
                 session.send(SubscribeRequest(batch_taken=weights_pb2.BatchTaken()))
             if batch.last:
                 start = time.perf_counter()
-                digests = _native.digests(shards)
                 acknowledge = weights_pb2.Acknowledge(
                     verification=model_pb2.VERIFICATION_READ_BACK,
-                    digests=digests,
+                    digests=digests or _native.digests(shards),
                     verify_seconds=time.perf_counter() - start,
                 )
                 session.send(SubscribeRequest(acknowledge=acknowledge))

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from _unstick_command import with_nccl
 from unstick import _address, _checks
 from unstick._executable import find_executable
 from unstick.errors import DeadlineError, RefusedError, UnavailableError, UnstickError
@@ -97,7 +98,7 @@ class _Keeper:
     def _start(self, words: list[str], timeout: float) -> list[str]:
         variables = {
             "UNSTICK_STATE_DIR": str(self._folder / "state"),
-            **os.environ,
+            **with_nccl(os.environ),
             "UNSTICK_RUNTIME_DIR": str(self._folder),
         }
         process = subprocess.Popen(

@@ -98,7 +98,10 @@ class UnstickCallback(TrainerCallback):  # type: ignore[misc]
 
         def served() -> Iterator[tuple[str, torch.Tensor]]:
             # Not a generator: a refusal must come before the server starts to wait for weights.
-            stream = bridge.whole_tensors(_FEEDER, device, only_first=generation.mode == "server")
+            if generation.mode == "server":
+                stream = bridge.whole_tensors(_FEEDER, device, only_first=True)
+            else:
+                stream = bridge.beside_engine(_FEEDER, device)
             return ((entry.names[0], tensor) for entry, tensor in stream)
 
         generation._iter_named_params = served

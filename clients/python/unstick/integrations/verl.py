@@ -121,7 +121,7 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def _served(self, label: int | None) -> Weights:
         get_torch_device().synchronize()  # verl offloads the masters without waiting.
-        stream = self.bridge.whole_tensors(_FEEDER, _device())
+        stream = self.bridge.beside_engine(_FEEDER, _device())
         self._mismatch.note_sync(label, self.bridge.forward_version)
         yield from self._naming.apply(stream)
 

@@ -22,7 +22,7 @@ from unstick.trainer.channel import NO_ANSWER, Outage
 from unstick.trainer.joining import Terms, open_channel
 from unstick.trainer.monitor import Monitor
 from unstick.trainer.options import Options, check_count, check_seconds
-from unstick.trainer.pieces import Setup, forward_of, masters_of, some
+from unstick.trainer.pieces import Piece, Setup, forward_of, masters_of, some
 from unstick.trainer.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ class Bridge:
         self._missed = False  # The last step that was due did not become a version.
         self._owed = True  # Since the last version, masters were loaded or a step refused.
         self._excused: dict[str, int] = {}
+        self._lent = False  # The sidecar has handed its GPU memory to an engine.
         self._waited = 0.0  # For engines, since the last version.
 
     @property
@@ -162,6 +163,27 @@ class Bridge:
             raise errors.DeadlineError(f"waited {timeout:g} s for {some(awaited)}")
         assert self._version is not None
         return self._version
+
+    def beside_engine(self, name: str, device: torch.device) -> whole_tensors.Stream:
+        """As `whole_tensors`, for an engine on the trainer's own GPUs.
+
+        The sidecars then hand their GPU memory back, until the next such call.
+        """
+        gpu = device.index if device.type == "cuda" else None
+        if self._lent and (problem := self._channel.lend_gpu(gpu, back=True)):
+            _warn(f"the sidecar works on from host memory: {problem}")
+        self._lent = False
+        stream = self.whole_tensors(name, device)
+
+        def then_lend() -> whole_tensors.Stream:
+            yield from stream
+            if self._missed:  # The sidecars are away.
+                return
+            self._lent = True
+            if problem := self._channel.lend_gpu(gpu):
+                _warn(f"the sidecar has not handed its GPU memory back: {problem}")
+
+        return then_lend()
 
     def whole_tensors(
         self, name: str, device: torch.device, *, only_first: bool = False
@@ -310,12 +332,15 @@ class Bridge:
         self._rounding.fill(self._setup.pieces(), state.step)
         self._filled = state
 
+    def _to_publish(self) -> Sequence[Piece]:
+        return self._setup.pieces()
+
     def _begin_publishing(self) -> None:
         self._settle()
         with self._ranks.together():
             state = self._observe()
             self._setup.release()
-            pieces = self._setup.pieces()
+            pieces = self._to_publish()
         self._filled, self._owed, self._written_aside = None, True, True
 
         def commit() -> Version | Outage:

@@ -63,6 +63,7 @@ class Channel:
         rounding: Rounding,
         keep: Sequence[str],
         ties: Sequence[Sequence[str]],
+        masters: Tensors | None = None,
     ) -> None:
         self.address = address
         self._ranks, self._options, self._rounding = ranks, options, rounding
@@ -78,7 +79,7 @@ class Channel:
         self._subscriber: Subscriber | None = None
         try:
             with ranks.together():
-                self._connect(patience=3.0)
+                self._connect(patience=3.0, expect=masters)
         except BaseException:
             self.close()
             raise
@@ -88,6 +89,11 @@ class Channel:
             if endpoint is not None:
                 endpoint.close()
         self._publisher = self._subscriber = self._client = None
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether this rank's sidecar could."""
+        return self._publisher is not None and self._publisher._shares_a_cpu
 
     def status(self) -> RunStatus:
         return self._control().status()
@@ -107,6 +113,15 @@ class Channel:
     def report_wait(self, version: Version, seconds: float, waited_for: str) -> None:
         with contextlib.suppress(errors.UnstickError):  # It is only a statistic.
             self._control()._report_wait(version, seconds, waited_for)
+
+    def lend_gpu(self, gpu: int | None, *, back: bool = False) -> str | None:
+        """Has that GPU's sidecar hand its memory over, or take it back. Returns why it did not."""
+        try:
+            client = self._control()
+            (client.reclaim_device if back else client.release_device)(gpu)
+        except errors.UnstickError as error:
+            return str(error)
+        return None
 
     def _control(self) -> Client:
         if self._client is None:
@@ -150,7 +165,7 @@ class Channel:
             return Outage(str(error))
         return None
 
-    def _connect(self, patience: float) -> None:
+    def _connect(self, patience: float, expect: Tensors | None = None) -> None:
         """Joins as a new launch, since after a failure ranks may differ on where they stand."""
         ranks, options = self._ranks, self._options
         self._epoch_is_current = False
@@ -168,6 +183,7 @@ class Channel:
             timeout=options.timeout,
             credentials=options.credentials,
             connect_timeout=patience,
+            expect=expect,
         )
         self._subscriber = self.subscriber(SUBSCRIBER, patience)
 

@@ -15,10 +15,12 @@ from unstick.trainer import optimizers, refusals
 from unstick.trainer.bridge import Bridge, State
 from unstick.trainer.fsdp1 import Fsdp1
 from unstick.trainer.fsdp2 import Fsdp2
+from unstick.trainer.in_place import MastersInPlace
 from unstick.trainer.joining import Terms, terms_of
 from unstick.trainer.model import ModelSetup
 from unstick.trainer.options import Keywords, Options, check_count, options_of
 from unstick.trainer.passes import uncompiled
+from unstick.trainer.pieces import Piece
 from unstick.trainer.plain import Plain
 from unstick.trainer.ranks import Ranks
 
@@ -52,6 +54,8 @@ class ModelBridge(Bridge):
 
         super().__init__(setup, current, options, terms, ranks, stack)
         hooks = self._stack
+        self._in_place = MastersInPlace(setup.pieces() if self._channel.reads_in_place else [])
+        hooks.callback(self._in_place.end)
         inputs_as = terms.rounding.dtype if isinstance(setup, Plain) else None
         setup.passes.on_begin = self._before_forward
         setup.passes.watch(setup.model, setup.entrances(), hooks, inputs_as=inputs_as)
@@ -80,6 +84,9 @@ class ModelBridge(Bridge):
         if state != self._filled:
             optimizers.check_holds(self._optimizers, self._model.parameters())
         return state
+
+    def _to_publish(self) -> Sequence[Piece]:
+        return self._in_place.place(self._model.pieces())
 
     def _begin_publishing(self) -> None:
         self._announced = self._step()

@@ -11,7 +11,7 @@ from unstick.client import Client
 from unstick.errors import NotFoundError, RefusedError
 from unstick.trainer.channel import Channel
 from unstick.trainer.options import Options
-from unstick.trainer.pieces import Piece, Rounding, pattern_for
+from unstick.trainer.pieces import Piece, Rounding, masters_of, pattern_for
 from unstick.trainer.ranks import Ranks
 from unstick.trainer.sidecars import JobSidecars
 
@@ -70,20 +70,24 @@ def open_channel(
     stack: contextlib.ExitStack,
 ) -> Channel:
     """Collective. `stack` gets whatever must be closed."""
+    if (device := device_of(pieces)).type == "cuda":
+        torch.cuda.empty_cache()  # What PyTorch only keeps in stock would look taken.
     if (address := given_address(options)) is None:
-        sidecars = JobSidecars(ranks, _device_of(pieces), options)
+        sidecars = JobSidecars(ranks, device, options)
         stack.callback(sidecars.close)
         address = sidecars.address
     kept = {p.name for p in pieces if p.forward is None and p.master.dtype == torch.float32}
     # Ranks may hold different tensors, but must declare the same patterns.
     patterns = {pattern_for(name) for names in ranks.gather(sorted(kept)) for name in names}
     ties = list({piece.names: None for piece in pieces if len(piece.names) > 1})
-    channel = Channel(ranks, address, options, terms.rounding, sorted(patterns), ties)
+    channel = Channel(
+        ranks, address, options, terms.rounding, sorted(patterns), ties, masters_of(pieces)
+    )
     stack.callback(channel.close)
     return channel
 
 
-def _device_of(pieces: Sequence[Piece]) -> torch.device:
+def device_of(pieces: Sequence[Piece]) -> torch.device:
     """A trainer that has offloaded its masters still computes on a GPU."""
     in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     usual = torch.device("cuda", torch.cuda.current_device()) if in_use else torch.device("cpu")

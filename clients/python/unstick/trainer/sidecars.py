@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import torch
 
+from _unstick_command import with_nccl
 from unstick._executable import find_executable
+from unstick._native import uuid_of
 from unstick.credentials import Credentials
 from unstick.errors import RefusedError, UnavailableError
 from unstick.trainer.options import Options
@@ -38,6 +40,15 @@ def gpus_to_serve(seats: Sequence[Seat], rank: int) -> list[str] | None:
     if any(seat.host == host for seat in seats[:rank]):
         return None
     return list(dict.fromkeys(s.gpu for s in seats if s.host == host and s.gpu is not None))
+
+
+def check_whole_gpus(seats: Sequence[Seat]) -> None:
+    gpus = {seat.gpu for seat in seats if seat.gpu is not None}
+    if len(gpus) > 1 and any(gpu.startswith("MIG-") for gpu in gpus):
+        raise RefusedError(
+            f"this job has {len(gpus)} GPUs, among them MIG instances, which can reach no other "
+            "GPU: use whole GPUs, or one instance"
+        )
 
 
 def listen_address(options: Options, hosts: int) -> str | None:
@@ -81,14 +92,11 @@ class JobSidecars:
         self._options = options
         self._page: str | None = None
         self._stop: weakref.finalize[..., JobSidecars] | None = None
-        gpu = (
-            f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-            if device.type == "cuda"
-            else None
-        )
+        gpu = uuid_of(device.index) if device.type == "cuda" else None
         # torchrun numbers its nodes, which tells apart containers that share a host name.
         mine = Seat(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", gpu)
         seats = [Seat(*one) for one in ranks.gather(mine)]
+        check_whole_gpus(seats)
         listen = listen_address(options, len({seat.host for seat in seats}))
         gpus = gpus_to_serve(seats, ranks.rank)
         try:
@@ -126,7 +134,9 @@ class JobSidecars:
             command += [] if self._options.http is None else ["--http", self._options.http]
         else:
             command += ["--join", join]
-        variables = environment_for(os.environ, self._options.credentials or Credentials())
+        variables = environment_for(
+            with_nccl(os.environ), self._options.credentials or Credentials()
+        )
         variables["UNSTICK_RUNTIME_DIR"] = str(folder)
         if gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
