@@ -24,6 +24,7 @@
 #include "base/text.h"
 #include "base/wait.h"
 #include "bench/shapes.h"
+#include "gpu/cost.h"
 #include "model/load_plan.h"
 #include "model/schedule.h"
 
@@ -34,7 +35,7 @@ namespace {
 
 // The defaults on a GPU, as docs/gpu.md lists them.
 constexpr uint64_t kCopies = 3;
-constexpr uint64_t kRingSize = 512 << 20;
+constexpr uint64_t kRingSize = gpu::kDefaultChunkBytes;
 constexpr uint64_t kBucketSize = 64 << 20;
 // Of its subscribers' slices. It makes do with two if the budget is tight.
 constexpr uint64_t kStoredCopies = 3;

@@ -2,12 +2,15 @@
 
 import functools
 
+import torch
+
 import unstick
 
 from .case import Case
 from .contender import Arena, Contender, Setting
 from .receivers import Receiver
-from .sidecars import LinkedSidecars, MappingSidecars, Sidecars
+from .sidecars import AttachedSidecars, LinkedSidecars, MappingSidecars, Sidecars
+from .weights import Weights
 
 
 @functools.cache
@@ -54,6 +57,48 @@ class Local(Contender):
             for key, seconds in self._sidecars.client.stats().items()
             if key.startswith("stages/")
         }
+
+
+class Attached(Local):
+    """A model under `attach`. Its publish also loads the trainer's own forward weights."""
+
+    placement = AttachedSidecars
+
+    @staticmethod
+    def obstacle(case: Case) -> str | None:
+        return "it is measured on the CPU" if case.on_gpu else None
+
+    def __init__(self, arena: Arena) -> None:
+        Contender.__init__(self, arena)
+        self._sidecars = sidecars = arena.only(AttachedSidecars)
+        model = _model_of(arena.masters)
+        self.masters = {name: weight.data for name, weight in model.named_parameters()}
+        optimizer = torch.optim.SGD(model.parameters())
+        bridge = unstick.attach(
+            model, optimizer, step=lambda: sidecars.version + 1, address=sidecars.source
+        )
+        self._bridge = arena.stack.enter_context(bridge)
+
+    def prepare(self, setting: Setting) -> None:
+        pass
+
+    def sync(self) -> None:
+        self.arena.receivers.begin(_load, self._sidecars.source, self._sidecars.version)
+        self._sidecars.version = int(self._bridge.publish() or 0)
+        self.arena.receivers.wait()
+
+
+def _model_of(masters: Weights) -> torch.nn.Module:
+    model = torch.nn.Module()
+    for name, master in masters.items():
+        *path, leaf = name.split(".")
+        module = model
+        for part in path:
+            if not hasattr(module, part):
+                module.add_module(part, torch.nn.Module())
+            module = getattr(module, part)
+        module.register_parameter(leaf, torch.nn.Parameter(master.clone()))
+    return model
 
 
 class Crossing(Local):

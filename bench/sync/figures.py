@@ -79,7 +79,7 @@ def _comparison(match: Match, result: Result) -> Comparison:
         if form in result.series
     }
     target = None if result.case.on_gpu else match.target
-    missed = target is not None and max(one.median for one in speedups.values()) < target
+    missed = target is not None and next(iter(speedups.values())).median < target
     return Comparison(match.baseline, speedups, target, missed)
 
 

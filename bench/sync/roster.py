@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
-from .bridge import Crossing, Local, Mapped
+from .bridge import Attached, Crossing, Local, Mapped
 from .broadcast import Packed, PerTensor
 from .case import Case
 from .checkpoint import CheckpointEngine
@@ -34,6 +34,7 @@ ROSTER = {
     "packed": Entry(Packed),
     "unstick": Entry(Local),
     "unstick-shared": Entry(Local, {"shared": True}),
+    "unstick-attach": Entry(Attached),
     "unstick-mapped": Entry(Mapped),
     "unstick-shared-mapped": Entry(Mapped, {"shared": True}),
     "unstick-crossing": Entry(Crossing),
@@ -45,11 +46,13 @@ ROSTER = {
     "torchao-ipc": Entry(Ipc, {"pack": torchao_stochastic}, "torchao", slow=True),
     "checkpoint-engine": Entry(CheckpointEngine, package="checkpoint_engine"),
 }
-LOCAL = ("unstick", "unstick-shared")
-MAPPED = ("unstick-mapped", "unstick-shared-mapped")
-CROSSING = ("unstick-crossing", "unstick-shared-crossing")
+# On the CPU `attach` has its masters read in place, so those forms come first and are judged.
+LOCAL = ("unstick-shared", "unstick")
+ATTACHED = ("unstick-attach",)
+MAPPED = ("unstick-shared-mapped", "unstick-mapped")
+CROSSING = ("unstick-shared-crossing", "unstick-crossing")
 CPU_DEFAULT = ["per-tensor", "packed", "safetensors", "eager-stochastic"]
-CPU_DEFAULT += [*LOCAL, *MAPPED, *CROSSING]
+CPU_DEFAULT += [*LOCAL, *ATTACHED, *MAPPED, *CROSSING]
 GPU_DEFAULT = ["packed", "torchao-packed", "ipc", "torchao-ipc", "checkpoint-engine"]
 GPU_DEFAULT += ["unstick", "unstick-crossing"]
 
@@ -58,7 +61,7 @@ GPU_DEFAULT += ["unstick", "unstick-crossing"]
 class Match:
     baseline: str
     forms: tuple[str, ...]
-    target: float | None = None  # On the CPU. It is met if either form reaches it.
+    target: float | None = None  # On the CPU. It is for the first form.
 
 
 MATCHES = [
@@ -66,6 +69,7 @@ MATCHES = [
     Match("packed", LOCAL, 1.5),
     Match("safetensors", LOCAL, 3),
     Match("eager-stochastic", LOCAL, 8),
+    Match("packed", ATTACHED, 1.5),
     Match("packed", MAPPED, 1),
     Match("packed", CROSSING, 1),
     Match("torchao-packed", CROSSING),

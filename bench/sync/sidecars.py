@@ -65,6 +65,10 @@ class Sidecars:
         return address
 
 
+class AttachedSidecars(Sidecars):
+    """Another one, since a run has one launch at a time."""
+
+
 class MappingSidecars(Sidecars):
     """The receivers have a second one, which maps the first one's buffers."""
 

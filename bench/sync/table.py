@@ -55,7 +55,7 @@ def _comparisons(figures: Figures) -> str:
         for form, speedup in one.speedups.items():
             verdict = ""
             if one.target is not None:
-                short = "MISSED" if one.missed else "met only by the other form"
+                short = "MISSED" if one.missed else "not judged"
                 verdict = f"{one.target:g}, {'met' if speedup.median >= one.target else short}"
             rows.append([one.baseline, form, _text(speedup, 2), verdict])
     return _table(["against", "form", "times as fast", "target"], rows)

@@ -34,16 +34,24 @@ void Slices::Need(size_t slice) {
 }
 
 std::vector<bool> Slices::Begin(std::span<const Digest> tensor_digests,
-                                bool skip, std::span<const Digest> base) {
+                                bool skip, std::span<const Digest> base,
+                                uint64_t least_saved) {
   const bool held = std::exchange(held_, false);
   trusted_.assign(count(), true);
   has_base_.assign(count(), false);
   std::vector<bool> needed(count());
+  uint64_t saved = 0;
   for (size_t i = 0; i < count(); ++i) {
     const bool intact = held && (base.empty() || base[i] == expected_[i]);
     has_base_[i] = intact && !base.empty();
     const Digest& now = tensor_digests[tensors_[i]];
     needed[i] = std::exchange(of_tensor_[i], now) != now || !skip || !intact;
+    if (!needed[i])
+      saved += ElementCount(layout_->shards[i].region) *
+               SizeOf(layout_->shards[i].dtype);
+  }
+  for (size_t i = 0; i < count(); ++i) {
+    if (saved < least_saved) needed[i] = true;
     if (needed[i]) Need(i);
   }
   return needed;

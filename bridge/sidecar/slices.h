@@ -34,9 +34,11 @@ class Slices {
 
   // Starts a load, and says which slices to deliver. With `skip`, those of
   // tensors that have not changed since the last good load are left out.
-  // `base`, unless empty, has the digests of what the slices hold now.
+  // `base`, unless empty, has the digests of what the slices hold now. Nothing
+  // is left out unless that saves `least_saved` bytes.
   std::vector<bool> Begin(std::span<const Digest> tensor_digests, bool skip,
-                          std::span<const Digest> base);
+                          std::span<const Digest> base,
+                          uint64_t least_saved = 0);
   // Whether it was shown to hold what the last good load left there.
   bool HasBase(size_t slice) const { return has_base_[slice]; }
   void NotePatched(size_t slice) { trusted_[slice] = true; }

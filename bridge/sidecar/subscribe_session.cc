@@ -19,6 +19,12 @@ namespace unstick {
 // passed, and it lasts that much longer there.
 constexpr double kRenewalShare = 0.25;
 
+// Leaving other slices out than last time takes a new plan. With many slices,
+// that costs about as much as copying this much within a host.
+static uint64_t BytesWorthAPlan(uint64_t slices) {
+  return slices < 1000 ? 0 : slices * 4096;
+}
+
 absl::Status ServeSubscriber(const Sidecar& sidecar, Inbox::Read read,
                              SubscribeSession::Send send, Cancelled cancelled) {
   Inbox inbox(std::move(read));  // It goes last, since that may wait.
@@ -213,7 +219,8 @@ absl::Status SubscribeSession::Load(const v1::Load& load) {
   }
   deltas_.Begin(load.base());
   return Deliver(
-      slices_->Begin(*lease_.tensor_digests, load.skip_unchanged(), base));
+      slices_->Begin(*lease_.tensor_digests, load.skip_unchanged(), base,
+                     client_.shared ? BytesWorthAPlan(slices_->count()) : 0));
 }
 
 bool SubscribeSession::Continues(const v1::Load& load) const {

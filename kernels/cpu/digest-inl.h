@@ -20,9 +20,11 @@ namespace unstick::cpu::HWY_NAMESPACE {
 
 // What `length` 16-bit elements from index `first` on add to the digest. Cold
 // ones are not in the cache, and the hardware's prefetch stops at each page.
+// Then what follows `also_cold` is fetched too.
 template <bool kCold = false>
-HWY_INLINE Uint128 DigestTile16(const std::byte* data, uint64_t first,
-                                size_t length) {
+HWY_INLINE Uint128
+DigestTile16(const std::byte* data, uint64_t first, size_t length,
+             [[maybe_unused]] const std::byte* also_cold = nullptr) {
   const size_t lane = first % kDigestBlock;
   const uint32_t* weights = kLaneWeights.weight + lane;
   uint64_t sum = SumOfLaneWeights(lane, length);  // The "+ 1" of each element.
@@ -33,7 +35,8 @@ HWY_INLINE Uint128 DigestTile16(const std::byte* data, uint64_t first,
   V64 odd = even;
 #pragma GCC unroll 2
   for (; at + kStep <= length; at += kStep) {
-    if constexpr (kCold) PrefetchAt(data, 2 * at + 8192);
+    if constexpr (kCold)
+      PrefetchAt(at / kStep % 2 == 0 ? data : also_cold, 2 * at + 8192);
     const V32 bits = LoadWidened(data + 2 * at);
     even += hn::MulEven(bits, hn::LoadU(D32(), weights + at));
     odd += hn::MulEven(OddToEven(bits), hn::LoadU(D32(), weights + at + 1));
@@ -71,6 +74,7 @@ HWY_INLINE void KeepElements(const Run& tile, Dtype dtype, Tally& tally) {
 
 HWY_INLINE void KeepTile(Run tile, Dtype dtype, Tally& tally) {
   const size_t size = SizeOf(dtype);
+  const std::byte* const original = tile.source;
   if (tile.served != nullptr) {
     // Judge the copy, since another process can write to the source.
     std::memcpy(tile.served, tile.source, tile.length * size);
@@ -86,8 +90,8 @@ HWY_INLINE void KeepTile(Run tile, Dtype dtype, Tally& tally) {
   } else if (MayHoldNan16(tile.source, tile.length, dtype)) {
     KeepElements<uint16_t>(tile, dtype, tally);
   } else {
-    tally.digest.Add(
-        DigestTile16</*kCold=*/true>(tile.source, tile.first, tile.length));
+    tally.digest.Add(DigestTile16</*kCold=*/true>(tile.source, tile.first,
+                                                  tile.length, original));
   }
 }
 

@@ -126,21 +126,26 @@ void Write(const View& view, const Piece& task, const std::byte* buffer) {
   }
 }
 
-// Of `part` of a packed view, whose elements lie at `strip` of their tensor.
-Digest DigestPart(const View& view, const Strip& strip, FlatRange part) {
+// The same for a packed view, whose elements lie at `strip` of their tensor.
+// The pass digests what it has stored, and not its source.
+Digest WriteAndDigest(const View& view, const Strip& strip, const Piece& task,
+                      const std::byte* buffer) {
   Digest digest;
-  while (part.count > 0) {
-    const uint64_t row = part.start / strip.length;
-    const uint64_t column = part.start % strip.length;
-    const uint64_t length = std::min(strip.length - column, part.count);
-    const uint64_t rows = length == strip.length ? part.count / length : 1;
-    const PassJob job = {.strip = {strip.first + row * strip.stride + column,
-                                   length, rows, strip.stride},
-                         .dtype = BitsOfSize(view.element_size),
-                         .source = view.data + part.start * view.element_size,
-                         .source_stride = length};
+  for (uint64_t done = 0; done < task.rows * task.length;) {
+    const uint64_t at = task.slice_offset + done;
+    const uint64_t length = std::min(strip.length - at % strip.length,
+                                     task.length - done % task.length);
+    const uint64_t from =
+        done / task.length * task.buffer_stride + done % task.length;
+    const PassJob job = {
+        .strip = {strip.first + at / strip.length * strip.stride +
+                      at % strip.length,
+                  length},
+        .dtype = BitsOfSize(view.element_size),
+        .source = buffer + task.buffer_offset + from * view.element_size,
+        .served = view.data + at * view.element_size};
     digest.Add(SimdPass(job, {}).digest.value());
-    part = {part.start + rows * length, part.count - rows * length};
+    done += length;
   }
   return digest;
 }
@@ -182,10 +187,12 @@ std::vector<Digest> ScatterAndDigest(std::span<const View> views,
   ParallelFor(writes.tasks.size(), writes.elements, threads, [&](size_t i) {
     const Piece& task = writes.tasks[i];
     const View& view = views[task.slice];
-    Write(view, task, buffer.data());
-    if (once[task.slice])
-      of_task[i] = DigestPart(view, strips[task.slice][0],
-                              {task.slice_offset, task.rows * task.length});
+    if (once[task.slice]) {
+      of_task[i] =
+          WriteAndDigest(view, strips[task.slice][0], task, buffer.data());
+    } else {
+      Write(view, task, buffer.data());
+    }
   });
   std::vector<View> rest(views.begin(), views.end());
   for (size_t i = 0; i < rest.size(); ++i) {

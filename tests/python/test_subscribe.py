@@ -83,6 +83,21 @@ def test_read_back_catches_tensors_that_overwrite_each_other(sidecar, transport)
         assert "'a'" in status["error"]
 
 
+@pytest.mark.filterwarnings("ignore:no tensor is float32")
+def test_among_many_small_tensors_unchanged_ones_cost_no_new_plan(serve, transport):
+    sidecar = serve()
+    weights = {f"w{i}": np.full(4, i, np.int16) for i in range(1000)}
+    targets = {name: 0 * values for name, values in weights.items()}
+    with Subscriber(sidecar.address, transport=transport, deltas="never") as engine:
+        for step in (1, 2):
+            weights["w7"] += 1
+            publish(sidecar, weights, step)
+            engine.load_into(targets)
+        (status,) = sidecar.run_status()["subscribers"]
+    assert status["bytes_delivered"] == (8000 if transport == "shared" else 8)
+    assert all(same(targets[name], values) for name, values in weights.items())
+
+
 def test_waiting_for_versions(sidecar):
     target = {"w": np.zeros(W.shape, BF16)}
     with Subscriber(sidecar.address) as engine, ThreadPoolExecutor() as pool:

@@ -175,6 +175,7 @@ def test_the_network_needs_consent_and_a_failed_start_raises_on_every_rank():
 
 
 def test_a_missing_executable(monkeypatch, tmp_path):
+    monkeypatch.setattr("unstick._executable._PACKAGED", tmp_path / "unstick")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     model = toy.Toy()
