@@ -31,6 +31,8 @@ if(CUDAToolkit_FOUND)
   endforeach()
   # Later GPUs compile the PTX when they load it.
   list(APPEND targets -gencode=arch=compute_90,code=compute_90)
+  # Beside nvcc, which in a conda environment is not CUDAToolkit_BIN_DIR.
+  cmake_path(REPLACE_FILENAME CUDAToolkit_NVCC_EXECUTABLE bin2c OUTPUT_VARIABLE bin2c)
   add_custom_command(
       OUTPUT image.c
       COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -I ${PROJECT_SOURCE_DIR}
@@ -39,8 +41,7 @@ if(CUDAToolkit_FOUND)
               -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
               $<$<BOOL:${UNSTICK_WERROR}>:--Werror=all-warnings>
               ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.cu -o image.fatbin
-      COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --const --type longlong
-              --name unstick_kernel_image image.fatbin > image.c
+      COMMAND ${bin2c} --const --type longlong --name unstick_kernel_image image.fatbin > image.c
       DEPENDS cuda/kernels.cu DEPFILE image.d COMMAND_EXPAND_LISTS)
   add_library(unstick_kernels_cuda STATIC ${CMAKE_CURRENT_BINARY_DIR}/image.c)
 endif()
