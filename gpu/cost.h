@@ -23,6 +23,8 @@ inline constexpr uint64_t kLinkBytes =
 // The current version and the next. A third lasts while an engine lags.
 inline constexpr uint64_t kUsualCopies = 2;
 
+constexpr uint64_t DefaultBudget(uint64_t memory) { return memory / 5 * 4; }
+
 // What a sidecar that is running has yet to take for a publisher.
 struct Demand {
   uint64_t versions = 0;

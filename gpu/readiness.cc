@@ -12,6 +12,10 @@ std::string CudaRelease(int version) {
   return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
 }
 
+int OldestDriver(int build_version) {
+  return build_version < 13000 ? 535 : 580;
+}
+
 absl::Status CheckDriver(int driver_version, int build_version) {
   // Machine code runs on every driver of its major release.
   if (driver_version / 1000 >= build_version / 1000) return absl::OkStatus();
@@ -19,9 +23,12 @@ absl::Status CheckDriver(int driver_version, int build_version) {
       "the driver runs CUDA {} at most, and this Unstick was built with {}: {}",
       CudaRelease(driver_version), CudaRelease(build_version),
       driver_version < 12000
-          ? "update the driver to 535 or later"
-          : "install a wheel from `make wheel`, which is built with CUDA 12, "
-            "or update the driver");
+          ? fmt::format("update the driver to {} or later",
+                        OldestDriver(build_version))
+          : fmt::format("install a wheel from `make wheel`, which is built "
+                        "with CUDA 12, "
+                        "or update the driver to {} or later",
+                        OldestDriver(build_version)));
 }
 
 absl::Status CheckArchitecture(const Card& card) {
@@ -50,8 +57,8 @@ absl::Status CheckWholeGpu(const Card& card) {
   if (!card.mig) return absl::OkStatus();
   return Refused(
       "it is a MIG instance, which can reach no other GPU: keep the trainer "
-      "and "
-      "the engine on this one instance, or use whole GPUs");
+      "and the engine on one instance, with one sidecar (unstick host "
+      "--devices cuda:0), or use whole GPUs");
 }
 
 bool HasGpu() {

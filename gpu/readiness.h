@@ -12,6 +12,9 @@ namespace unstick::gpu {
 // "12.2" for 12020.
 std::string CudaRelease(int version);
 
+// The first release of the driver that runs what this CUDA has built.
+int OldestDriver(int build_version);
+
 absl::Status CheckDriver(int driver_version, int build_version);
 absl::Status CheckArchitecture(const Card& card);
 // Whether a sidecar can have a context beside the trainer's and the engine's.

@@ -23,6 +23,28 @@ CLI::Validator Whole(uint64_t least) {
       ""};
 }
 
+CLI::Option* AddSize(CLI::App& command, const char* name, uint64_t& value,
+                     const char* help) {
+  return command.add_option(name, value, help)
+      ->transform(Whole(1))
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+}
+
+CLI::Option* AddChoice(CLI::App& command, const char* name,
+                       const std::string& first, const std::string& second,
+                       bool& is_first, const char* help) {
+  return command
+      .add_option_function<std::string>(
+          name,
+          [&is_first, first](const std::string& word) {
+            is_first = word == first;
+          },
+          help)
+      ->check(CLI::IsMember({first, second}).description(""))
+      ->type_name(first + "|" + second);
+}
+
 CLI::Option* AddRepeated(CLI::App& command, const char* name,
                          const std::function<void(std::string)>& add,
                          const std::string& help) {

@@ -304,6 +304,12 @@ void AddDoctor(CLI::App& app, ClientCommand& client) {
       doctor, "--ranks", arguments.ranks,
       "The trainer ranks that share the checkpoint (default: the GPUs here)",
       1);
+  AddChoice(doctor, "--hold", "device", "host", arguments.holds_on_gpu,
+            "With --gpu: as the sidecars will have it")
+      ->envname("UNSTICK_HOLD");
+  AddSize(doctor, "--chunk-size", arguments.chunk_size,
+          "With --gpu: as the sidecars will have it")
+      ->envname("UNSTICK_CHUNK_SIZE");
   doctor
       .add_option("--nccl", arguments.nccl,
                   "NCCL's library (default: the one that a sidecar would take)")

@@ -13,31 +13,9 @@ namespace {
 
 using Flags = std::vector<CLI::Option*>;
 
-CLI::Option* AddSize(CLI::App& command, const char* name, uint64_t& value,
-                     const char* help) {
-  return command.add_option(name, value, help)
-      ->transform(Whole(1))
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->type_name("SIZE");
-}
-
 CLI::Option* AddSeconds(CLI::App& command, const char* name, double& value,
                         const char* help) {
   return command.add_option(name, value, help)->type_name("SECONDS");
-}
-
-CLI::Option* AddChoice(CLI::App& command, const char* name,
-                       const std::string& first, const std::string& second,
-                       bool& is_first, const char* help) {
-  return command
-      .add_option_function<std::string>(
-          name,
-          [&is_first, first](const std::string& word) {
-            is_first = word == first;
-          },
-          help)
-      ->check(CLI::IsMember({first, second}).description(""))
-      ->type_name(first + "|" + second);
 }
 
 Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {

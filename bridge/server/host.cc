@@ -28,7 +28,13 @@ absl::StatusOr<std::vector<std::string>> DevicesOf(const std::string& list) {
   if (list != "all") return std::vector<std::string>(absl::StrSplit(list, ','));
   absl::StatusOr<int> count = gpu::CountCards();
   if (count.ok() && *count == 0) count = Refused("this process sees none");
-  RETURN_IF_ERROR(WithContext("--devices all needs a GPU", count.status()));
+  if (!count.ok()) {
+    return absl::Status(
+        count.status().code(),
+        fmt::format("--devices all needs a GPU: {}. That is the default: "
+                    "without a GPU, give --devices cpu",
+                    MessageOf(count.status())));
+  }
   std::vector<std::string> devices(*count);
   for (int i = 0; i < *count; ++i) devices[i] = fmt::format("cuda:{}", i);
   return devices;

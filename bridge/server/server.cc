@@ -207,8 +207,8 @@ class Server final : public Service {
         Or(options_.bucket_size, on_gpu ? gpu::kDefaultBucketBytes : 8 << 20);
     const Location location =
         options_.hold_on_device ? device_->home() : Location::kHost;
-    const uint64_t budget =
-        Or(options_.memory_budget, device_->Capacity(location) / 5 * 4);
+    const uint64_t budget = Or(options_.memory_budget,
+                               gpu::DefaultBudget(device_->Capacity(location)));
     spdlog::info("memory budget {}", FormatBytes(budget));
 
     const std::string id = RandomId();

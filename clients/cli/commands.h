@@ -53,6 +53,8 @@ struct Arguments {
 
   bool examine_gpus = false;
   uint64_t ranks = 0;
+  bool holds_on_gpu = true;
+  uint64_t chunk_size = 0;
   std::string nccl;
 };
 

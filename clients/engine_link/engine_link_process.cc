@@ -71,7 +71,8 @@ class EngineLinkProcess {
           const Packet packet,
           ReceivePacket(kEngineLinkSocket, kLongestEngineLinkPacket));
       Command command;
-      if (!command.ParseFromString(packet.text) ||
+      // An empty packet means that the coordinator has closed the link.
+      if (packet.text.empty() || !command.ParseFromString(packet.text) ||
           command.has_start() == (sender_ != nullptr)) {
         return Internal("a link was given a command out of order");
       }

@@ -24,7 +24,6 @@ class CudaGpu final : public Gpu {
   explicit CudaGpu(Card card) : card_(std::move(card)) {}
 
   absl::Status Open() {
-    RETURN_IF_ERROR(CheckArchitecture(card_));
     RETURN_IF_ERROR(CUDA_CALL(cuDeviceGet, &context_.device, card_.ordinal));
     RETURN_IF_ERROR(
         CUDA_CALL(cuDevicePrimaryCtxRetain, &context_.handle, context_.device));
@@ -157,6 +156,7 @@ class CudaGpu final : public Gpu {
   }
 
   absl::Status LoadAndCheck(double timeout) {
+    RETURN_IF_ERROR(CheckArchitecture(card_));
     ASSIGN_OR_RETURN(const int driver, DriverVersion());
     RETURN_IF_ERROR(CheckDriver(driver, BuildVersion()));
     ASSIGN_OR_RETURN(launcher_, Launcher::Load(context_));

@@ -54,7 +54,7 @@ def test_a_ready_machine(doctor, tmp_path):
         ({"UNSTICK_CUDA_DRIVER": "/missing"}, None, "driver", "no NVIDIA driver", "--gpus"),
         ({"CUDA_VISIBLE_DEVICES": ""}, None, "driver", "no CUDA-capable", "CUDA_VISIBLE_DEVICES"),
         ({}, ("cuInit", 803), "driver", "CUDA error 803", "nvidia-smi"),
-        ({"GPU_DOUBLE_DRIVER_VERSION": "11080"}, None, "driver", "CUDA 11.8 at most", "535"),
+        ({"GPU_DOUBLE_DRIVER_VERSION": "11080"}, None, "driver", "CUDA 11.8 at most", "update the"),
         ({"GPU_DOUBLE_OLD": "1"}, None, "card", "is sm_70", "newer GPU"),
         ({"GPU_DOUBLE_COMPUTE_MODE": "3"}, None, "compute mode", "EXCLUSIVE", "-c DEFAULT"),
         ({"GPU_DOUBLE_MEBIBYTES": "100"}, None, "kernels", "out of memory", "free some"),
@@ -109,7 +109,16 @@ def test_what_a_checkpoint_costs(double, doctor, tmp_path):
     double.fill(1, leaving=400 + 150)
     assert doctor(path)["ready"]
     assert "--chunk-size 8MiB" in doctor(path, "--ranks", "1")["checkpoint"]["fix"]
+    assert doctor(path, "--ranks", "1", UNSTICK_CHUNK_SIZE="8MiB")["ready"]
+    assert doctor(path, "--ranks", "1", "--hold", "host")["ready"]
     assert doctor(path, UNSTICK_CUDA_DRIVER="/missing")["checkpoint"]["figures"]["ranks"] == 1
+
+
+def test_a_checkpoint_is_held_to_the_sidecars_budget(doctor, tmp_path):
+    save_file({"w": np.zeros(64 << 20, np.float16)}, path := tmp_path / "model.safetensors")
+    found = doctor(path, "--ranks", "1", GPU_DOUBLE_MEBIBYTES="1000")["checkpoint"]
+    assert "sets 896.0 MiB aside" in found["seen"]
+    assert "--hold host" in found["fix"]
 
 
 def test_the_text_and_the_flags(monkeypatch):

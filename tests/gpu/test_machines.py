@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import types
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 import unstick
 from support import contract
-from support.gpu import DeviceArray, installed_nccl, linked, new_stream, pinned, uuid
+from support.gpu import DeviceArray, Offloader, installed_nccl, linked, new_stream, pinned, uuid
 from support.sidecar import eventually, fails, is_running
 from support.weights import fetch, masters, publish, same
 from unstick.trainer.options import Options
@@ -140,6 +141,36 @@ def test_a_queued_copy_to_pinned_memory_is_waited_for(double, serve):
     assert not offloaded.any()
     publish(sidecar, {"w": offloaded})
     assert same(fetch(sidecar)["w"], EXPECTED)
+
+
+def test_pinned_memory_needs_no_gpu_that_the_kernels_run_on(double, serve, spawn, monkeypatch):
+    monkeypatch.setenv("GPU_DOUBLE_OLD", "1")
+    sidecar = serve()
+    spawn(Offloader).begin("publish", sidecar.address, W).result()
+    assert same(fetch(sidecar)["w"], EXPECTED)
+
+
+def test_a_background_publish_waits_only_for_what_was_queued_before_it(serve, monkeypatch):
+    """Stand-ins for PyTorch's stream, on which a collective that never ends follows."""
+    from unstick.trainer.background import in_background
+
+    queued, blocked = [], threading.Event()
+
+    def record_event():
+        ahead = list(queued)
+        return types.SimpleNamespace(query=lambda: not ahead)
+
+    stream = types.SimpleNamespace(record_event=record_event)
+    for name, answer in {"is_initialized": True, "device_count": 1, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda gpu: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: stream)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: blocked.wait())
+    with unstick.Publisher(serve().address, timeout=1) as publisher:
+        call = in_background(lambda: publisher.publish({"w": W}, 1))
+        queued.append("all-reduce")
+        blocked.set()
+        assert call.result() == 1
 
 
 def test_also_on_pytorchs_current_stream(double, serve, monkeypatch):

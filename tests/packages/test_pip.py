@@ -175,7 +175,8 @@ def test_the_wheel_runs_the_readmes_example_on_gpus_with_no_variable(gpu_machine
     assert [name for name in os.environ if re.match("UNSTICK_(NCCL|CUDA)|GPU_DOUBLE", name)] == []
     found = environment.doctor(*prefix)
     assert [one for one in found.values() if one["verdict"] == "failed"] == []
-    assert found["NCCL"]["figures"]["path"].startswith(str(environment.site))
+    # Only pip's NCCL is the double, which goes by the name under which it was first loaded.
+    assert found["NCCL"]["figures"]["path"].endswith("/libcuda.so.1")
 
     use(environment)
     (machine / "calls").touch()
@@ -234,8 +235,8 @@ with unstick.attach(model, torch.optim.SGD(model.parameters())):
 @in_the_checkout
 def test_the_wheels_sidecars_start_links(from_wheel, use, serve):
     use(from_wheel)
-    head = serve()
-    member = serve("--join", head.tcp)
+    head = serve("--within-host", "link")
+    member = serve("--join", head.tcp, "--within-host", "link")
     weights = masters(1000)
     publish(head, {"w": weights}, 1)
     assert same(fetch(member)["w"], contract.stochastic(weights, "w", tick=1))

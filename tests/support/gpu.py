@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import unstick
 from support.sidecar import eventually
 
 LIBRARY = Path(__file__).parents[2] / "build/tests/gpu_double/libgpu_double.so"
@@ -193,3 +194,14 @@ def place(array, gpu):
 
 def read(array):
     return array.read() if isinstance(array, DeviceArray) else array
+
+
+class Offloader:
+    """Publishes from pinned host memory."""
+
+    def publish(self, address, masters):
+        with unstick.Publisher(address) as publisher:
+            publisher.publish({"w": pinned(masters)}, 1)
+
+    def close(self):
+        pass

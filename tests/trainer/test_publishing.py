@@ -175,14 +175,15 @@ def test_with_overlap_a_load_waits_until_the_masters_have_been_read(trainer, sid
     assert training.same(training.served(sidecar.address)["head.weight"], expected["head.weight"])
 
 
-def test_background_work_takes_the_callers_stream_and_touches_no_other_gpu():
-    with mock.patch.object(torch, "cuda") as cuda:
-        stream = cuda.current_stream.return_value
+def test_background_work_takes_the_callers_gpu():
+    with (
+        mock.patch.object(torch, "cuda") as cuda,
+        mock.patch.object(torch._C, "_cuda_hasPrimaryContext", lambda gpu: gpu == 2),
+    ):
+        cuda.device_count.return_value, cuda.current_device.return_value = 4, 2
         assert in_background(lambda: "done").result() == "done"
-    assert cuda.mock_calls[-2:] == [
-        mock.call.set_device(stream.device),
-        mock.call.set_stream(stream),
-    ]
+    cuda.current_stream.assert_called_once_with(2)
+    cuda.set_device.assert_called_once_with(2)
 
 
 def test_waiting_for_engines_names_who_is_missing(trainer, engine):

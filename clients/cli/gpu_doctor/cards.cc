@@ -59,8 +59,11 @@ Finding CheckGpuDriver() {
         "driver", version.status(),
         gpu::BuildVersion() == 0
             ? "install a wheel from `make wheel`, or build with a CUDA toolkit"
-            : "on a machine with an NVIDIA GPU, install a driver from 535 on. "
-              "Start a container with --gpus, or ask the scheduler for a GPU");
+            : fmt::format("on a machine with an NVIDIA GPU, install a driver "
+                          "from {} on. "
+                          "Start a container with --gpus, or ask the scheduler "
+                          "for a GPU",
+                          gpu::OldestDriver(gpu::BuildVersion())));
   }
   const absl::StatusOr<int> count = gpu::CountCards();
   const absl::Status fits = gpu::CheckDriver(*version, gpu::BuildVersion());
@@ -109,6 +112,12 @@ std::vector<Finding> CheckCard(const gpu::Card& card) {
 }
 
 Finding CheckPeers(std::span<gpu::Gpu* const> gpus) {
+  if (gpus.size() > 1 && gpus[0]->card().mig) {
+    return {"peer access", Verdict::kNote,
+            "MIG instances have none, and no links either",
+            "give each job one instance, and one sidecar: unstick host "
+            "--devices cuda:0"};
+  }
   std::vector<std::string> apart;
   for (gpu::Gpu* reader : gpus) {
     for (gpu::Gpu* owner : gpus) {
@@ -140,32 +149,42 @@ Finding CheckPeers(std::span<gpu::Gpu* const> gpus) {
           "memory at the start"};
 }
 
-Finding CheckCost(uint64_t served_bytes, uint64_t ranks,
-                  std::optional<uint64_t> free) {
-  const uint64_t copy = CeilDiv(served_bytes, ranks);
-  const gpu::Demand demand = {gpu::kUsualCopies * copy,
-                              std::min(2 * copy, gpu::kDefaultChunkBytes)};
+Finding CheckCost(const Job& job, std::optional<Room> room) {
+  const uint64_t copy =
+      job.holds_on_gpu ? CeilDiv(job.served_bytes, job.ranks) : 0;
+  const uint64_t chunk =
+      job.chunk_size > 0 ? job.chunk_size : gpu::kDefaultChunkBytes;
+  const gpu::Demand demand = {
+      gpu::kUsualCopies * copy,
+      std::min(2 * CeilDiv(job.served_bytes, job.ranks), chunk)};
   const uint64_t usual = demand.versions + demand.ring + gpu::kContextBytes;
+  const std::string ranks = "with " + Counted(job.ranks, "trainer rank");
   Finding finding = {
-      "checkpoint", Verdict::kOk,
-      fmt::format("with {}, each takes {} of its GPU: {} for two versions, {} "
-                  "for the ring, and "
+      "checkpoint", room ? Verdict::kOk : Verdict::kNote,
+      fmt::format("{}, each takes {} of its GPU: {} for two versions, {} for "
+                  "the ring, and "
                   "an estimated {} for a context. Add {} while an engine lags, "
                   "and an estimated {} "
-                  "with several hosts. An engine's own GPU has only the "
-                  "context and that last part",
-                  Counted(ranks, "trainer rank"), FormatBytes(usual),
-                  FormatBytes(demand.versions), FormatBytes(demand.ring),
-                  FormatBytes(gpu::kContextBytes), FormatBytes(copy),
-                  FormatBytes(gpu::kLinkBytes))};
+                  "for the link between hosts",
+                  ranks, FormatBytes(usual), FormatBytes(demand.versions),
+                  FormatBytes(demand.ring), FormatBytes(gpu::kContextBytes),
+                  FormatBytes(copy), FormatBytes(gpu::kLinkBytes))};
   // This process's context stands in for the sidecar's.
-  if (const absl::Status fits = gpu::CheckFits(demand, free.value_or(usual));
-      !fits.ok())
-    finding =
-        Failed("checkpoint",
-               WithContext("with " + Counted(ranks, "trainer rank"), fits));
-  finding.figures = {{"served_bytes", served_bytes},
-                     {"ranks", ranks},
+  absl::Status fits =
+      room ? gpu::CheckFits(demand, room->free) : absl::OkStatus();
+  const uint64_t budgeted = demand.versions + copy + chunk;
+  if (fits.ok() && room && copy > 0 &&
+      budgeted > gpu::DefaultBudget(room->memory)) {
+    fits = Exhausted(
+        "a sidecar sets {} aside, for three versions and a whole chunk, and "
+        "its default budget is {}: "
+        "start the sidecars with --hold host (UNSTICK_HOLD=host), or a larger "
+        "--memory-budget",
+        FormatBytes(budgeted), FormatBytes(gpu::DefaultBudget(room->memory)));
+  }
+  if (!fits.ok()) finding = Failed("checkpoint", WithContext(ranks, fits));
+  finding.figures = {{"served_bytes", job.served_bytes},
+                     {"ranks", job.ranks},
                      {"usual_bytes", usual},
                      {"most_bytes", usual + copy + gpu::kLinkBytes}};
   return finding;

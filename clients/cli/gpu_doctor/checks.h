@@ -19,9 +19,21 @@ inline constexpr double kCheckSeconds = 15;
 Finding CheckGpuDriver();
 std::vector<Finding> CheckCard(const gpu::Card& card);
 Finding CheckPeers(std::span<gpu::Gpu* const> gpus);
-// For each of `ranks` trainer ranks. `free` is the least of any GPU.
-Finding CheckCost(uint64_t served_bytes, uint64_t ranks,
-                  std::optional<uint64_t> free);
+
+struct Job {
+  uint64_t served_bytes = 0;
+  uint64_t ranks = 1;  // The trainer's.
+  bool holds_on_gpu = true;
+  uint64_t chunk_size = 0;  // 0 is the default.
+};
+
+// The least of any GPU.
+struct Room {
+  uint64_t free = UINT64_MAX;
+  uint64_t memory = UINT64_MAX;
+};
+
+Finding CheckCost(const Job& job, std::optional<Room> room);
 
 // In bandwidth.cc.
 Finding CheckBandwidth(gpu::Gpu& gpu);

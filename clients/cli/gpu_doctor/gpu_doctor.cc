@@ -37,10 +37,13 @@ class Examination {
     const int count =
         Add({CheckGpuDriver()}) ? gpu::CountCards().value_or(0) : 0;
     for (int ordinal = 0; ordinal < count; ++ordinal) ExamineGpu(ordinal);
-    if (served_bytes)
-      Add({CheckCost(*served_bytes,
-                     arguments.ranks > 0 ? arguments.ranks : std::max(count, 1),
-                     least_free_)});
+    if (served_bytes) {
+      Add({CheckCost(
+          {*served_bytes,
+           arguments.ranks > 0 ? arguments.ranks : std::max(count, 1),
+           arguments.holds_on_gpu, arguments.chunk_size},
+          room_)});
+    }
     Begin("peer access");
     if (!usable_.empty()) Add({CheckPeers(usable_)});
     Begin("NCCL");
@@ -58,8 +61,8 @@ class Examination {
       findings.push_back(
           Failed(under_way_,
                  TimedOut("the checks had got no further after {} s", seconds),
-                 "see whether `nvidia-smi` hangs too, and look for Xid errors "
-                 "in `dmesg`"));
+                 "give a longer --timeout. If `nvidia-smi` hangs too, look for "
+                 "Xid errors in `dmesg`"));
     }
     return findings;
   }
@@ -103,13 +106,15 @@ class Examination {
         name);
     Add({CheckBandwidth(**gpu)}, name);
     if (const auto free = gpu::FreeMemory(**gpu, kCheckSeconds); free.ok()) {
-      least_free_ = std::min(*free, least_free_.value_or(*free));
+      const Room least = room_.value_or(Room());
+      room_ = {std::min(*free, least.free),
+               std::min((*gpu)->card().memory, least.memory)};
       usable_.push_back(*gpu);
     }
   }
 
   std::vector<gpu::Gpu*> usable_;
-  std::optional<uint64_t> least_free_;
+  std::optional<Room> room_;
 
   Mutex mutex_;
   std::string under_way_ ABSL_GUARDED_BY(mutex_) =

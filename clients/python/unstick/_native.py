@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unstick._pinned import await_pytorch
+from unstick._pinned import await_pytorch, this_thread
 from unstick.errors import UnstickError, from_code
 
 if TYPE_CHECKING:
@@ -123,8 +123,9 @@ class Imported:
 
 def await_streams(shards: "Shards", timeout: float) -> None:
     """Waits for the caller's earlier work on the tensors. It comes before the calls below."""
-    _library().unstick_await_streams(shards.table.ctypes.data, len(shards), timeout)
-    if shards.any_on_host:
+    if not this_thread.handed_over:
+        _library().unstick_await_streams(shards.table.ctypes.data, len(shards), timeout)
+    if shards.any_on_host or this_thread.handed_over:
         await_pytorch(timeout)
 
 

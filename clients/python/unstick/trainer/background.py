@@ -7,21 +7,25 @@ from typing import TypeVar
 
 import torch
 
+from unstick._pinned import queued_so_far, this_thread
+
 T = TypeVar("T")
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
-    # Reads and writes of GPU memory must come after the work that the caller has queued.
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+    # Reads and writes must come after the work that the caller has queued. They must not wait for
+    # what it queues later, which may be a collective with a rank that is waiting for this call.
+    queued = queued_so_far()
+    gpu = torch.cuda.current_device() if queued else None
 
     def run() -> None:
         try:
-            if stream is not None:
-                # Not `with torch.cuda.stream`: going back to a new thread's GPU, which is 0,
-                # would give every rank a context there.
-                torch.cuda.set_device(stream.device)
-                torch.cuda.set_stream(stream)
+            this_thread.handed_over = queued
+            if gpu is not None:
+                torch.cuda.set_device(
+                    gpu
+                )  # A new thread's is 0, where every rank would get a context.
             future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
