@@ -17,9 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-constexpr char kSingleFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
-
 Names EndingIn(const Names& names, std::string_view ending) {
   Names found;
   for (const std::string& name : names) {
@@ -145,8 +142,15 @@ absl::StatusOr<Folder> ReadFolder(const fs::path& path) {
   for (const std::string& name : *weights) {
     folder.weight_files.push_back(path / name);
   }
+  Names candidates = names;
+  std::error_code error;
   for (const std::string& name : names) {
-    std::error_code error;
+    if (!IsModelFolder(name) || !fs::is_directory(path / name, error)) continue;
+    ASSIGN_OR_RETURN(const Names inside, ListDirectory(path / name));
+    for (const std::string& inner : inside)
+      candidates.push_back(fs::path(name) / inner);
+  }
+  for (const std::string& name : candidates) {
     if (!IsModelFile(name) || fs::is_directory(path / name, error)) continue;
     ASSIGN_OR_RETURN(folder.files[name],
                      ReadWholeFile(path / name, kMaxModelFileBytes));

@@ -12,6 +12,9 @@
 
 namespace unstick {
 
+inline constexpr char kSingleFile[] = "model.safetensors";
+inline constexpr char kIndexFile[] = "model.safetensors.index.json";
+
 struct Folder {
   std::vector<std::filesystem::path> weight_files;
   // The index's file for each tensor. Empty if there is no index.

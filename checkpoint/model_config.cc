@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.h"
 #include "checkpoint/json.h"
 
 namespace unstick {
@@ -29,13 +30,34 @@ void ReplaceDtype(Dtype from, Dtype to, std::string& config) {
   }
 }
 
+// Python writes Infinity and NaN, and reads them.
+std::string AsJson(const std::string& config) {
+  return absl::StrReplaceAll(config, {{"Infinity", "0"}, {"NaN", "0"}});
+}
+
 }  // namespace
+
+absl::Status CheckConfig(const ModelFiles& files) {
+  const auto file = files.find(kConfigFile);
+  if (file == files.end()) return absl::OkStatus();
+  const std::string text = AsJson(file->second);
+  if (ParseJson(text).is_object()) return absl::OkStatus();
+  try {
+    const bool is_object = nlohmann::json::parse(text).is_object();
+    return is_object ? Invalid("{} has more than {} levels", kConfigFile,
+                               kMaxJsonDepth)
+                     : Invalid("{} is not a JSON object", kConfigFile);
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view what = error.what();
+    return Invalid("{} is not JSON in UTF-8:{}", kConfigFile,
+                   Printable(what.substr(what.find(']') + 1, 200)));
+  }
+}
 
 HeadTie HeadTieOf(const ModelFiles& files) {
   const auto file = files.find(kConfigFile);
   if (file == files.end()) return HeadTie::kNo;
-  const auto config = ParseJson(
-      absl::StrReplaceAll(file->second, {{"Infinity", "0"}, {"NaN", "0"}}));
+  const auto config = ParseJson(AsJson(file->second));
   const auto tied = config.find("tie_word_embeddings");
   // Transformers 4 leaves the key out when it has its default, true.
   if (!config.is_object() || (tied != config.end() && *tied != true)) {

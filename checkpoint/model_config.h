@@ -5,11 +5,15 @@
 #include <cstdint>
 #include <string>
 
+#include "base/status.h"
 #include "model/definition.h"
 
 namespace unstick {
 
 inline constexpr char kConfigFile[] = "config.json";
+
+// Refuses a config that cannot be read, since it decides on the tie.
+absl::Status CheckConfig(const ModelFiles& files);
 
 enum class HeadTie : uint8_t {
   kNo,

@@ -1,12 +1,18 @@
 #include "checkpoint/reader.h"
 
 #include <algorithm>
+#include <cstring>
+#include <set>
 #include <utility>
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
+#include "checkpoint/transpose.h"
+#include "kernels/core/reference.h"
+#include "model/names.h"
+#include "model/ties.h"
 
 namespace unstick {
 
@@ -28,45 +34,64 @@ bool IsWeightOf(const std::string& name,
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path,
                                             std::vector<Tie> ties) {
+  Checkpoint checkpoint;
   Folder folder;
   std::error_code error;
-  if (fs::is_directory(path, error)) {
+  checkpoint.is_folder_ = fs::is_directory(path, error);
+  if (checkpoint.is_folder_) {
     ASSIGN_OR_RETURN(folder, ReadFolder(path));
+    RETURN_IF_ERROR(WithContext(path.native(), CheckConfig(folder.files)));
+    ASSIGN_OR_RETURN(checkpoint.record_, ReadRecord(path));
   } else if (!fs::exists(path, error) && !error) {
     return Invalid("{} does not exist: give a local safetensors file or folder",
                    path.native());
   } else {
     folder.weight_files = {path};
   }
-  Checkpoint checkpoint;
   checkpoint.files_ = std::move(folder.files);
   checkpoint.warnings_ = std::move(folder.warnings);
   checkpoint.layout_.ties = std::move(ties);
   for (const fs::path& file : folder.weight_files) {
-    RETURN_IF_ERROR(checkpoint.AddFile(file));
+    RETURN_IF_ERROR(checkpoint.AddFile(file, folder.index));
   }
   RETURN_IF_ERROR(checkpoint.CheckIndex(folder.index));
+  if (const std::optional<RoundingRecord>& record = checkpoint.record_) {
+    if (const absl::Status followed = checkpoint.FollowRecord(*record);
+        !followed.ok()) {
+      return Invalid(
+          "{} is not the record of the weights beside it: {}. Record them "
+          "again, or remove it",
+          (path / kRoundingRecordFile).native(), MessageOf(followed));
+    }
+    return checkpoint;
+  }
   checkpoint.AddRecordedTies();
   RETURN_IF_ERROR(checkpoint.AddTiedHead());
   RETURN_IF_ERROR(WithContext(path.native(), CheckLayout(checkpoint.layout_)));
+  if (CheckpointLayout inner = LayoutOfInnerModules(checkpoint.layout_);
+      !inner.empty()) {
+    checkpoint.saved_as_ = std::move(inner);
+  }
   return checkpoint;
 }
 
-absl::Status Checkpoint::AddFile(const fs::path& path) {
+absl::Status Checkpoint::AddFile(const fs::path& path, const Index& index) {
   ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
   ASSIGN_OR_RETURN(SafetensorsHeader header, ReadHeader(file));
   for (const StoredTensor& tensor : header.tensors) {
+    const auto indexed = index.find(tensor.name);
+    if (indexed != index.end() && indexed->second != path.filename()) continue;
     const auto [entry, is_new] =
-        shard_named_.emplace(tensor.name, places_.size());
+        stored_named_.emplace(tensor.name, stored_.size());
     if (!is_new) {
       return Invalid("tensor {} is in both {} and {}", Quoted(tensor.name),
-                     weight_files_[places_[entry->second].file].name(),
+                     weight_files_[stored_[entry->second].file].name(),
                      file.name());
     }
     layout_.shards.push_back(
         {tensor.name, tensor.dtype, tensor.shape, WholeTensor(tensor.shape)});
-    places_.push_back(
-        {weight_files_.size(), header.data_start + tensor.offset});
+    stored_.push_back({layout_.shards.back(), weight_files_.size(),
+                       header.data_start + tensor.offset});
     bytes_ += tensor.bytes();
   }
   metadata_.merge(header.metadata);
@@ -74,12 +99,99 @@ absl::Status Checkpoint::AddFile(const fs::path& path) {
   return absl::OkStatus();
 }
 
-absl::Status Checkpoint::CheckIndex(
-    const std::map<std::string, std::string>& index) const {
+absl::Status Checkpoint::CheckIndex(const Index& index) const {
   for (const auto& [name, file] : index) {
-    if (shard_named_.contains(name)) continue;
+    if (stored_named_.contains(name)) continue;
     return Invalid("the index puts tensor {} in {}, which does not hold it",
                    Quoted(name), Quoted(file));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpoint::FollowRecord(const RoundingRecord& record) {
+  // Otherwise the masters were saved under the run's names, as a state dict is.
+  const bool is_laid_out =
+      std::ranges::all_of(record.layout, [&](const SavedTensor& saved) {
+        const auto found = stored_named_.find(saved.name);
+        return found != stored_named_.end() &&
+               stored_[found->second].tensor.shape == FinalShape(saved);
+      });
+  if (is_laid_out) RETURN_IF_ERROR(UndoLayout(record.layout));
+  saved_as_ = record.layout;
+  layout_.ties.insert(layout_.ties.end(), record.ties.begin(),
+                      record.ties.end());
+  RETURN_IF_ERROR(CheckLayout(layout_));
+  return CheckSamples(record);
+}
+
+absl::Status Checkpoint::UndoLayout(const CheckpointLayout& layout) {
+  std::map<std::string, Tensor> sources;
+  std::set<std::string> replaced;
+  for (const SavedTensor& saved : layout) {
+    replaced.insert(saved.name);
+    replaced.insert(saved.aliases.begin(), saved.aliases.end());
+    for (const auto& [name, box, target] : saved.parts) {
+      // The parts fill a tensor, so they reach its end.
+      Tensor& source = sources[name];
+      source.name = name;
+      source.dtype = stored_[stored_named_.at(saved.name)].tensor.dtype;
+      source.shape.resize(std::min(box.offset.size(), box.extent.size()));
+      for (size_t d = 0; d < source.shape.size(); ++d)
+        source.shape[d] =
+            std::max(source.shape[d], box.offset[d] + box.extent[d]);
+    }
+  }
+  std::erase_if(layout_.shards, [&](const Shard& shard) {
+    return replaced.contains(shard.name);
+  });
+  std::vector<Tensor> tensors;
+  for (auto& [name, source] : sources) {
+    RETURN_IF_ERROR(CheckShape(name, source.shape));
+    layout_.shards.push_back(
+        {name, source.dtype, source.shape, WholeTensor(source.shape)});
+    tensors.push_back(std::move(source));
+  }
+  ASSIGN_OR_RETURN(undone_,
+                   SavedModel::Of(Manifest(std::move(tensors)), layout));
+  for (const Tensor& saved : undone_.manifest().tensors()) {
+    if (stored_[stored_named_.at(saved.name)].tensor.dtype == saved.dtype)
+      continue;
+    return Invalid(
+        "tensor {} has another dtype than those that it is fused with",
+        Quoted(saved.name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpoint::CheckSamples(const RoundingRecord& record) const {
+  constexpr uint64_t kLongestSample = 4096;
+  Ties ties;
+  for (const Tie& tie : layout_.ties) ties.Add(tie);
+  std::map<std::string, size_t> shard_of;
+  for (size_t i = 0; i < layout_.shards.size(); ++i)
+    shard_of[ties.Canonical(layout_.shards[i].name)] = i;
+  for (const auto& [name, range, digest] : record.samples) {
+    const auto found = shard_of.find(ties.Canonical(name));
+    if (found == shard_of.end())
+      return Invalid("they lack tensor {}", Quoted(name));
+    Shard shard = layout_.shards[found->second];
+    if (shard.dtype != Dtype::kFloat32) {
+      return Invalid("tensor {} is {}, so it holds no masters", Quoted(name),
+                     DtypeName(shard.dtype));
+    }
+    shard.region = range;
+    RETURN_IF_ERROR(CheckRegion(shard));
+    std::vector<std::byte> masters(std::min(range.count, kLongestSample) *
+                                   sizeof(float));
+    const Strip strip = {range.start, masters.size() / sizeof(float)};
+    RETURN_IF_ERROR(
+        Read(found->second, {strip.first, strip.length}, masters.data()));
+    const PassJob job = {
+        .strip = strip, .dtype = Dtype::kUint32, .source = masters.data()};
+    if (ToHex(ReferencePass(job, {}).digest) != digest) {
+      return Invalid("tensor {} had other values at step {}", Quoted(name),
+                     record.step);
+    }
   }
   return absl::OkStatus();
 }
@@ -88,7 +200,7 @@ void Checkpoint::AddRecordedTies() {
   for (const auto& [key, value] : metadata_) {
     // safetensors' save_model notes each name it drops, with the one it kept.
     if ((key.ends_with(".weight") || key.ends_with(".bias")) &&
-        !shard_named_.contains(key) && shard_named_.contains(value)) {
+        !stored_named_.contains(key) && stored_named_.contains(value)) {
       layout_.ties.push_back({key, value});
     }
     if (key != kTiesKey) continue;
@@ -106,7 +218,7 @@ absl::Status Checkpoint::AddTiedHead() {
   const HeadTie tie = HeadTieOf(files_);
   if (tie == HeadTie::kNo) return absl::OkStatus();
   std::vector<size_t> distinct;
-  for (const auto& [name, shard] : shard_named_) {
+  for (const auto& [name, shard] : stored_named_) {
     if (!IsWeightOf(name,
                     {"embed_tokens", "wte", "shared", "word_embeddings",
                      "embeddings", "embed_in", "tok_embeddings", "lm_head",
@@ -166,11 +278,48 @@ bool Checkpoint::IsStoredAt(const fs::path& path) const {
 
 absl::Status Checkpoint::Read(size_t shard, FlatRange part,
                               std::byte* to) const {
-  const File& file = weight_files_[places_[shard].file];
-  const uint64_t size = SizeOf(layout_.shards[shard].dtype);
-  RETURN_IF_ERROR(file.Read(places_[shard].offset + part.start * size,
-                            {to, part.count * size}));
+  const Shard& wanted = layout_.shards[shard];
+  const std::optional<size_t> source = undone_.run().Find(wanted.name);
+  if (!source)
+    return ReadStored(stored_[stored_named_.at(wanted.name)], part, to);
+  for (const Stretch& stretch : undone_.StretchesOf(*source, part)) {
+    const SavedTensor& saved = undone_.tensors()[stretch.saved];
+    const Stored& stored = stored_[stored_named_.at(saved.name)];
+    const FlatRange range = {stretch.in_saved, stretch.count};
+    RETURN_IF_ERROR(saved.transposed ? ReadTransposed(stored, range, to)
+                                     : ReadStored(stored, range, to));
+    to += stretch.count * SizeOf(wanted.dtype);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpoint::ReadStored(const Stored& stored, FlatRange part,
+                                    std::byte* to) const {
+  const File& file = weight_files_[stored.file];
+  const uint64_t size = SizeOf(stored.tensor.dtype);
+  RETURN_IF_ERROR(
+      file.Read(stored.offset + part.start * size, {to, part.count * size}));
   return file.CheckUnchanged();
+}
+
+absl::Status Checkpoint::ReadTransposed(const Stored& stored, FlatRange part,
+                                        std::byte* to) const {
+  const uint64_t size = SizeOf(stored.tensor.dtype);
+  const uint64_t rows = stored.tensor.shape.rbegin()[1];
+  const uint64_t each = rows * stored.tensor.shape.back();
+  for (uint64_t at = part.start, end = at + part.count; at < end;) {
+    if (matrix_.of != &stored || matrix_.number != at / each) {
+      std::vector<std::byte> bytes(each * size);
+      RETURN_IF_ERROR(
+          ReadStored(stored, {at / each * each, each}, bytes.data()));
+      matrix_ = {&stored, at / each, Transposed(bytes, rows, each / rows)};
+    }
+    const uint64_t count = std::min(end - at, each - at % each);
+    std::memcpy(to, &matrix_.bytes[at % each * size], count * size);
+    to += count * size;
+    at += count;
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace unstick

@@ -6,14 +6,17 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/file.h"
 #include "base/status.h"
+#include "checkpoint/record.h"
 #include "checkpoint/safetensors.h"
 #include "model/definition.h"
 #include "model/layout.h"
+#include "model/saved_model.h"
 
 namespace unstick {
 
@@ -23,8 +26,12 @@ class Checkpoint {
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& path,
                                          std::vector<Tie> ties = {});
 
-  // Each stored tensor, whole.
+  // Each tensor, whole. With a record they are those of the run that saved it.
   const Layout& layout() const { return layout_; }
+  // From those to the checkpoint's own. Nothing, if it does not say.
+  const std::optional<CheckpointLayout>& saved_as() const { return saved_as_; }
+  const std::optional<RoundingRecord>& record() const { return record_; }
+  bool is_folder() const { return is_folder_; }
   const ModelFiles& files() const { return files_; }
   uint64_t bytes() const { return bytes_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
@@ -32,18 +39,34 @@ class Checkpoint {
   // Whether replacing `path` would destroy some of this checkpoint.
   bool IsStoredAt(const std::filesystem::path& path) const;
 
-  // Fails if the file has been written to since Open.
+  // Fails if the file has been written to since Open. For one thread at a time.
   absl::Status Read(size_t shard, FlatRange part, std::byte* to) const;
 
  private:
-  struct Place {
+  using Index = std::map<std::string, std::string>;
+
+  struct Stored {
+    Shard tensor;
     size_t file;
     uint64_t offset;
   };
 
-  absl::Status AddFile(const std::filesystem::path& path);
-  absl::Status CheckIndex(
-      const std::map<std::string, std::string>& index) const;
+  // The last matrix that was read from a transposed tensor, turned back.
+  struct Matrix {
+    const Stored* of = nullptr;
+    uint64_t number = 0;
+    std::vector<std::byte> bytes = {};
+  };
+
+  absl::Status AddFile(const std::filesystem::path& path, const Index& index);
+  absl::Status CheckIndex(const Index& index) const;
+  absl::Status FollowRecord(const RoundingRecord& record);
+  absl::Status UndoLayout(const CheckpointLayout& layout);
+  absl::Status CheckSamples(const RoundingRecord& record) const;
+  absl::Status ReadStored(const Stored& stored, FlatRange part,
+                          std::byte* to) const;
+  absl::Status ReadTransposed(const Stored& stored, FlatRange part,
+                              std::byte* to) const;
   void AddRecordedTies();
   absl::Status AddTiedHead();
   absl::StatusOr<bool> AreEqual(size_t a, size_t b) const;
@@ -52,8 +75,13 @@ class Checkpoint {
   ModelFiles files_;
   uint64_t bytes_ = 0;
   std::vector<File> weight_files_;
-  std::vector<Place> places_;  // For each shard.
-  std::map<std::string, size_t> shard_named_;
+  std::vector<Stored> stored_;
+  std::map<std::string, size_t> stored_named_;
+  std::optional<CheckpointLayout> saved_as_;
+  std::optional<RoundingRecord> record_;
+  bool is_folder_ = false;
+  SavedModel undone_;  // Of the shards that are not stored as they are.
+  mutable Matrix matrix_;
   Metadata metadata_;
   std::vector<std::string> warnings_;
 };

@@ -9,14 +9,13 @@
 namespace unstick {
 
 absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
-    const Checkpoint& checkpoint, Settings settings, uint64_t step,
+    const Checkpoint& checkpoint, const Settings& settings, uint64_t step,
     const Destination& destination,
     const std::function<void(uint64_t)>& progress) {
   if (checkpoint.IsStoredAt(destination.path)) {
     return Refused("the output {} would replace the checkpoint itself",
                    destination.path.native());
   }
-  settings.files = checkpoint.files();
   RETURN_IF_ERROR(CheckSettings(settings));
   const Declaration declaration = {&settings, &checkpoint.layout()};
   ASSIGN_OR_RETURN(Plan plan, MakePlan({&declaration, 1}, nullptr));

@@ -19,7 +19,7 @@ struct RoundedCheckpoint {
 
 // `progress` is told of each further stretch of the input, in bytes.
 absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
-    const Checkpoint& checkpoint, Settings settings, uint64_t step,
+    const Checkpoint& checkpoint, const Settings& settings, uint64_t step,
     const Destination& destination,
     const std::function<void(uint64_t)>& progress);
 

@@ -10,8 +10,10 @@
 #include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/transpose.h"
 #include "kernels/cpu/simd.h"
 #include "model/limits.h"
+#include "model/names.h"
 
 namespace unstick {
 namespace {
@@ -19,8 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr char kWeightsFile[] = "model.safetensors";
-constexpr char kRecordFile[] = "unstick.json";
 constexpr char kDigestKey[] = "unstick.digest";
 
 bool IsOurFile(const fs::path& path) {
@@ -31,40 +31,64 @@ bool IsOurFile(const fs::path& path) {
   return header.ok() && header->metadata.contains(kDigestKey);
 }
 
-absl::Status CheckFolderIsOurs(const fs::path& path) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(path));
-  const json record = ParseJson(
-      ReadWholeFile(path / kRecordFile, kMaxModelFileBytes).value_or(""));
-  const json ours = record.contains("files") ? record["files"] : json::array();
-  for (const std::string& name : names) {
+// `folder` is `root` or lies in it.
+absl::Status CheckHoldsOnly(const json& ours, const fs::path& root,
+                            const fs::path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                   ListDirectory(root / folder));
+  for (const std::string& leaf : names) {
+    const std::string name = folder / leaf;
+    std::error_code error;
+    if (IsModelFolder(name) && !ours.empty() &&
+        fs::is_directory(root / name, error)) {
+      RETURN_IF_ERROR(CheckHoldsOnly(ours, root, name));
+      continue;
+    }
     // A trainer may have saved its masters over an earlier output.
     if (std::count(ours.begin(), ours.end(), name) > 0 &&
-        (name != kWeightsFile || IsOurFile(path / name))) {
+        (!name.ends_with(".safetensors") || IsOurFile(root / name))) {
       continue;
     }
     return Refused(
         "{} holds {}, which Unstick did not write: choose another folder "
         "(--overwrite replaces only files)",
-        path.native(), Quoted(name));
+        root.native(), Quoted(name));
   }
   return absl::OkStatus();
 }
 
-// Wider types first, so that every tensor is aligned with no padding.
-std::vector<StoredTensor> PlaceTensors(const Manifest& manifest) {
-  std::vector<StoredTensor> placed;
-  placed.reserve(manifest.tensors().size());
+absl::Status CheckFolderIsOurs(const fs::path& path) {
+  const json record = ParseJson(
+      ReadWholeFile(path / kOutputRecordFile, kMaxModelFileBytes).value_or(""));
+  return CheckHoldsOnly(
+      record.contains("files") ? record["files"] : json::array(), path, "");
+}
+
+// For each file, its tensors in the manifest's order. Wider types come first in
+// the data, so that every tensor is aligned with no padding.
+std::vector<std::vector<StoredTensor>> PlaceTensors(const Manifest& manifest,
+                                                    uint64_t part_bytes) {
+  std::vector<std::vector<StoredTensor>> parts(1);
+  uint64_t bytes = 0;
   for (const Tensor& tensor : manifest.tensors()) {
-    placed.push_back({tensor.name, tensor.served_dtype(), tensor.shape});
+    if (part_bytes > 0 && bytes > 0 &&
+        bytes + tensor.served_bytes() > part_bytes) {
+      parts.emplace_back();
+      bytes = 0;
+    }
+    bytes += tensor.served_bytes();
+    parts.back().push_back({tensor.name, tensor.served_dtype(), tensor.shape});
   }
-  uint64_t end = 0;
-  for (uint64_t size : {8, 4, 2, 1}) {
-    for (StoredTensor& tensor : placed) {
-      if (SizeOf(tensor.dtype) != size) continue;
-      tensor.offset = std::exchange(end, end + tensor.bytes());
+  for (std::vector<StoredTensor>& part : parts) {
+    uint64_t end = 0;
+    for (uint64_t size : {8, 4, 2, 1}) {
+      for (StoredTensor& tensor : part) {
+        if (SizeOf(tensor.dtype) != size) continue;
+        tensor.offset = std::exchange(end, end + tensor.bytes());
+      }
     }
   }
-  return placed;
+  return parts;
 }
 
 }  // namespace
@@ -98,25 +122,44 @@ absl::StatusOr<CheckpointWriter> CheckpointWriter::Create(
     uint64_t step) {
   RETURN_IF_ERROR(CheckDestination(destination));
   CheckpointWriter writer;
+  ASSIGN_OR_RETURN(writer.saved_,
+                   SavedModel::Of(definition->manifest, definition->layout));
   ASSIGN_OR_RETURN(writer.output_, StagedOutput::Create(destination.path));
-  fs::path path = writer.output_->path();
-  if (destination.is_folder()) {
-    if (mkdir(path.c_str(), 0777) != 0) {
-      return SystemError("cannot create", destination.path.native());
-    }
-    path /= kWeightsFile;
-  }
-  ASSIGN_OR_RETURN(writer.file_, File::Create(path, destination.path));
   writer.destination_ = std::move(destination);
-  writer.tensors_ = PlaceTensors(definition->manifest);
   writer.definition_ = std::move(definition);
   writer.step_ = step;
-  // The digest comes last, but its length is fixed.
-  writer.data_start_ = writer.Header({}).size();
+  RETURN_IF_ERROR(writer.CreateParts());
   return writer;
 }
 
-std::string CheckpointWriter::Header(const Digest& model_digest) const {
+absl::Status CheckpointWriter::CreateParts() {
+  const bool is_folder = destination_.is_folder();
+  if (is_folder && mkdir(output_->path().c_str(), 0777) != 0) {
+    return SystemError("cannot create", destination_.path.native());
+  }
+  auto placed =
+      PlaceTensors(saved_.manifest(), is_folder ? destination_.part_bytes : 0);
+  for (std::vector<StoredTensor>& tensors : placed) {
+    Part part = {.name = placed.size() == 1
+                             ? kSingleFile
+                             : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                           parts_.size() + 1, placed.size()),
+                 .tensors = std::move(tensors)};
+    ASSIGN_OR_RETURN(
+        part.file,
+        File::Create(is_folder ? output_->path() / part.name : output_->path(),
+                     destination_.path));
+    // The digest comes last, but its length is fixed.
+    part.data_start = Header(part, {}).size();
+    for (const StoredTensor& tensor : part.tensors)
+      places_.push_back({parts_.size(), part.data_start + tensor.offset});
+    parts_.push_back(std::move(part));
+  }
+  return absl::OkStatus();
+}
+
+std::string CheckpointWriter::Header(const Part& part,
+                                     const Digest& model_digest) const {
   const Rounding& rounding = definition_->rounding;
   Metadata metadata = {
       {"format", "pt"},
@@ -126,36 +169,65 @@ std::string CheckpointWriter::Header(const Digest& model_digest) const {
       {"unstick.seed", std::to_string(rounding.seed)},
       {"unstick.step", std::to_string(step_)}};
   std::vector<Tie> ties;
-  for (const Tensor& tensor : definition_->manifest.tensors()) {
+  for (const Tensor& tensor : saved_.manifest().tensors()) {
     if (tensor.aliases.empty()) continue;
     ties.emplace_back(tensor.aliases).push_back(tensor.name);
   }
   if (!ties.empty()) metadata[kTiesKey] = json(ties).dump();
-  return SerializeHeader(tensors_, metadata);
+  return SerializeHeader(part.tensors, metadata);
 }
 
 absl::Status CheckpointWriter::Write(size_t tensor, uint64_t offset,
                                      std::span<const std::byte> bytes) {
-  return file_.Write(data_start_ + tensors_[tensor].offset + offset, bytes);
+  const uint64_t size = SizeOf(saved_.run().tensors()[tensor].served_dtype());
+  for (const Stretch& stretch :
+       saved_.StretchesOf(tensor, {offset / size, bytes.size() / size})) {
+    const Place& place = places_[stretch.saved];
+    RETURN_IF_ERROR(parts_[place.part].file.Write(
+        place.offset + stretch.in_saved * size,
+        bytes.subspan(stretch.in_run * size - offset, stretch.count * size)));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Digest>> CheckpointWriter::Digests() const {
-  std::vector<std::byte> buffer(uint64_t{1} << 19);
+  constexpr uint64_t kStep = uint64_t{1} << 18;
+  std::vector<std::byte> buffer(8 * kStep);
   std::vector<Digest> digests;
-  for (const StoredTensor& tensor : tensors_) {
-    const uint64_t size = SizeOf(tensor.dtype);
-    Digest& digest = digests.emplace_back();
-    for (uint64_t at = 0; at < tensor.bytes(); at += buffer.size()) {
-      const uint64_t bytes = std::min(buffer.size(), tensor.bytes() - at);
-      RETURN_IF_ERROR(
-          file_.Read(data_start_ + tensor.offset + at, {buffer.data(), bytes}));
-      const PassJob job = {.strip = {at / size, bytes / size},
-                           .dtype = BitsOfSize(size),
-                           .source = buffer.data()};
-      digest.Add(cpu::SimdPass(job, {}).digest.value());
+  for (const Tensor& tensor : saved_.run().tensors()) {
+    const uint64_t size = SizeOf(tensor.served_dtype());
+    Digest digest;
+    for (uint64_t at = 0; at < ElementCount(tensor.shape); at += kStep) {
+      for (const Stretch& stretch :
+           saved_.StretchesOf(digests.size(), {at, kStep})) {
+        const Place& place = places_[stretch.saved];
+        RETURN_IF_ERROR(parts_[place.part].file.Read(
+            place.offset + stretch.in_saved * size,
+            {buffer.data(), stretch.count * size}));
+        const PassJob job = {.strip = {stretch.in_run, stretch.count},
+                             .dtype = BitsOfSize(size),
+                             .source = buffer.data()};
+        digest.Add(cpu::SimdPass(job, {}).digest.value());
+      }
     }
+    digests.push_back(digest);
   }
   return digests;
+}
+
+absl::Status CheckpointWriter::Transpose(size_t saved) const {
+  const Tensor& tensor = saved_.manifest().tensors()[saved];
+  const auto& [part, start] = places_[saved];
+  const uint64_t rows = tensor.shape.back();  // As it has been written.
+  const uint64_t columns = tensor.shape.rbegin()[1];
+  std::vector<std::byte> matrix(rows * columns * SizeOf(tensor.served_dtype()));
+  for (uint64_t at = start; at < start + tensor.served_bytes();
+       at += matrix.size()) {
+    RETURN_IF_ERROR(parts_[part].file.Read(at, matrix));
+    RETURN_IF_ERROR(
+        parts_[part].file.Write(at, Transposed(matrix, rows, columns)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckpointWriter::WriteFolderFiles(
@@ -172,11 +244,22 @@ absl::Status CheckpointWriter::WriteFolderFiles(
                  {"mode", ModeName(rounding.mode)},
                  {"redraw_every", rounding.redraw_every},
                  {"digest", ToHex(model_digest)},
-                 {"files", {kWeightsFile, kRecordFile}}};
+                 {"files", json::array()}};
+  json index = {
+      {"metadata", {{"total_size", saved_.manifest().served_bytes()}}}};
+  for (const Part& part : parts_) {
+    record["files"].push_back(part.name);
+    for (const StoredTensor& tensor : part.tensors)
+      index["weight_map"][tensor.name] = part.name;
+  }
+  if (parts_.size() > 1) files[kIndexFile] = index.dump(2) + "\n";
+  record["files"].push_back(kOutputRecordFile);
   for (const auto& [name, content] : files) record["files"].push_back(name);
-  files[kRecordFile] = record.dump(2) + "\n";
+  files[kOutputRecordFile] = record.dump(2) + "\n";
 
   for (const auto& [name, content] : files) {
+    std::error_code error;  // Creating the file reports it.
+    fs::create_directory((output_->path() / name).parent_path(), error);
     ASSIGN_OR_RETURN(const File file, File::Create(output_->path() / name,
                                                    destination_.path / name));
     RETURN_IF_ERROR(file.Write(0, std::as_bytes(std::span(content))));
@@ -186,9 +269,14 @@ absl::Status CheckpointWriter::WriteFolderFiles(
 }
 
 absl::Status CheckpointWriter::Commit(const Digest& model_digest) {
-  const std::string header = Header(model_digest);
-  RETURN_IF_ERROR(file_.Write(0, std::as_bytes(std::span(header))));
-  RETURN_IF_ERROR(file_.Sync());
+  for (size_t saved = 0; saved < places_.size(); ++saved) {
+    if (saved_.tensors()[saved].transposed) RETURN_IF_ERROR(Transpose(saved));
+  }
+  for (const Part& part : parts_) {
+    const std::string header = Header(part, model_digest);
+    RETURN_IF_ERROR(part.file.Write(0, std::as_bytes(std::span(header))));
+    RETURN_IF_ERROR(part.file.Sync());
+  }
   if (destination_.is_folder()) RETURN_IF_ERROR(WriteFolderFiles(model_digest));
   // Again, since writing may have taken minutes.
   RETURN_IF_ERROR(CheckDestination(destination_));

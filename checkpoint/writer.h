@@ -16,12 +16,15 @@
 #include "checkpoint/safetensors.h"
 #include "checkpoint/staged_output.h"
 #include "model/definition.h"
+#include "model/saved_model.h"
 
 namespace unstick {
 
 struct Destination {
   std::filesystem::path path;
   bool overwrite = false;  // Also replace a file that Unstick did not write.
+  uint64_t part_bytes =
+      0;  // If not 0, a folder's weights are in files of about this size.
 
   bool is_folder() const { return path.extension() != ".safetensors"; }
 };
@@ -36,26 +39,40 @@ class CheckpointWriter {
       Destination destination, std::shared_ptr<const Definition> definition,
       uint64_t step);
 
-  // `tensor` is a position in the manifest, and `offset` counts bytes.
+  // `tensor` is a position in the run's manifest, and `offset` counts bytes.
   absl::Status Write(size_t tensor, uint64_t offset,
                      std::span<const std::byte> bytes);
 
-  // Reads back what was written.
+  // Reads back what was written, as the run's tensors. Only before Commit.
   absl::StatusOr<std::vector<Digest>> Digests() const;
 
   absl::Status Commit(const Digest& model_digest);
 
  private:
-  std::string Header(const Digest& model_digest) const;
+  struct Part {
+    std::string name;
+    File file = {};
+    std::vector<StoredTensor> tensors = {};
+    uint64_t data_start = 0;
+  };
+
+  struct Place {
+    size_t part = 0;
+    uint64_t offset = 0;  // In its file.
+  };
+
+  absl::Status CreateParts();
+  std::string Header(const Part& part, const Digest& model_digest) const;
+  absl::Status Transpose(size_t saved) const;
   absl::Status WriteFolderFiles(const Digest& model_digest) const;
 
   Destination destination_;
   std::shared_ptr<const Definition> definition_;
+  SavedModel saved_;
   uint64_t step_ = 0;
   std::unique_ptr<StagedOutput> output_;
-  File file_;
-  std::vector<StoredTensor> tensors_;  // In the manifest's order.
-  uint64_t data_start_ = 0;
+  std::vector<Part> parts_;
+  std::vector<Place> places_;  // For each saved tensor.
 };
 
 }  // namespace unstick

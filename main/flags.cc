@@ -12,10 +12,12 @@
 #include "base/release.h"
 #include "base/text.h"
 #include "base/wait.h"
+#include "checkpoint/record.h"
 #include "main/access_flags.h"
 #include "main/engine_flags.h"
 #include "main/flag_types.h"
 #include "main/service_flags.h"
+#include "model/names.h"
 
 namespace unstick {
 namespace {
@@ -109,8 +111,11 @@ void AddCheckpoint(CLI::App& command, Arguments& arguments) {
       ->required()
       ->type_name("");
   AddNumber(command, "--step", arguments.step,
-            "The optimizer step, which selects the random draw")
-      ->required();
+            "The optimizer step, which selects the random draw. With the other "
+            "settings, it comes from the folder's record if it has one");
+  command.add_flag("--masters", arguments.all_are_masters,
+                   "Round fp32 tensors even in a folder whose weights mostly "
+                   "have 16 or 8 bits");
   AddRounding(command, arguments.settings,
               "How to round (default: stochastic)");
   AddKeepAndTie(command, arguments,
@@ -125,6 +130,9 @@ void AddOutput(CLI::App& command, Arguments& arguments) {
       ->type_name("");
   command.add_flag("--overwrite", arguments.overwrite,
                    "Replace a file even if Unstick did not write it");
+  AddSize(command, "--part-size", arguments.part_bytes,
+          "Split a folder's weights into files of at most this, such as 5GB "
+          "(default: one file)");
 }
 
 absl::StatusOr<int> ExitCodeOf(absl::StatusOr<int> code) { return code; }
@@ -220,6 +228,13 @@ double LearningRate(const std::string& text) {
       Quoted(text)));
 }
 
+void CheckHasStep(const CLI::App& /*command*/, const Arguments& arguments) {
+  if (arguments.step || HasRecord(arguments.checkpoint)) return;
+  throw CLI::ValidationError(
+      fmt::format("--step is required, since the checkpoint has no {}",
+                  kRoundingRecordFile));
+}
+
 void CheckDoctorFlags(const CLI::App& command, const Arguments& arguments) {
   const size_t given = command.count("CHECKPOINT") + command.count("AFTER");
   if ((given > 0 && arguments.checkpoint.empty()) ||
@@ -304,12 +319,16 @@ void AddDoctor(CLI::App& app, ClientCommand& client) {
       doctor, "--ranks", arguments.ranks,
       "The trainer ranks that share the checkpoint (default: the GPUs here)",
       1);
-  AddChoice(doctor, "--hold", "device", "host", arguments.holds_on_gpu,
-            "With --gpu: as the sidecars will have it")
-      ->envname("UNSTICK_HOLD");
-  AddSize(doctor, "--chunk-size", arguments.chunk_size,
-          "With --gpu: as the sidecars will have it")
-      ->envname("UNSTICK_CHUNK_SIZE");
+  const char* as_sidecars = "With --gpu: as the sidecars will have it";
+  CLI::Option* hold = AddChoice(doctor, "--hold", "device", "host",
+                                arguments.holds_on_gpu, as_sidecars);
+  CLI::Option* chunk =
+      AddSize(doctor, "--chunk-size", arguments.chunk_size, as_sidecars);
+  // Only now, or CLI11 would read the variables for every command.
+  doctor.preparse_callback([hold, chunk](size_t /*words*/) {
+    hold->envname("UNSTICK_HOLD");
+    chunk->envname("UNSTICK_CHUNK_SIZE");
+  });
   doctor
       .add_option("--nccl", arguments.nccl,
                   "NCCL's library (default: the one that a sidecar would take)")
@@ -363,7 +382,8 @@ void AddClientCommands(CLI::App& app, ClientCommand& client) {
       "push", cli::Push, "Publish a checkpoint as a new version",
       "A run's first push sets its seed, mode and tensors. Later ones inherit "
       "them.\n"
-      "Example: unstick push ./checkpoint-7 --step 7 --keep '*.gate.weight'");
+      "Example: unstick push ./checkpoint-7 --step 7 --keep '*.gate.weight'",
+      CheckHasStep);
   AddCheckpoint(push, arguments);
   push.add_flag("--afresh", arguments.settings.afresh,
                 "Replace the run's seed, mode and tensors");
@@ -385,9 +405,14 @@ void AddClientCommands(CLI::App& app, ClientCommand& client) {
   CLI::App& round =
       add("round", cli::Round,
           "Round a checkpoint to the same bits, with no server",
-          "Example: unstick round ./checkpoint-7 ./served --step 7 --seed 3");
+          "Example: unstick round ./checkpoint-7 ./served --step 7 --seed 3",
+          CheckHasStep);
   AddCheckpoint(round, arguments);
   AddOutput(round, arguments);
+
+  CLI::App& save = *add("save", cli::Save, "", "").group("");
+  AddOutput(save, arguments);
+  AddNumber(save, "--step", arguments.step, "");
 
   AddAddress(
       add("ping", cli::Ping, "Check that a sidecar or coordinator answers",

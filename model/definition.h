@@ -69,11 +69,34 @@ using Patterns = std::set<std::string>;
 // File name to content.
 using ModelFiles = std::map<std::string, std::string>;
 
+// A tensor as a checkpoint has it. model.proto describes the fields.
+struct SavedTensor {
+  struct Part {
+    std::string tensor;
+    Box source;
+    Box target;
+
+    bool operator==(const Part&) const = default;
+  };
+
+  std::string name;
+  std::vector<std::string> aliases;
+  Shape shape;
+  bool transposed = false;
+  std::vector<Part> parts = {};
+
+  bool operator==(const SavedTensor&) const = default;
+};
+
+// Only the saved tensors that differ from the run's.
+using CheckpointLayout = std::vector<SavedTensor>;
+
 struct Definition {
   Rounding rounding;
   Patterns keep;
   Manifest manifest;
   ModelFiles files;
+  CheckpointLayout layout = {};
 
   bool operator==(const Definition&) const = default;
 };
@@ -86,6 +109,7 @@ struct Settings {
   std::optional<Patterns> keep = {};
   bool afresh = false;  // Inherit nothing, and replace the definition.
   ModelFiles files = {};
+  std::optional<CheckpointLayout> layout = {};
 };
 
 }  // namespace unstick

@@ -29,12 +29,23 @@ absl::StatusOr<std::string> RunName(std::string_view name) {
   return std::string(name);
 }
 
+bool IsModelFolder(std::string_view name) {
+  return IsPrintable(name) && !name.starts_with('.') &&
+         name.find('/') == std::string_view::npos &&
+         (name == "additional_chat_templates" || name.ends_with("_tokenizer"));
+}
+
 bool IsModelFile(std::string_view name) {
-  constexpr std::string_view kEndings[] = {".json",  ".txt", ".model",   ".spm",
-                                           ".jinja", ".py",  ".tiktoken"};
+  constexpr std::string_view kEndings[] = {".json",     ".txt",   ".model",
+                                           ".spm",      ".jinja", ".py",
+                                           ".tiktoken", ".codes"};
+  if (const size_t slash = name.find('/'); slash != std::string_view::npos) {
+    if (!IsModelFolder(name.substr(0, slash))) return false;
+    name.remove_prefix(slash + 1);
+  }
   return IsPrintable(name) && name.find('/') == std::string_view::npos &&
          !name.starts_with('.') && !name.ends_with(".index.json") &&
-         name != "unstick.json" &&
+         name != kOutputRecordFile && name != kRoundingRecordFile &&
          std::any_of(std::begin(kEndings), std::end(kEndings),
                      [&](auto ending) { return name.ends_with(ending); });
 }

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "model/limits.h"
 #include "model/names.h"
+#include "model/saved_model.h"
 #include "model/ties.h"
 #include "model/tiling.h"
 #include "model/work_limits.h"
@@ -50,6 +51,12 @@ absl::Status TakeSettings(std::span<const Declaration> ranks,
     if (rank.settings->files.empty()) continue;
     into.files = rank.settings->files;
     break;
+  }
+  for (const Declaration& rank : ranks) {
+    if (const auto& layout = rank.settings->layout) {
+      into.layout = *layout;
+      break;
+    }
   }
   if (rounding.mode != Mode::kStochastic && rounding.redraw_every != 1) {
     return Invalid("redraw_every is {}, but it applies only to mode stochastic",
@@ -262,7 +269,7 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
   Definition given;
   Ties ties;
   if (run != nullptr) {
-    given = {run->rounding, run->keep, {}, run->files};
+    given = {run->rounding, run->keep, {}, run->files, run->layout};
     for (const Tensor& tensor : run->manifest.tensors()) {
       for (const auto& alias : tensor.aliases) ties.Add({tensor.name, alias});
     }
@@ -274,6 +281,8 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
   ASSIGN_OR_RETURN(given.manifest,
                    MakeManifest(ranks, given.keep, given.rounding.mode, ties));
   if (run != nullptr) RETURN_IF_ERROR(CheckSameRun(*run, given));
+  if (!given.layout.empty())
+    RETURN_IF_ERROR(SavedModel::Of(given.manifest, given.layout).status());
 
   Plan plan;
   ASSIGN_OR_RETURN(plan.ranks, PlaceShards(ranks, given.manifest));

@@ -22,6 +22,7 @@ inline constexpr uint64_t kMaxKeepPatterns = 100'000;
 inline constexpr uint64_t kMaxPatternMatches = 500'000'000;
 inline constexpr uint64_t kMaxModelFiles = 4096;
 inline constexpr uint64_t kMaxFileNameBytes = 255;
+inline constexpr uint64_t kMaxLayoutRows = 16'000'000;
 
 // Of one tensor's distinct shards.
 inline constexpr uint64_t kMaxBoxes = 250'000;

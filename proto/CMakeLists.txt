@@ -1,13 +1,15 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
+# The headers are outputs too, or a build after a change would leave stale objects.
 foreach(name model engines weights control cluster link stats)
   set(stem ${generated}/unstick/v1/${name})
   list(APPEND protos unstick/v1/${name}.proto)
-  list(APPEND messages ${stem}.pb.cc)
+  list(APPEND messages ${stem}.pb.cc ${stem}.pb.h)
 endforeach()
 foreach(name weights control cluster stats)
-  list(APPEND services ${generated}/unstick/v1/${name}.grpc.pb.cc)
+  set(stem ${generated}/unstick/v1/${name})
+  list(APPEND services ${stem}.grpc.pb.cc ${stem}.grpc.pb.h)
 endforeach()
 list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 
@@ -31,7 +33,7 @@ target_link_libraries(unstick_grpc PUBLIC unstick_proto gRPC::grpc++)
 
 # A library of one file's messages, which few sources need.
 function(unstick_add_proto name)
-  set(source ${generated}/unstick/v1/${name}.pb.cc)
+  set(source ${generated}/unstick/v1/${name}.pb.cc ${generated}/unstick/v1/${name}.pb.h)
   add_custom_command(
       OUTPUT ${source}
       COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out ${generated}

@@ -51,12 +51,50 @@ ModelFiles FilesOf(const FileList& list) {
   return files;
 }
 
+void SetBox(const Box& box, v1::Box& message) {
+  Fill(box.offset, message.mutable_offset());
+  Fill(box.extent, message.mutable_extent());
+}
+
+Box BoxOf(const v1::Box& message) {
+  return {Vector(message.offset()), Vector(message.extent())};
+}
+
+void SetCheckpointLayout(const CheckpointLayout& layout,
+                         v1::CheckpointLayout& message) {
+  for (const SavedTensor& tensor : layout) {
+    v1::SavedTensor& out = *message.add_tensors();
+    out.set_name(tensor.name);
+    Fill(tensor.aliases, out.mutable_aliases());
+    Fill(tensor.shape, out.mutable_shape());
+    out.set_transposed(tensor.transposed);
+    for (const SavedTensor::Part& part : tensor.parts) {
+      v1::SavedTensor::Part& added = *out.add_parts();
+      added.set_tensor(part.tensor);
+      SetBox(part.source, *added.mutable_source());
+      SetBox(part.target, *added.mutable_target());
+    }
+  }
+}
+
 }  // namespace
+
+CheckpointLayout FromProto(const v1::CheckpointLayout& message) {
+  CheckpointLayout layout;
+  for (const v1::SavedTensor& in : message.tensors()) {
+    layout.push_back(
+        {in.name(), Vector(in.aliases()), Vector(in.shape()), in.transposed()});
+    for (const v1::SavedTensor::Part& part : in.parts()) {
+      layout.back().parts.push_back(
+          {part.tensor(), BoxOf(part.source()), BoxOf(part.target())});
+    }
+  }
+  return layout;
+}
 
 void SetRegion(const Region& region, v1::Shard& message) {
   if (const auto* box = std::get_if<Box>(&region)) {
-    Fill(box->offset, message.mutable_box()->mutable_offset());
-    Fill(box->extent, message.mutable_box()->mutable_extent());
+    SetBox(*box, *message.mutable_box());
   } else {
     message.mutable_range()->set_start(std::get<FlatRange>(region).start);
     message.mutable_range()->set_count(std::get<FlatRange>(region).count);
@@ -64,9 +102,7 @@ void SetRegion(const Region& region, v1::Shard& message) {
 }
 
 Region RegionOf(const v1::Shard& message, const Shape& shape) {
-  if (message.has_box()) {
-    return Box{Vector(message.box().offset()), Vector(message.box().extent())};
-  }
+  if (message.has_box()) return BoxOf(message.box());
   if (!message.has_range()) return WholeTensor(shape);
   return FlatRange{message.range().start(), message.range().count()};
 }
@@ -119,7 +155,10 @@ v1::Definition ToProto(const Definition& definition, bool with_files) {
     out.set_rounded(tensor.rounded);
     Fill(tensor.aliases, out.mutable_aliases());
   }
-  if (with_files) AddFiles(definition.files, message.mutable_files());
+  if (!with_files) return message;
+  AddFiles(definition.files, message.mutable_files());
+  if (!definition.layout.empty())
+    SetCheckpointLayout(definition.layout, *message.mutable_layout());
   return message;
 }
 
@@ -138,7 +177,8 @@ absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
   return Definition{{message.seed(), mode, message.redraw_every()},
                     Patterns(message.keep().begin(), message.keep().end()),
                     Manifest(std::move(tensors)),
-                    std::move(settings.files)};
+                    std::move(settings.files),
+                    FromProto(message.layout())};
 }
 
 void SetSettings(const Settings& settings, v1::Join& join) {
@@ -151,6 +191,8 @@ void SetSettings(const Settings& settings, v1::Join& join) {
   }
   out.set_afresh(settings.afresh);
   AddFiles(settings.files, join.mutable_files());
+  if (settings.layout)
+    SetCheckpointLayout(*settings.layout, *join.mutable_layout());
 }
 
 absl::StatusOr<Settings> SettingsOf(const v1::Join& join) {
@@ -158,6 +200,7 @@ absl::StatusOr<Settings> SettingsOf(const v1::Join& join) {
                              kMaxNameBytes));
   const v1::Settings& in = join.settings();
   Settings settings = {.afresh = in.afresh(), .files = FilesOf(join.files())};
+  if (join.has_layout()) settings.layout = FromProto(join.layout());
   if (in.has_seed()) settings.seed = in.seed();
   if (in.mode() != v1::MODE_UNSPECIFIED) {
     ASSIGN_OR_RETURN(settings.mode, ModeOf(in.mode()));

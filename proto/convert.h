@@ -22,6 +22,10 @@ Region RegionOf(const v1::Shard& message, const Shape& shape);
 v1::Layout ToProto(const Layout& layout);
 absl::StatusOr<Layout> FromProto(const v1::Layout& message);
 
+// SavedModel::Of checks it.
+CheckpointLayout FromProto(const v1::CheckpointLayout& message);
+
+// The checkpoint layout goes with the files.
 v1::Definition ToProto(const Definition& definition, bool with_files = true);
 absl::StatusOr<Definition> FromProto(const v1::Definition& message);
 

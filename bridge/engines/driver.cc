@@ -49,6 +49,23 @@ void Driver::AddLag(v1::EngineStatus& status) const {
   }
 }
 
+absl::Status Driver::Introduce() {
+  RETURN_IF_ERROR(Connect());
+  // Whether it can leave parameters as they are shows only in a dry run.
+  if (spec_.skip().empty() || route_kind_ != v1::ENGINE_ROUTE_PLUGIN)
+    return absl::OkStatus();
+  const absl::StatusOr<RunRecord> run =
+      setting_.coordinator.GetRun(spec_.run());
+  const absl::StatusOr<Sighting> sighting = server_->Look();
+  if (!run.ok() || !sighting.ok() || sighting->asleep) return absl::OkStatus();
+  RETURN_IF_ERROR(KeepShipmentUp(spec_, run->definition, shipment_));
+  const absl::Status matched =
+      MakePluginRoute(
+          {setting_, spec_, http_, *server_, cancelled_, route_notes_})
+          ->Prepare({run->current, shipment_, ""});
+  return absl::IsFailedPrecondition(matched) ? matched : absl::OkStatus();
+}
+
 void Driver::Start() {
   board_.NoteEmpty(setting_.coordinator.CurrentVersion(spec_.run()));
   thread_ = std::thread([this] { Run(); });
@@ -203,10 +220,10 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
       belief_.held == 0
           ? current
           : std::min(current, std::max<uint64_t>(belief_.held + 1, awaited_));
-  ASSIGN_OR_RETURN(
-      LeasedUpdate leased,
-      LeaseUpdate(setting_.coordinator, spec_,
-                  {.version = version, .at_least = at_least}, stopping));
+  ASSIGN_OR_RETURN(LeasedUpdate leased,
+                   LeaseUpdate(setting_.coordinator, spec_,
+                               {.version = version, .at_least = at_least},
+                               shipment_, stopping));
   current_ = leased.update.version.number();
   RETURN_IF_ERROR(route_->Prepare(leased.update));
   if (route_->PrepareTakesACopy()) {

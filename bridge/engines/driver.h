@@ -22,7 +22,7 @@ class Driver {
   ~Driver() { Stop(Clock::now()); }
 
   // Detects the engine now, and not on the thread. Only before Start.
-  absl::Status Introduce() { return Connect(); }
+  absl::Status Introduce();
   void Start();
   // An update that is under way has until `deadline` to end.
   void Stop(Clock::time_point deadline);
@@ -84,6 +84,7 @@ class Driver {
   v1::EngineRoute route_kind_ = v1::ENGINE_ROUTE_UNSPECIFIED;
   std::unique_ptr<EngineRoute> route_;
   std::any route_notes_;
+  std::shared_ptr<const Shipment> shipment_;
   Belief belief_;
   absl::Status out_of_sight_;  // Why this step learned nothing.
   std::string failure_;        // Stands until a load succeeds.

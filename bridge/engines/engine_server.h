@@ -17,7 +17,8 @@ namespace unstick {
 struct Identity {
   std::string kind;  // As in EngineStatus.
   std::string release = {};
-  uint32_t ranks = 0;  // Over all kinds of parallelism. 0 if unknown.
+  uint32_t ranks = 0;      // Over all kinds of parallelism. 0 if unknown.
+  std::string stale = {};  // As in EngineStatus.
 };
 
 struct Sighting {

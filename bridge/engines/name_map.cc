@@ -39,11 +39,12 @@ class Rules {
     return absl::OkStatus();
   }
 
-  std::optional<std::string> Apply(std::string name) const {
-    const auto matches = [&](const RE2& skip) {
-      return RE2::PartialMatch(name, skip);
-    };
-    if (std::any_of(skips_.begin(), skips_.end(), matches)) return std::nullopt;
+  bool Skips(const std::string& name) const {
+    return std::ranges::any_of(
+        skips_, [&](const RE2& skip) { return RE2::PartialMatch(name, skip); });
+  }
+
+  std::string Rename(std::string name) const {
     for (int i = 0; i < spec_.rename_size(); ++i) {
       RE2::Replace(&name, renames_[i], spec_.rename(i).replacement());
     }
@@ -63,26 +64,44 @@ absl::Status CheckNameRules(const v1::EngineSpec& spec) {
 }
 
 absl::StatusOr<NameMap> MapNames(const v1::EngineSpec& spec,
-                                 const Manifest& manifest) {
+                                 const SavedModel& model) {
   const Rules rules(spec);
   RETURN_IF_ERROR(rules.Check());
-  NameMap changes;
-  std::map<std::string, const Tensor*> owners;
-  for (const Tensor& tensor : manifest.tensors()) {
+  NameMap map;
+  std::map<std::string, const SavedTensor*> owners;
+  for (const SavedTensor& tensor : model.tensors()) {
+    // A rule for one name of a tie leaves the others.
+    const bool by_run_name =
+        tensor.aliases.empty() &&
+        std::ranges::all_of(tensor.parts, [&](const SavedTensor::Part& part) {
+          return rules.Skips(part.tensor);
+        });
     std::vector<std::string> names = tensor.aliases;
     names.push_back(tensor.name);
     for (const std::string& name : names) {
-      const std::optional<std::string> mapped = rules.Apply(name);
-      if (mapped != name) changes[name] = mapped;
-      if (!mapped) continue;
-      const Tensor* owner = owners.try_emplace(*mapped, &tensor).first->second;
+      const std::string mapped = rules.Rename(name);
+      if (by_run_name || rules.Skips(name)) {
+        map.changes[name] = std::nullopt;
+        map.skipped[name] = mapped;
+        continue;
+      }
+      if (mapped != name) map.changes[name] = mapped;
+      const SavedTensor* owner =
+          owners.try_emplace(mapped, &tensor).first->second;
       if (owner == &tensor) continue;
       return Refused("the rules give both {} and {} the name {}",
-                     Quoted(owner->name), Quoted(name), Quoted(*mapped));
+                     Quoted(owner->name), Quoted(name), Quoted(mapped));
     }
   }
   if (owners.empty()) return Refused("the rules skip every tensor");
-  return changes;
+  return map;
+}
+
+void EraseSkipped(const v1::EngineSpec& spec,
+                  std::set<std::string>& parameters) {
+  const Rules rules(spec);
+  std::erase_if(parameters,
+                [&](const std::string& name) { return rules.Skips(name); });
 }
 
 }  // namespace unstick

@@ -17,11 +17,13 @@ class PluginRoute final : public EngineRoute {
   explicit PluginRoute(const RouteContext& context) : context_(context) {}
 
   absl::Status Prepare(const Update& update) override {
-    if (matched_ == update.definition) return absl::OkStatus();
+    if (matched_ == update.shipment) return absl::OkStatus();
+    matched_ = nullptr;
+    match_id_ = RandomId();
     ASSIGN_OR_RETURN(const Reports reports,
                      Ask(OrderKind::kMatch, OrderFor("match", update)));
-    RETURN_IF_ERROR(JudgeMatch(reports, skips()));
-    matched_ = update.definition;
+    RETURN_IF_ERROR(JudgeMatch(reports, context_.spec));
+    matched_ = update.shipment;
     return absl::OkStatus();
   }
 
@@ -29,7 +31,7 @@ class PluginRoute final : public EngineRoute {
     ASSIGN_OR_RETURN(const Reports reports,
                      Ask(OrderKind::kLoad, OrderFor("load", update)));
     loaded_ = update.version.number();
-    return JudgeLoad(reports, update, skips());
+    return JudgeLoad(reports, update, context_.spec);
   }
 
   absl::Status Check(Depth depth) override {
@@ -41,8 +43,6 @@ class PluginRoute final : public EngineRoute {
   }
 
  private:
-  bool skips() const { return !context_.spec.skip().empty(); }
-
   // Elsewhere, the workers look for the sidecar of their own host.
   std::string SidecarAddress() const {
     if (!context_.spec.sidecar().empty()) return context_.spec.sidecar();
@@ -64,7 +64,11 @@ class PluginRoute final : public EngineRoute {
 
   Json OrderFor(const char* action, const Update& update) const {
     Json order = OrderFor(action, update.version.number());
-    for (const auto& [name, mapped] : update.names) {
+    // Orders with the same `match` have the same tensors and names.
+    order["match"] = match_id_;
+    if (!context_.spec.skip().empty())
+      order["skipped"] = update.shipment->names.skipped;
+    for (const auto& [name, mapped] : update.shipment->names.changes) {
       order["names"][name] = mapped ? Json(*mapped) : Json();
     }
     return order;
@@ -105,7 +109,8 @@ class PluginRoute final : public EngineRoute {
   }
 
   const RouteContext context_;
-  std::shared_ptr<const Definition> matched_;
+  std::shared_ptr<const Shipment> matched_;
+  std::string match_id_;
   uint64_t loaded_ = 0;
 };
 

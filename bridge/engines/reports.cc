@@ -26,10 +26,10 @@ absl::Status FirstError(const Reports& reports, absl::StatusCode code) {
 
 uint64_t CountSent(const Update& update) {
   const auto is_sent = [&](const std::string& name) {
-    const auto change = update.names.find(name);
-    return change == update.names.end() || change->second.has_value();
+    return update.shipment->names.Sent(name).has_value();
   };
-  const std::vector<Tensor>& tensors = update.definition->manifest.tensors();
+  const std::vector<Tensor>& tensors =
+      update.shipment->model.manifest().tensors();
   return std::count_if(tensors.begin(), tensors.end(), [&](const Tensor& one) {
     return is_sent(one.name) ||
            std::any_of(one.aliases.begin(), one.aliases.end(), is_sent);
@@ -54,7 +54,7 @@ absl::StatusOr<Reports> ReportsFor(const std::string& request, uint32_t ranks,
   return Unavailable("no report came from rank {}", JoinSome(silent));
 }
 
-absl::Status JudgeMatch(const Reports& reports, bool skips) {
+absl::Status JudgeMatch(const Reports& reports, const v1::EngineSpec& spec) {
   // Under pipeline or expert parallelism each rank leaves many to the others.
   std::map<std::string, std::set<uint32_t>> left_by;
   std::set<std::string> unmatched;
@@ -66,7 +66,8 @@ absl::Status JudgeMatch(const Reports& reports, bool skips) {
     }
     unfilled.insert(report.unfilled().begin(), report.unfilled().end());
   }
-  if (unmatched.empty() && (unfilled.empty() || skips)) {
+  EraseSkipped(spec, unfilled);
+  if (unmatched.empty() && unfilled.empty()) {
     return FirstError(reports, absl::StatusCode::kFailedPrecondition);
   }
   std::vector<std::string> problems;
@@ -112,9 +113,9 @@ absl::Status AsWrongWeights(const absl::Status& status) {
 }
 
 absl::StatusOr<Proof> JudgeLoad(const Reports& reports, const Update& update,
-                                bool skips) {
+                                const v1::EngineSpec& spec) {
   RETURN_IF_ERROR(JudgeHolding(reports, update.version.number()));
-  RETURN_IF_ERROR(JudgeMatch(reports, skips));
+  RETURN_IF_ERROR(JudgeMatch(reports, spec));
   std::set<std::string> received;
   uint64_t read_back = 0;
   for (const auto& [rank, report] : reports) {

@@ -19,7 +19,7 @@ absl::StatusOr<Reports> ReportsFor(const std::string& request, uint32_t ranks,
                                    std::span<const Subscribers::Entry> rows);
 
 // Refuses tensors that no rank takes, and parameters that nothing fills.
-absl::Status JudgeMatch(const Reports& reports, bool skips);
+absl::Status JudgeMatch(const Reports& reports, const v1::EngineSpec& spec);
 
 // kDataLoss unless every rank holds that version. An error of a rank that still
 // holds it is kUnavailable.
@@ -34,7 +34,7 @@ absl::Status AsWrongWeights(const absl::Status& status);
 // JudgeMatch and JudgeHolding, and that every tensor that was sent is accounted
 // for.
 absl::StatusOr<Proof> JudgeLoad(const Reports& reports, const Update& update,
-                                bool skips);
+                                const v1::EngineSpec& spec);
 
 }  // namespace unstick
 

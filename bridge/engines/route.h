@@ -33,12 +33,19 @@ struct RouteContext {
   std::any& notes;
 };
 
+// A run's tensors as one engine gets them.
+struct Shipment {
+  std::shared_ptr<const Definition> definition;
+  SavedModel model;
+  NameMap names;
+};
+
 // A version, which is leased while a route works with it.
 struct Update {
   v1::Version version;
-  std::shared_ptr<const Definition> definition;
-  std::string digests;  // Of its tensors, in the manifest's order.
-  NameMap names;
+  std::shared_ptr<const Shipment>
+      shipment;         // The same, until the definition changes.
+  std::string digests;  // Of the run's tensors, in the manifest's order.
 };
 
 // What a load has shown. With neither kind of tensor it is unverified.

@@ -70,6 +70,9 @@ class Sglang final : public EngineServer {
     stages_ = CountAt(*info, "/pp_size");
     replicas_ = CountAt(*info, "/dp_size");
     identity_.ranks = CountAt(*info, "/tp_size") * stages_ * replicas_;
+    const std::string drafts = TextAt(*info, "/speculative_algorithm");
+    if (!drafts.empty() && drafts != "NGRAM")
+      identity_.stale = fmt::format("its draft model ({})", drafts);
     can_sleep_ = At(*info, "/enable_memory_saver") == true;
     stores_cache_ = !TextAt(*info, "/hicache_storage_backend").empty();
     const Json& loaders = At(*info, "/custom_weight_loader");

@@ -55,6 +55,7 @@ void StatusBoard::Identify(const Identity& identity, v1::EngineRoute route) {
   status_.set_kind(identity.kind);
   status_.set_release(Printable(identity.release));
   status_.set_ranks(identity.ranks);
+  status_.set_stale(Printable(identity.stale));
   status_.set_route(route);
 }
 

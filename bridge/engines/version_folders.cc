@@ -89,13 +89,15 @@ absl::Status Pull(const fs::path& folder, const v1::Version& version,
 absl::Status Share(const fs::path& folder) try {
   using enum fs::perms;
   const fs::perms granted = fs::status(folder.parent_path()).permissions();
-  for (const fs::path& file : fs::directory_iterator(folder)) {
-    fs::permissions(file, granted & (group_read | others_read),
+  const auto share = [&](const fs::path& path) {
+    const fs::perms entering =
+        fs::is_directory(path) ? group_exec | others_exec : none;
+    fs::permissions(path, granted & (group_read | others_read | entering),
                     fs::perm_options::add);
-  }
-  fs::permissions(
-      folder, granted & (group_read | group_exec | others_read | others_exec),
-      fs::perm_options::add);
+  };
+  for (const fs::path& path : fs::recursive_directory_iterator(folder))
+    share(path);
+  share(folder);
   return absl::OkStatus();
 } catch (const fs::filesystem_error& error) {
   return Refused("{}", Printable(error.what()));

@@ -67,6 +67,15 @@ class Vllm final : public EngineServer {
     balanced_outside_ =
         At(config, "/parallel_config/data_parallel_external_lb") == true ||
         At(config, "/parallel_config/data_parallel_hybrid_lb") == true;
+    if (At(config, "/parallel_config/enable_eplb") == true) {
+      return Refused(
+          "after it has moved its experts, it would load weights into their "
+          "first places: start it without --enable-eplb");
+    }
+    const std::string drafts = TextAt(config, "/speculative_config/method");
+    if (!drafts.empty() && !drafts.starts_with("ngram") && drafts != "suffix") {
+      identity_.stale = fmt::format("its draft model ({})", drafts);
+    }
 
     // Unlike a call of a method that is not there, this cannot raise. Once a
     // worker has raised, its answers can stay one call behind.

@@ -69,6 +69,7 @@ class LocalChannel final : public CoordinatorChannel {
     ASSIGN_OR_RETURN(const RunRecord record, coordinator_.GetRun(run));
     *response.mutable_current() = record.current;
     *response.mutable_definition() = ToProto(*record.definition);
+    if (request.without_files()) response.mutable_definition()->clear_files();
     return absl::OkStatus();
   }
 

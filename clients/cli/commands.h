@@ -26,7 +26,9 @@ struct Arguments {
   std::string out;
   bool overwrite = false;
   bool quiet = false;
-  uint64_t step = 0;
+  uint64_t part_bytes = 0;
+  std::optional<uint64_t> step;
+  bool all_are_masters = false;
   Settings settings;
   std::vector<Tie> ties;
 
@@ -61,6 +63,9 @@ struct Arguments {
 absl::Status Push(const Arguments& arguments);
 absl::Status Pull(const Arguments& arguments);
 absl::Status Round(const Arguments& arguments);
+// For the Python package: writes the served tensors that come on standard
+// input.
+absl::Status Save(const Arguments& arguments);
 
 absl::Status Ping(const Arguments& arguments);
 absl::Status Status(const Arguments& arguments);

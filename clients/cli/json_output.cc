@@ -144,6 +144,7 @@ Json ToJson(const v1::EngineStatus& engine) {
           {"received", engine.received()},
           {"error", TextOrNull(engine.error())},
           {"last_fault", TextOrNull(engine.last_fault())},
+          {"stale", TextOrNull(engine.stale())},
           {"loads", engine.loads()},
           {"pause_seconds", OrNull(engine.loads() > 0, engine.pause_seconds())},
           {"last_seen", OrNull(engine.has_last_seen(),

@@ -211,6 +211,9 @@ std::string EngineTable(const std::vector<v1::EngineStatus>& engines) {
                       Counted(engine.tensors_read_back(), "tensor"),
                       engine.tensors_received(), Quoted(engine.received(0)));
     }
+    if (!engine.stale().empty())
+      notes += fmt::format("  {}: {} is stale: no version updates it\n", name,
+                           Printable(engine.stale()));
     if (!engine.error().empty()) {
       notes += fmt::format("  {}: {}\n", name, Printable(engine.error()));
     } else if (!engine.last_fault().empty()) {

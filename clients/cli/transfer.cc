@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/round.h"
+#include "checkpoint/terms.h"
 #include "clients/cli/checkpoint_sink.h"
 #include "clients/cli/commands.h"
 #include "clients/cli/console.h"
@@ -46,18 +47,37 @@ class Warnings {
   std::vector<std::string> texts_;
 };
 
+Destination DestinationOf(const Arguments& arguments) {
+  return {arguments.out, arguments.overwrite, arguments.part_bytes};
+}
+
+// If the sidecar cannot say, the publisher is about to find out why.
+Patterns KeptByRun(const Arguments& arguments) {
+  if (arguments.settings.afresh) return {};
+  const auto connection = Connection::Open(ConnectOptionsOf(arguments));
+  if (!connection.ok()) return {};
+  const auto run = (*connection)->GetRun(arguments.run);
+  if (!run.ok()) return {};
+  return {run->definition().keep().begin(), run->definition().keep().end()};
+}
+
 }  // namespace
 
 absl::Status Push(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Checkpoint checkpoint,
                    Checkpoint::Open(arguments.checkpoint, arguments.ties));
-  Warnings warnings(checkpoint.warnings());
+  Asked asked = {arguments.settings, arguments.step, arguments.all_are_masters};
+  Terms terms = TermsFor(checkpoint, asked);
+  if (terms.settings.keep != asked.settings.keep) {
+    asked.inherited_keep = KeptByRun(arguments);
+    terms = TermsFor(checkpoint, asked);
+  }
+  Warnings warnings(terms.warnings);
   PublisherOptions options = {.connect = ConnectOptionsOf(arguments),
                               .run = arguments.run,
-                              .settings = arguments.settings};
+                              .settings = std::move(terms.settings)};
   options.connect.timeout = arguments.timeout.value_or(options.connect.timeout);
   options.connect.on_warning = warnings.Collector();
-  options.settings.files = checkpoint.files();
   ASSIGN_OR_RETURN(const auto publisher,
                    Publisher::Connect(std::move(options)));
 
@@ -67,9 +87,8 @@ absl::Status Push(const Arguments& arguments) {
                      SizeOf(checkpoint.layout().shards[shard].dtype));
     return checkpoint.Read(shard, part, to);
   };
-  ASSIGN_OR_RETURN(
-      const v1::Version version,
-      publisher->Publish(checkpoint.layout(), read, arguments.step));
+  ASSIGN_OR_RETURN(const v1::Version version,
+                   publisher->Publish(checkpoint.layout(), read, terms.step));
   progress.Erase();
   warnings.Print();
   return Print(arguments.json ? VersionJson(version)
@@ -77,7 +96,7 @@ absl::Status Push(const Arguments& arguments) {
 }
 
 absl::Status Pull(const Arguments& arguments) {
-  const Destination destination = {arguments.out, arguments.overwrite};
+  const Destination destination = DestinationOf(arguments);
   RETURN_IF_ERROR(CheckDestination(destination));
   Warnings warnings;
   SubscriberOptions options = {.connect = ConnectOptionsOf(arguments),
@@ -111,23 +130,24 @@ absl::Status Round(const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const Checkpoint checkpoint,
                    Checkpoint::Open(arguments.checkpoint, arguments.ties));
-  const Destination destination = {arguments.out, arguments.overwrite};
+  const Destination destination = DestinationOf(arguments);
+  const Terms terms = TermsFor(checkpoint, {arguments.settings, arguments.step,
+                                            arguments.all_are_masters});
   Progress progress("rounding", checkpoint.bytes());
   ASSIGN_OR_RETURN(
       const RoundedCheckpoint result,
-      RoundCheckpoint(checkpoint, arguments.settings, arguments.step,
-                      destination,
+      RoundCheckpoint(checkpoint, terms.settings, terms.step, destination,
                       [&](uint64_t bytes) { progress.Advance(bytes); }));
   progress.Erase();
 
-  Warnings warnings(checkpoint.warnings());
+  Warnings warnings(terms.warnings);
   for (const std::string& text : result.plan.warnings) {
     warnings.Collector()(text);
   }
   warnings.CheckLoadable(destination, *result.plan.definition);
   warnings.Print();
   const v1::Version weights =
-      RecordOf(*result.plan.definition, arguments.step, result.accepted);
+      RecordOf(*result.plan.definition, terms.step, result.accepted);
   return Print(arguments.json
                    ? RoundedJson(weights)
                    : fmt::format("wrote {} ({})\n", Printable(arguments.out),

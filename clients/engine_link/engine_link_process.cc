@@ -28,38 +28,60 @@ class Shelf {
  public:
   static absl::StatusOr<Shelf> Of(const Tensors& tensors) {
     Shelf shelf;
+    uint64_t end = 0;
     for (const Command::Tensor& tensor : tensors) {
       const std::optional<Dtype> dtype = DtypeFromNumber(tensor.dtype());
       if (!dtype) return Internal("a link was given an unknown dtype");
-      shelf.targets_.push_back(
-          {tensor.name(), *dtype,
-           Shape(tensor.shape().begin(), tensor.shape().end())});
-      shelf.size_ += RoundUp(BytesOf(shelf.targets_.back()), kAlignment);
+      const uint64_t size = SizeOf(*dtype);
+      for (const Command::Part& part : tensor.parts()) {
+        TargetTensor target = {part.tensor(), *dtype, ShapeOf(part.shape())};
+        target.region = Box{ShapeOf(part.offset()), ShapeOf(part.extent())};
+        for (const uint64_t stride : part.strides())
+          target.strides.push_back(static_cast<int64_t>(stride * size));
+        shelf.targets_.push_back(std::move(target));
+        shelf.target_offsets_.push_back(end + part.start() * size);
+      }
+      shelf.slots_.push_back(
+          {*dtype, end, ElementCount(ShapeOf(tensor.shape())) * size});
+      end += RoundUp(shelf.slots_.back().size, kAlignment);
     }
+    shelf.size_ += end;
     return shelf;
   }
 
   uint64_t size() const { return size_; }
+  // The slices of the run's tensors that fill it.
   const std::vector<TargetTensor>& targets() const { return targets_; }
 
   void PlaceAt(std::byte* buffer, int gpu) {
-    for (TargetTensor& target : targets_) {
-      target.data = buffer;
-      target.gpu = gpu;
-      buffer += RoundUp(BytesOf(target), kAlignment);
+    buffer_ = buffer;
+    for (size_t i = 0; i < targets_.size(); ++i) {
+      targets_[i].data = buffer + target_offsets_[i];
+      targets_[i].gpu = gpu;
     }
   }
 
   std::span<std::byte> bytes(size_t i) const {
-    return {static_cast<std::byte*>(targets_[i].data), BytesOf(targets_[i])};
+    return {buffer_ + slots_[i].offset, slots_[i].size};
   }
+  Dtype dtype(size_t i) const { return slots_[i].dtype; }
 
  private:
-  static uint64_t BytesOf(const TargetTensor& target) {
-    return ElementCount(target.shape) * SizeOf(target.dtype);
+  struct Slot {
+    Dtype dtype;
+    uint64_t offset;
+    uint64_t size;
+  };
+
+  static Shape ShapeOf(
+      const google::protobuf::RepeatedField<uint64_t>& numbers) {
+    return {numbers.begin(), numbers.end()};
   }
 
+  std::vector<Slot> slots_;
   std::vector<TargetTensor> targets_;
+  std::vector<uint64_t> target_offsets_;
+  std::byte* buffer_ = nullptr;
   uint64_t size_ = kAlignment;  // Never 0, which cannot be allocated.
 };
 
@@ -152,9 +174,9 @@ class EngineLinkProcess {
   absl::Status Broadcast() {
     for (int i = 0; i < staged_.size(); ++i) {
       for (uint32_t copy = 0; copy < staged_[i].copies(); ++copy) {
-        RETURN_IF_ERROR(WithContext(
-            "tensor " + Quoted(staged_[i].name()),
-            sender_->Broadcast(shelf_.bytes(i), shelf_.targets()[i].dtype)));
+        RETURN_IF_ERROR(
+            WithContext("tensor " + Quoted(staged_[i].name()),
+                        sender_->Broadcast(shelf_.bytes(i), shelf_.dtype(i))));
       }
     }
     return absl::OkStatus();
@@ -165,7 +187,7 @@ class EngineLinkProcess {
     ASSIGN_OR_RETURN(const Mapping memory, Mapping::Anonymous(shelf.size()));
     shelf.PlaceAt(memory.bytes().data(), gpu::kHost);
     RETURN_IF_ERROR(Fill(shelf, hash.version()));
-    std::vector<std::span<const std::byte>> tensors(shelf.targets().size());
+    std::vector<std::span<const std::byte>> tensors(hash.tensors_size());
     for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = shelf.bytes(i);
     ASSIGN_OR_RETURN(const auto sums, Checksums(hash, tensors));
     report.mutable_checksums()->Assign(sums.begin(), sums.end());

@@ -27,26 +27,31 @@ TEST(UrlTest, HasOneSpelling) {
 }
 
 TEST(NameMapTest, CoversAliasesAndRefusesClashes) {
-  const Manifest manifest({{.name = "embed", .shape = {1}, .aliases = {"head"}},
-                           {.name = "q.base_layer.w", .shape = {1}}});
+  const SavedModel model = *SavedModel::Of(
+      Manifest({{.name = "embed", .shape = {1}, .aliases = {"head"}},
+                {.name = "q.base_layer.w", .shape = {1}}}),
+      {});
   v1::EngineSpec spec;
   spec.add_skip("^head$");
   spec.add_rename()->set_pattern(R"(\.base_layer)");
-  EXPECT_EQ(*MapNames(spec, manifest),
-            (NameMap{{"head", std::nullopt}, {"q.base_layer.w", "q.w"}}));
+  EXPECT_EQ(MapNames(spec, model)->changes,
+            (decltype(NameMap::changes){{"head", std::nullopt},
+                                        {"q.base_layer.w", "q.w"}}));
 
   spec.add_rename()->set_pattern(".*");
   spec.mutable_rename(1)->set_replacement("w");
-  EXPECT_TRUE(FailsWith(MapNames(spec, manifest), "both 'embed' and 'q."));
+  EXPECT_TRUE(FailsWith(MapNames(spec, model), "both 'embed' and 'q."));
   spec.add_skip(".");
-  EXPECT_TRUE(FailsWith(MapNames(spec, manifest), "skip every tensor"));
+  EXPECT_TRUE(FailsWith(MapNames(spec, model), "skip every tensor"));
 }
 
 TEST(ReportsTest, PipelineStagesAddUp) {
   Update update;
   update.version.set_number(3);
-  update.definition = std::make_shared<Definition>(
-      Definition{{}, {}, Manifest({{"a", {1}}, {"b", {1}}, {"c", {1}}}), {}});
+  update.shipment = std::make_shared<Shipment>(Shipment{
+      nullptr,
+      *SavedModel::Of(Manifest({{"a", {1}}, {"b", {1}}, {"c", {1}}}), {}),
+      {}});
   Reports reports;
   for (const uint32_t rank : {0, 1}) reports[rank].set_version(3);
   reports[0].set_read_back(2);
@@ -54,15 +59,15 @@ TEST(ReportsTest, PipelineStagesAddUp) {
   reports[1].add_received("c");
   reports[1].add_unmatched("a");
   reports[1].add_unmatched("b");
-  const absl::StatusOr<Proof> proof = JudgeLoad(reports, update, false);
+  const absl::StatusOr<Proof> proof = JudgeLoad(reports, update, {});
   ASSERT_OK(proof);
   EXPECT_EQ(proof->read_back, 2);
   EXPECT_THAT(proof->received, ElementsAre("c"));
 
   reports[0].set_read_back(1);
-  EXPECT_TRUE(FailsWith(JudgeLoad(reports, update, false), "2 of 3 tensors"));
+  EXPECT_TRUE(FailsWith(JudgeLoad(reports, update, {}), "2 of 3 tensors"));
   reports[0].add_unmatched("b");
-  EXPECT_TRUE(FailsWith(JudgeLoad(reports, update, false), "no place for 'b'"));
+  EXPECT_TRUE(FailsWith(JudgeLoad(reports, update, {}), "no place for 'b'"));
 }
 
 TEST(ReportsTest, AnAnswerToAnEarlierOrderDoesNotCount) {

@@ -261,7 +261,7 @@ def test_skipping_leaves_whole_parameters_alone_and_refuses_parts(publish, start
     rank = start()
     version, _ = publish(1)
     report = rank.order("load", version, names={NORM: None})
-    assert (report["read_back"], report["unmatched"], report["unfilled"]) == (8, [], [NORM])
+    assert (report["read_back"], report["unmatched"], report["unfilled"]) == (8, [], [])
     assert "only part of layers.1.qk" in rank.order("match", version, names={K: None})["error"]
 
 

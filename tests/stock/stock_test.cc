@@ -177,15 +177,15 @@ TEST(Batches, StayWithinTheirLimits) {
         {names.emplace_back(std::to_string(i)), {bytes}, Dtype::kUint8});
     readings[names.back()] = {{{"tp0", 0}, ""}, {{"tp1", 1}, ""}};
   }
-  const Manifest manifest(tensors);
+  const SavedModel model = *SavedModel::Of(Manifest(tensors), {});
   std::vector<int> sizes;
-  for (const SendBatch& batch : SendBatches(Numbered(names), manifest)) {
+  for (const SendBatch& batch : SendBatches(Numbered(names), model)) {
     sizes.push_back(batch.stage.tensors_size());
   }
   EXPECT_THAT(sizes, ElementsAre(2, 2, 1, kBatchTensors, 95 - kBatchTensors));
   std::vector<int> recipes;  // Ranks that hold the same share one.
   for (const HashBatch& batch :
-       HashBatches(Assign(Numbered(names), readings), readings, manifest)) {
+       HashBatches(Assign(Numbered(names), readings), readings, model)) {
     recipes.push_back(batch.hash.recipes_size());
     EXPECT_EQ(batch.uses.size(), 2 * recipes.back());
   }

@@ -12,19 +12,36 @@ using Command = v1::EngineLinkCommand;
 
 constexpr int kBatchRecipes = 512;
 
-Command::Tensor ToCommand(const Tensor& tensor, size_t copies) {
+Command::Tensor ToCommand(const SavedModel& model, size_t position,
+                          size_t copies) {
+  const Tensor& tensor = model.manifest().tensors()[position];
   Command::Tensor message;
   message.set_name(tensor.name);
   message.set_dtype(static_cast<int>(tensor.served_dtype()));
   message.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
   message.set_copies(copies);
+  const SavedTensor& saved = model.tensors()[position];
+  for (const SavedTensor::Part& part : saved.parts) {
+    const Shape& shape = model.run().tensors()[model.SourceOf(part)].shape;
+    const PartPlace place = PlaceOf(saved, part);
+    Command::Part& added = *message.add_parts();
+    added.set_tensor(part.tensor);
+    added.mutable_shape()->Assign(shape.begin(), shape.end());
+    added.mutable_offset()->Assign(part.source.offset.begin(),
+                                   part.source.offset.end());
+    added.mutable_extent()->Assign(part.source.extent.begin(),
+                                   part.source.extent.end());
+    added.set_start(place.start);
+    added.mutable_strides()->Assign(place.strides.begin(), place.strides.end());
+  }
   return message;
 }
 
 // Adds a parameter's recipes, each once however many ranks it stands for.
 void AddRecipes(HashBatch& batch, const std::string& name,
                 const Parameter& parameter, uint32_t ranks,
-                const Manifest& manifest) {
+                const SavedModel& model) {
+  const Manifest& manifest = model.manifest();
   std::vector<uint32_t> places;
   for (size_t source : parameter.sources) {
     const Tensor& tensor = manifest.tensors()[source];
@@ -33,7 +50,8 @@ void AddRecipes(HashBatch& batch, const std::string& name,
         listed.begin(), listed.end(),
         [&](const auto& one) { return one.name() == tensor.name; });
     places.push_back(place - listed.begin());
-    if (place == listed.end()) *batch.hash.add_tensors() = ToCommand(tensor, 0);
+    if (place == listed.end())
+      *batch.hash.add_tensors() = ToCommand(model, source, 0);
   }
   std::map<std::string, int> known;
   for (uint32_t rank = 0; rank < ranks; ++rank) {
@@ -53,7 +71,8 @@ void AddRecipes(HashBatch& batch, const std::string& name,
 }  // namespace
 
 std::vector<SendBatch> SendBatches(const std::map<std::string, size_t>& sent,
-                                   const Manifest& manifest) {
+                                   const SavedModel& model) {
+  const Manifest& manifest = model.manifest();
   std::map<size_t, std::vector<std::string>> names_at;
   for (const auto& [name, position] : sent) names_at[position].push_back(name);
   std::vector<SendBatch> batches;
@@ -68,7 +87,8 @@ std::vector<SendBatch> SendBatches(const std::map<std::string, size_t>& sent,
       bytes = 0;
     }
     bytes += more;
-    *batches.back().stage.add_tensors() = ToCommand(tensor, names.size());
+    *batches.back().stage.add_tensors() =
+        ToCommand(model, position, names.size());
     for (const std::string& name : names) {
       batches.back().announced.push_back({name, &tensor});
     }
@@ -78,7 +98,8 @@ std::vector<SendBatch> SendBatches(const std::map<std::string, size_t>& sent,
 
 std::vector<HashBatch> HashBatches(const Assignment& assignment,
                                    const Readings& readings,
-                                   const Manifest& manifest) {
+                                   const SavedModel& model) {
+  const Manifest& manifest = model.manifest();
   uint32_t ranks = 1;
   for (const auto& [name, reading] : readings) {
     for (const auto& [worker, checksum] : reading) {
@@ -100,7 +121,7 @@ std::vector<HashBatch> HashBatches(const Assignment& assignment,
       bytes = 0;
     }
     bytes += more;
-    AddRecipes(batches.back(), name, parameter, ranks, manifest);
+    AddRecipes(batches.back(), name, parameter, ranks, model);
   }
   return batches;
 }

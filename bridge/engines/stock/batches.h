@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "bridge/engines/stock/parameters.h"
-#include "model/definition.h"
+#include "model/saved_model.h"
 #include "unstick/v1/engine_link.pb.h"
 
 namespace unstick {
@@ -32,7 +32,7 @@ struct SendBatch {
 
 // In the manifest's order, which keeps a layer's tensors together.
 std::vector<SendBatch> SendBatches(const std::map<std::string, size_t>& sent,
-                                   const Manifest& manifest);
+                                   const SavedModel& model);
 
 struct HashBatch {
   struct Use {
@@ -47,7 +47,7 @@ struct HashBatch {
 
 std::vector<HashBatch> HashBatches(const Assignment& assignment,
                                    const Readings& readings,
-                                   const Manifest& manifest);
+                                   const SavedModel& model);
 
 }  // namespace unstick
 

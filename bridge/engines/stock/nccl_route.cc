@@ -11,23 +11,52 @@ namespace {
 
 // Each name that the engine is told, with its tensor's position. A tie goes
 // under all its names, since the engine may keep them apart.
-std::map<std::string, size_t> SentNames(const Manifest& manifest,
-                                        const NameMap& names) {
+std::map<std::string, size_t> SentNames(const Shipment& shipment) {
   std::map<std::string, size_t> sent;
-  for (size_t position = 0; position < manifest.tensors().size(); ++position) {
-    const Tensor& tensor = manifest.tensors()[position];
+  for (size_t position = 0; position < shipment.model.tensors().size();
+       ++position) {
+    const SavedTensor& tensor = shipment.model.tensors()[position];
     std::vector<std::string> own = tensor.aliases;
     own.push_back(tensor.name);
     for (const std::string& name : own) {
-      const auto theirs = names.contains(name) ? names.at(name) : name;
-      if (theirs) sent.emplace(*theirs, position);
+      if (const auto theirs = shipment.names.Sent(name))
+        sent.emplace(*theirs, position);
     }
   }
   return sent;
 }
 
+// The parameters that nothing would fill even if no tensor were skipped.
+std::set<std::string> Unfilled(const Shipment& shipment,
+                               const Readings& listed) {
+  std::map<std::string, size_t> all = SentNames(shipment);
+  for (const auto& [name, theirs] : shipment.names.skipped) {
+    all.emplace(theirs, shipment.model.manifest().Find(name).value_or(0));
+  }
+  const std::vector<std::string> names = Assign(all, listed).unfilled;
+  return {names.begin(), names.end()};
+}
+
+// For each saved tensor, a value that changes only if it is sure to have. A few
+// weights from a larger tensor may well stay as they were.
+std::vector<Digest> SignsOfChange(const SavedModel& model,
+                                  std::span<const Digest> of_run) {
+  std::vector<Digest> signs;
+  for (const SavedTensor& tensor : model.tensors()) {
+    Digest& sign = signs.emplace_back();
+    for (const SavedTensor::Part& part : tensor.parts) {
+      const size_t source = model.SourceOf(part);
+      if (tensor.shape.size() > 1 ||
+          part.source.extent == model.run().tensors()[source].shape) {
+        sign.Add(of_run[source].value());
+      }
+    }
+  }
+  return signs;
+}
+
 absl::Status CheckFit(const Assignment& assignment, const Manifest& manifest,
-                      bool skips) {
+                      const std::set<std::string>& unfilled) {
   std::vector<std::string> problems;
   std::vector<std::string> names;
   names.reserve(assignment.unmatched.size());
@@ -37,9 +66,8 @@ absl::Status CheckFit(const Assignment& assignment, const Manifest& manifest,
   if (!names.empty())
     problems.push_back("it has no place for " + JoinSome(names));
   names.clear();
-  for (const std::string& name : assignment.unfilled)
-    names.push_back(Quoted(name));
-  if (!names.empty() && !skips)
+  for (const std::string& name : unfilled) names.push_back(Quoted(name));
+  if (!names.empty())
     problems.push_back("nothing fills its " + JoinSome(names));
   if (problems.empty()) return absl::OkStatus();
   return Refused("{}: map names with --rename, or leave some out with --skip",
@@ -74,18 +102,21 @@ class NcclRoute final : public EngineRoute {
   }
 
   absl::StatusOr<Proof> Load(const Update& update) override {
-    const Manifest& manifest = update.definition->manifest;
+    const SavedModel& model = update.shipment->model;
+    const Manifest& manifest = model.manifest();
     RETURN_IF_ERROR(group_->Invite());
     RETURN_IF_ERROR(
-        group_->Send(update.version.number(), SendBatches(sent_, manifest)));
+        group_->Send(update.version.number(), SendBatches(sent_, model)));
 
-    loaded_ = {update.definition, std::move(assignment_)};
+    loaded_ = {update.shipment, std::move(assignment_)};
     Notes& notes = NotesIn(context_.notes);
     if (notes.listed.empty()) return Proof();
     ASSIGN_OR_RETURN(loaded_.readings, dialect_->Read(""));
-    ASSIGN_OR_RETURN(const auto digests,
-                     FromBytes<Digest>(update.digests,
-                                       manifest.tensors().size(), "digests"));
+    ASSIGN_OR_RETURN(
+        const auto of_run,
+        FromBytes<Digest>(update.digests, model.run().tensors().size(),
+                          "digests"));
+    const std::vector<Digest> digests = SignsOfChange(model, of_run);
     ASSIGN_OR_RETURN(const std::set<size_t> read_back,
                      Judge({manifest, digests, loaded_.assignment, predictions_,
                             notes.listed, loaded_.readings},
@@ -105,12 +136,13 @@ class NcclRoute final : public EngineRoute {
     if (depth == Depth::kSpot && spot.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Readings now, dialect_->Read(spot));
     return Audit(now, loaded_.readings, loaded_.assignment,
-                 loaded_.definition->manifest);
+                 loaded_.shipment->model.manifest());
   }
 
  private:
   absl::Status Plan(const Update& update) {
-    const Manifest& manifest = update.definition->manifest;
+    const SavedModel& model = update.shipment->model;
+    const Manifest& manifest = model.manifest();
     if (dialect_ == nullptr) {
       ASSIGN_OR_RETURN(dialect_,
                        DialectOf(context_.http, context_.server.identity()));
@@ -121,20 +153,22 @@ class NcclRoute final : public EngineRoute {
       notes.asked = true;
     }
     const Readings& listed = notes.listed;
-    sent_ = SentNames(manifest, update.names);
+    sent_ = SentNames(*update.shipment);
     assignment_ = {};
-    if (!listed.empty()) assignment_ = Assign(sent_, listed);
-    RETURN_IF_ERROR(
-        CheckFit(assignment_, manifest, !context_.spec.skip().empty()));
+    if (!listed.empty()) {
+      assignment_ = Assign(sent_, listed);
+      std::set<std::string> unfilled = Unfilled(*update.shipment, listed);
+      EraseSkipped(context_.spec, unfilled);
+      RETURN_IF_ERROR(CheckFit(assignment_, manifest, unfilled));
+    }
 
     if (group_ == nullptr || group_->HasEnded()) {
       ASSIGN_OR_RETURN(group_, Group::Start(context_, *dialect_));
     }
     if (!dialect_->joining().needs_pause) RETURN_IF_ERROR(group_->Invite());
-    ASSIGN_OR_RETURN(
-        predictions_,
-        group_->Predict(update.version.number(),
-                        HashBatches(assignment_, listed, manifest)));
+    ASSIGN_OR_RETURN(predictions_,
+                     group_->Predict(update.version.number(),
+                                     HashBatches(assignment_, listed, model)));
     return absl::OkStatus();
   }
 
@@ -145,9 +179,9 @@ class NcclRoute final : public EngineRoute {
     if (!dialect_->TakesSpotChecks()) return smallest;
     for (const auto& [name, parameter] : loaded_.assignment.parameters) {
       if (parameter.sources.empty()) continue;
-      const uint64_t bytes =
-          loaded_.definition->manifest.tensors()[parameter.sources[0]]
-              .served_bytes();
+      const uint64_t bytes = loaded_.shipment->model.manifest()
+                                 .tensors()[parameter.sources[0]]
+                                 .served_bytes();
       if (bytes >= least) continue;
       least = bytes;
       smallest = name;
@@ -166,7 +200,7 @@ class NcclRoute final : public EngineRoute {
 
   // Of the last one that was loaded, which serves on if the next is refused.
   struct {
-    std::shared_ptr<const Definition> definition;
+    std::shared_ptr<const Shipment> shipment;
     Assignment assignment;
     Readings readings = {};
   } loaded_;

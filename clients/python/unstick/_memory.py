@@ -88,13 +88,13 @@ def _dtype(name: str) -> "model_pb2.Dtype.ValueType":
 
 
 @functools.cache
-def _torch_dtype(dtype: "torch.dtype") -> "model_pb2.Dtype.ValueType":
+def dtype_number(dtype: "torch.dtype") -> "model_pb2.Dtype.ValueType":
     return _dtype(str(dtype).removeprefix("torch."))
 
 
 def _of_meta(tensor: "torch.Tensor") -> Memory:
     """Its address is never followed, and only tells it from the others."""
-    dtype, size = _torch_dtype(tensor.dtype), tensor.element_size()
+    dtype, size = dtype_number(tensor.dtype), tensor.element_size()
     return Memory(id(tensor), dtype, size, tensor.numel(), tuple(tensor.shape), None)
 
 
@@ -113,7 +113,7 @@ def _of_tensor(tensor: "torch.Tensor") -> Memory:
         raise RefusedError("is sparse or nested, not dense")
     if tensor.is_conj() or tensor.is_neg():
         raise RefusedError("is a lazily conjugated or negated view: resolve it first")
-    dtype = _torch_dtype(tensor.dtype)
+    dtype = dtype_number(tensor.dtype)
     count, size = tensor.numel(), tensor.element_size()
     if count and not tensor.untyped_storage().nbytes():
         raise RefusedError("has had its storage freed")

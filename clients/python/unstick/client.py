@@ -13,6 +13,7 @@ from unstick._mismatch import PerToken, Report, RolloutVersion
 from unstick._native import uuid_of
 from unstick.credentials import Credentials
 from unstick.errors import NotFoundError, RefusedError, UnavailableError
+from unstick.layout import SavedTensor, layout_of
 from unstick.records import (
     EngineStatus,
     InFlight,
@@ -31,7 +32,7 @@ from unstick.records import (
     version_of,
 )
 from unstick.stats import Alarm, Figures, alarm_of, figures_of, parts_of
-from unstick.v1 import control_pb2, engines_pb2, stats_pb2
+from unstick.v1 import control_pb2, engines_pb2, model_pb2, stats_pb2
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -205,12 +206,18 @@ class Client:
 
     def manifest(self) -> list[TensorInfo]:
         """The current version's tensors, sorted by name."""
-        request = control_pb2.GetRunRequest(run=self._run)
-        response = self._connection.call(
-            "GetRun", request, control_pb2.GetRunResponse, self._timeout
-        )
-        definition = response.definition
+        definition = self._definition()
         return [tensor_info_of(tensor, definition.mode) for tensor in definition.tensors]
+
+    def layout(self) -> list[SavedTensor]:
+        """Those tensors of the run's checkpoint that differ from the manifest's."""
+        return layout_of(self._definition().layout)
+
+    def _definition(self, *, with_files: bool = False) -> model_pb2.Definition:
+        request = control_pb2.GetRunRequest(run=self._run, without_files=not with_files)
+        return self._connection.call(
+            "GetRun", request, control_pb2.GetRunResponse, self._timeout
+        ).definition
 
     def versions(self, *, after: int = 0) -> list[Version]:
         """The versions above `after`, oldest first."""

@@ -17,9 +17,23 @@ def digest(tensor: Array | Shard | Sequence[Shard]) -> int:
     """The 128-bit digest of a tensor, or of shards. Those add up, modulo 2**128."""
     shards = Shards({"": tensor}, writable=False)
     _native.await_streams(shards, _STREAM_SECONDS)
-    parts = _native.digests(shards)
-    total = sum(int.from_bytes(parts[at : at + 16], "little") for at in range(0, len(parts), 16))
-    return total % (1 << 128)
+    return sum(_numbers(_native.digests(shards))) % (1 << 128)
+
+
+def digests(tensors: Sequence[Array]) -> list[int]:
+    """Of each, in one call, which costs far less where they are many."""
+    if not tensors:
+        return []
+    shards = Shards(
+        {"": [Shard(one, one.shape, offset=(0,) * len(one.shape)) for one in tensors]},
+        writable=False,
+    )
+    _native.await_streams(shards, _STREAM_SECONDS)
+    return _numbers(_native.digests(shards))
+
+
+def _numbers(digests: bytes) -> list[int]:
+    return [int.from_bytes(digests[at : at + 16], "little") for at in range(0, len(digests), 16)]
 
 
 def round_into(

@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +14,10 @@ from unstick._buffers import hand_over, let_go, map_buffer
 from unstick._connection import Session
 from unstick._endpoint import Endpoint
 from unstick._memory_file import MemoryFile, shared_files
-from unstick._model_files import model_files_of
+from unstick._model_files import Files, model_files_of
 from unstick._shards import Shards
 from unstick.credentials import Credentials
+from unstick.layout import SavedTensor, layout_message
 from unstick.prepared import Describer
 from unstick.records import Mode, Transport, Version, mode_number, version_of
 from unstick.shard import Tensors
@@ -59,7 +60,8 @@ class Publisher(Endpoint[PublishResponse]):
             "stochastic", 1 and none. Mode "fp16" serves float16, and the others bfloat16.
         rank, world_size: This process among those that publish together.
         ties: Groups of names that are one tensor. Names that share memory need no entry.
-        files: A folder, or names and contents, with the config and tokenizer for `unstick pull`.
+        files: The config and tokenizer, for `unstick pull`: a folder, a hub id, a tokenizer or
+            processor, or names and contents.
         afresh: Replace the run's seed, mode and manifest, instead of having to match them.
         launch: A name that all ranks of this launch share, and no other launch. Default:
             UNSTICK_LAUNCH, or torchrun's --rdzv-id.
@@ -69,6 +71,8 @@ class Publisher(Endpoint[PublishResponse]):
         credentials: The token and the authorities for TCP. Default: from the environment.
         expect: The tensors that will be published, which are not read. If they will not fit the
             sidecar's GPU, this raises at once, with the setting that makes them fit.
+        layout: Those tensors of the model's checkpoint that differ from the published ones. Files
+            and engines get these. Default: the run's.
     """
 
     _METHOD = "Publish"
@@ -86,7 +90,7 @@ class Publisher(Endpoint[PublishResponse]):
         rank: int = 0,
         world_size: int = 1,
         ties: Sequence[Sequence[str]] | None = None,
-        files: str | os.PathLike[str] | Mapping[str, bytes] | None = None,
+        files: Files | None = None,
         afresh: bool = False,
         launch: str | None = None,
         transport: Transport = "auto",
@@ -94,6 +98,7 @@ class Publisher(Endpoint[PublishResponse]):
         connect_timeout: float = 3.0,
         credentials: Credentials | None = None,
         expect: Tensors | None = None,
+        layout: Sequence[SavedTensor] | None = None,
     ) -> None:
         if launch is None:
             launch = os.environ.get("UNSTICK_LAUNCH") or os.environ.get("TORCHELASTIC_RUN_ID", "")
@@ -104,6 +109,8 @@ class Publisher(Endpoint[PublishResponse]):
             launch=_checks.text("launch", launch),
             files=model_files_of(files),
         )
+        if layout is not None:
+            self._join.layout.CopyFrom(layout_message(layout))
         settings = self._join.settings
         settings.afresh = bool(afresh)
         if seed is not None:

@@ -264,6 +264,8 @@ class EngineStatus:
     serve_share: float = 0.0
     spaced_until: datetime | None = field(default=None, compare=False)
     """Until when `serve_share` keeps, or last kept, its next update back."""
+    stale: str | None = None
+    """What it computes with that no version updates, such as a draft model."""
 
 
 def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
@@ -286,6 +288,7 @@ def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
         error=engine.error or None,
         last_fault=engine.last_fault or None,
         loads=engine.loads,
+        stale=engine.stale or None,
         pause_seconds=engine.pause_seconds,
         lag=_lag_of(engine),
         wrong_weights=engine.wrong_weights or None,

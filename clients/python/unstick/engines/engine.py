@@ -42,6 +42,13 @@ class Engine:
         method = getattr(module, "quant_method", None)
         return method is not None and not type(method).__name__.startswith("Unquantized")
 
+    def is_derived(self, parameter: str) -> bool:
+        """Whether post-processing makes it from others, so that no checkpoint has it."""
+        return False
+
+    def check_can_keep(self, parameters: list[str]) -> None:
+        """Raises if a load that leaves these out would fail, or spoil them."""
+
     def is_padded(self, parameter: torch.Tensor) -> bool:
         """Whether a complete load leaves some of it unwritten."""
         return False

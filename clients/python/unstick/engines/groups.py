@@ -3,33 +3,51 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from unstick.layout import Box, SavedTensor, completed
 from unstick.records import TensorInfo
 
 
 class Item(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
+    """A tensor of the checkpoint."""
+
+    saved: SavedTensor
     dtype: torch.dtype
     engine_names: tuple[str, ...]
     """A tie has several, since engines differ in which they take."""
+    boxes: tuple[Box, ...]
+    """What this rank takes of it."""
+
+    @property
+    def name(self) -> str:
+        return self.saved.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.saved.final_shape
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return sum(math.prod(box.extent) for box in self.boxes) * self.dtype.itemsize
 
 
-def items_of(manifest: Iterable[TensorInfo], names: Mapping[str, str | None]) -> list[Item]:
+def items_of(
+    manifest: Sequence[TensorInfo], layout: Sequence[SavedTensor], names: Mapping[str, str | None]
+) -> list[Item]:
     """`names` has those that differ in the engine, and None for those to skip."""
+    dtypes = {name: t.served_dtype for t in manifest for name in (t.name, *t.aliases)}
     items = []
-    for tensor in manifest:
-        mapped = (names.get(name, name) for name in (tensor.name, *tensor.aliases))
+    for saved in completed(
+        layout, (SavedTensor.unchanged(t.name, t.shape, t.aliases) for t in manifest)
+    ):
+        mapped = (names.get(name, name) for name in (saved.name, *saved.aliases))
         if kept := tuple(dict.fromkeys(name for name in mapped if name is not None)):
-            items.append(Item(tensor.name, tensor.shape, getattr(torch, tensor.served_dtype), kept))
+            dtype = getattr(torch, dtypes[saved.parts[0].tensor])
+            items.append(Item(saved, dtype, kept, (Box.whole(saved.final_shape),)))
     return items
 
 

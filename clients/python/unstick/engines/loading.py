@@ -5,21 +5,25 @@ from collections.abc import Callable
 
 import torch
 
+from unstick._shards import no_collection
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item
 from unstick.engines.observer import Observer
 from unstick.engines.provenance import Provenance
 from unstick.engines.rehearsal import Plan
+from unstick.engines.staging import Hollow
 from unstick.errors import WrongWeightsError
-from unstick.shard import Shard, Tensors
+from unstick.kernels import digests
+from unstick.shard import Shard
 
-Fetch = Callable[[Tensors], object]
+Fetch = Callable[[dict[str, list[Shard]]], object]
 
 
 def load(engine: Engine, plan: Plan, fetch: Fetch) -> Provenance:
     """Returns where everything went."""
-    provenance = Provenance(rehearsal=False)
+    provenance = Provenance(rehearsal=False, repacked=plan.repacked)
     observer = Observer(provenance)
+    kept = _digests_of(engine, plan.kept)
     try:
         with observer:
             engine.begin()
@@ -27,9 +31,11 @@ def load(engine: Engine, plan: Plan, fetch: Fetch) -> Provenance:
             weights = _stage(group, plan, engine.device, fetch, provenance)
             with observer:
                 engine.load_weights(weights)
+            provenance.settle()
             del weights  # Before the next group is allocated.
         with observer:
             engine.finish()
+        provenance.settle()
     except Exception:
         with contextlib.suppress(Exception):  # The first error is the one to report.
             engine.abandon()
@@ -37,28 +43,29 @@ def load(engine: Engine, plan: Plan, fetch: Fetch) -> Provenance:
     finally:
         if engine.device.type == "cuda":
             torch.cuda.empty_cache()  # A colocated trainer needs the staging memory back.
-    for name, box in plan.boxes.items():
-        if provenance.reads.get(name, {box}) != {box}:
-            raise WrongWeightsError(
-                f"the engine read another part of tensor {name!r} than in its dry run"
-            )
+    for name, now in _digests_of(engine, plan.kept).items():
+        if now != kept[name]:
+            raise WrongWeightsError(f"the load changed {name}, which the skip rules leave out")
     return provenance
 
 
+def _digests_of(engine: Engine, names: list[str]) -> dict[str, int]:
+    tensors = engine.tensors() if names else {}
+    present = [name for name in names if name in tensors]
+    return dict(zip(present, digests([tensors[name] for name in present]), strict=True))
+
+
+@no_collection()
 def _stage(
     group: list[Item], plan: Plan, device: torch.device, fetch: Fetch, provenance: Provenance
 ) -> list[tuple[str, torch.Tensor]]:
-    """Loaders may keep what they are given, so these tensors are never used again.
-
-    They have the whole shape, which loaders expect, but only this rank's slice is fetched.
-    """
-    wanted: dict[str, torch.Tensor | Shard] = {}
-    weights = []
-    for item in group:
-        tensor = torch.empty(item.shape, dtype=item.dtype, device=device)
-        box = plan.boxes.get(item.name)
-        wanted[item.name] = Shard(box.of(tensor), item.shape, offset=box.offset) if box else tensor
-        provenance.stage(item.name, tensor)
-        weights += [(name, tensor) for name in item.engine_names]
+    """Loaders may keep what they are given, so these tensors are never used again."""
+    staged, wanted = plan.allocate(group, device)
     fetch(wanted)
+    weights = []
+    for item, boxes in zip(group, staged, strict=True):
+        for data in boxes:
+            provenance.stage(item.name, data)
+        whole = Hollow.of(item, boxes)
+        weights += [(name, whole) for name in item.engine_names]
     return weights

@@ -5,7 +5,7 @@ import torch
 from unstick.engines.rehearsal import Plan
 from unstick.errors import WrongWeightsError
 from unstick.kernels import digest
-from unstick.shard import Shard, Tensors
+from unstick.shard import Shard
 from unstick.subscriber import Subscriber
 
 
@@ -13,19 +13,26 @@ class Mirror:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._slices = plan.empty_slices("cpu")
+        self._at = {
+            _place(name, one): one for name, shards in self._slices.items() for one in shards
+        }
 
     def update(self, subscriber: Subscriber, version: int, timeout: float) -> None:
         subscriber.load_part(self._slices, version=version, timeout=timeout, kept=True)
 
-    def fill(self, wanted: Tensors) -> None:
-        for name, target in wanted.items():
-            source = self._slices[name]
-            _data(target).copy_(_data(source))
-            if digest(target) != digest(source):
+    def fill(self, wanted: dict[str, list[Shard]]) -> None:
+        for name, targets in wanted.items():
+            sources = [self._at[_place(name, target)] for target in targets]
+            for target, source in zip(targets, sources, strict=True):
+                _data(target).copy_(_data(source))
+            if digest(targets) != digest(sources):
                 raise WrongWeightsError(f"tensor {name!r} was damaged on its way from the mirror")
 
 
-def _data(value: object) -> torch.Tensor:
-    data = value.data if isinstance(value, Shard) else value
-    assert isinstance(data, torch.Tensor)
-    return data
+def _place(name: str, shard: Shard) -> object:
+    return name, shard.offset, shard.data.shape
+
+
+def _data(shard: Shard) -> torch.Tensor:
+    assert isinstance(shard.data, torch.Tensor)
+    return shard.data

@@ -9,16 +9,32 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from unstick.engines.provenance import Provenance, storage_of
+from unstick._regions import storage_of
+from unstick.engines.provenance import Provenance
 
 # They return their first argument's elements, in order. Some arrive only in inference mode.
 _COPIES = {"_to_copy", "clone", "contiguous", "flatten", "reshape", "to"}
 _OVERWRITES = {"fill_", "zero_"}
+# Most of a loader's operations, which move no values.
+_VIEW_NAMES = """alias as_strided chunk detach expand narrow permute select slice split squeeze t
+transpose unbind unsqueeze view"""
+_VIEWS = {
+    operation
+    for packet in (getattr(torch.ops.aten, name) for name in _VIEW_NAMES.split())
+    for operation in (getattr(packet, overload) for overload in packet.overloads())
+    if operation.is_view
+}
+_COPY = torch.ops.aten.copy_.default
 
 
 def is_plain(kind: type[torch.Tensor]) -> bool:
     """False for subclasses that only wrap other tensors."""
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def only_shapes(operation: str) -> bool:
+    """Whether it reads no values."""
+    return operation.endswith("_like") or operation.startswith("new_")
 
 
 def _tensors(values: object) -> list[torch.Tensor]:
@@ -48,7 +64,14 @@ class Observer(TorchDispatchMode):
     ) -> object:
         if not all(map(is_plain, types)):
             return NotImplemented  # The subclass goes first, and its own operations come here.
-        kwargs = kwargs or {}
+        kwargs, provenance = kwargs or {}, self._provenance
+        if func in _VIEWS:
+            return func(*args, **kwargs)
+        if func is _COPY and not provenance.rehearsal and torch.is_tensor(args[1]):
+            if not args[0].is_meta:  # Engines count elements by loading into meta tensors.
+                provenance.overwrite(args[0], args[1], lambda: func(*args, **kwargs))
+                return args[0]
+            return func(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         targets = _tensors(
             [args[at] if at < len(args) else kwargs.get(n) for at, n in _written_arguments(func)]
@@ -56,6 +79,8 @@ class Observer(TorchDispatchMode):
         if self._provenance.rehearsal:
             result = self._pretend(func, args, kwargs, inputs, targets)
         else:
+            if not only_shapes(func.overloadpacket.__name__):
+                provenance.check(inputs, targets)
             result = func(*args, **kwargs)
         if torch.Tag.inplace_view not in func.tags:
             self._note(func, args, kwargs, inputs, targets, result)
@@ -98,13 +123,11 @@ class Observer(TorchDispatchMode):
         written = targets + [tensor for tensor in outputs if storage_of(tensor) not in known]
         if not provenance.rehearsal:  # Engines count elements by loading into meta tensors.
             written = [tensor for tensor in written if not tensor.is_meta]
-        if (outputs and not written) or name.endswith("_like") or name.startswith("new_"):
+        if (outputs and not written) or only_shapes(name):
             return  # No values moved.
         if copies := list(_copies(name, args, kwargs, written)):
             for target, source in copies:
-                provenance.copy(target, source)
-            if name == "copy_":
-                provenance.placed |= provenance.read(args[1])
+                provenance.copy(target, source, placing=name == "copy_")
             return
         sources = inputs[1:] if name in _OVERWRITES else inputs
         names = {one for tensor in sources for one in provenance.read(tensor)}

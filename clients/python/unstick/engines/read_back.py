@@ -6,36 +6,50 @@ from typing import NamedTuple
 
 import torch
 
+from unstick._regions import Region
+from unstick._shards import no_collection
 from unstick.engines.engine import Engine
-from unstick.engines.provenance import Piece, Provenance
-from unstick.engines.regions import Region
+from unstick.engines.provenance import Provenance
 from unstick.engines.rehearsal import Plan
 from unstick.errors import WrongWeightsError
-from unstick.kernels import digest
+from unstick.kernels import digests
 
 _SPOTS = 8
 _SPOT_ELEMENTS = 1 << 14
 
 
-class Spot(NamedTuple):
-    """A piece in the storage of the engine's tensor `holder`, which is looked up each time."""
+Tensors = dict[str, torch.Tensor]
 
+
+class Spot(NamedTuple):
+    """A slice of `name`, in the storage of the engine's `holder`, which is looked up each time."""
+
+    name: str
     holder: str
-    piece: Piece
+    region: Region
+    digest: int | None = None
 
     def __str__(self) -> str:
-        name = self.piece.name
-        return repr(name) if name == self.holder else f"{name!r} (in {self.holder})"
+        return repr(self.name) if self.name == self.holder else f"{self.name!r} (in {self.holder})"
 
-    def digest(self, tensors: dict[str, torch.Tensor]) -> int | None:
+
+@no_collection()
+def _as_they_are(spots: list[Spot], tensors: Tensors) -> list[Spot]:
+    """With the digests of what is there now, or None where nothing is."""
+    views = {}
+    for at, spot in enumerate(spots):
         try:
-            return digest(self.piece.region.view(tensors[self.holder]))
+            views[at] = spot.region.view(tensors[spot.holder])
         except (KeyError, ValueError):
-            return None
+            continue
+    found = dict(zip(views, digests(list(views.values())), strict=True))
+    return [Spot(*spot[:3], found.get(at)) for at, spot in enumerate(spots)]
 
-    def resampled(self, region: Region, tensors: dict[str, torch.Tensor]) -> "Spot":
-        now = digest(region.view(tensors[self.holder]))
-        return Spot(self.holder, Piece(self.piece.name, region, now))
+
+def _wrong(spots: list[Spot], tensors: Tensors) -> list[Spot]:
+    return [
+        spot for spot, now in zip(spots, _as_they_are(spots, tensors), strict=True) if spot != now
+    ]
 
 
 @dataclass(frozen=True)
@@ -50,64 +64,62 @@ class Holding:
     """A few small ones, enough to notice weights that were replaced or discarded."""
 
     def verify(self, engine: Engine, *, in_full: bool) -> None:
-        tensors = engine.tensors()
-        spots = self.spots if in_full else self.samples
-        _refuse_if(
-            [spot for spot in spots if spot.digest(tensors) != spot.piece.digest],
-            f"no longer holds version {self.version} of",
-        )
+        wrong = _wrong(self.spots if in_full else self.samples, engine.tensors())
+        _refuse_if(wrong, f"no longer holds version {self.version} of")
 
 
 def read_back(engine: Engine, plan: Plan, provenance: Provenance, version: int) -> Holding:
     """Raises unless each planned tensor is there bit for bit, or was seen being transformed."""
     tensors = {name: tensor for name, tensor in engine.tensors().items() if not tensor.is_meta}
     spots, derived = _locate(tensors, provenance)
-    wrong = [spot for spot in spots if spot.digest(tensors) != spot.piece.digest]
-    spots = sorted(set(spots) - set(wrong), key=str)
+    wrong = _wrong(spots, tensors)
+    spots = list(set(spots).difference(wrong))
+    repacked_unseen = plan.repacked & provenance.placed
 
-    def repacked_unseen(name: str) -> bool:
-        targets = plan.targets[name]
-        return name in provenance.placed and bool(targets) and all(map(engine.may_repack, targets))
-
-    _refuse_if([s for s in wrong if not repacked_unseen(s.piece.name)], "holds wrong bits in")
-    received = {spot.piece.name for spot in wrong}.union(*derived.values())
-    absent = plan.targets.keys() - received - {spot.piece.name for spot in spots}
-    elsewhere = provenance.consumed | provenance.still_derived()
-    _refuse_if(
-        [repr(name) for name in absent - elsewhere if not repacked_unseen(name)],
-        "reported success, but did not load",
-    )
+    _refuse_if([spot for spot in wrong if spot.name not in repacked_unseen], "holds wrong bits in")
+    received = {spot.name for spot in wrong}.union(*derived.values())
+    absent = plan.targets.keys() - received - {spot.name for spot in spots}
+    if unexplained := absent - repacked_unseen - provenance.consumed:
+        _refuse_if(
+            map(repr, unexplained - provenance.still_derived()),
+            "reported success, but did not load",
+        )
     received |= absent
 
     # What cannot be compared with the run can still be watched for changes.
     opaque = {holder: min(names) for holder, names in derived.items()}
     opaque |= {t: name for name in received for t in plan.targets[name] if t in tensors}
-    for holder, name in opaque.items():
-        span = Region.of(tensors[holder]).span
-        raw = Region(torch.uint8, span.start, (len(span),), (1,))
-        spots.append(Spot(holder, Piece(name, raw, 0)).resampled(raw, tensors))
+    spots += _as_they_are(
+        [Spot(name, holder, _bytes_of(tensors[holder])) for holder, name in opaque.items()], tensors
+    )
 
-    by_size = sorted(spots, key=lambda spot: -spot.piece.region.elements)
-    samples = [
-        spot.resampled(spot.piece.region.corner(_SPOT_ELEMENTS), tensors)
-        for spot in by_size[:: max(len(by_size) // _SPOTS, 1)]
+    spots.sort(key=lambda spot: (-spot.region.elements, spot.name))
+    corners = [
+        spot._replace(region=spot.region.corner(_SPOT_ELEMENTS))
+        for spot in spots[:: max(len(spots) // _SPOTS, 1)]
     ]
+    samples = _as_they_are(corners, tensors)
     return Holding(version, len(plan.targets) - len(received), sorted(received), spots, samples)
 
 
-def _locate(
-    tensors: dict[str, torch.Tensor], provenance: Provenance
-) -> tuple[list[Spot], dict[str, set[str]]]:
+def _bytes_of(tensor: torch.Tensor) -> Region:
+    span = Region.of(tensor).span
+    return Region(torch.uint8, span.start, (len(span),), (1,))
+
+
+def _locate(tensors: Tensors, provenance: Provenance) -> tuple[list[Spot], dict[str, set[str]]]:
     """The exact copies in the engine's tensors, and the names from which those were computed."""
-    spots, derived = [], {}
+    spots, derived = set(), {}
     for holder, tensor in tensors.items():
         contents, whole = provenance.of(tensor), Region.of(tensor)
-        spots += [
-            Spot(holder, piece) for piece in set(contents.pieces) if whole.spans(piece.region)
-        ]
+        spots |= {
+            Spot(name, holder, region, expected.digest)
+            for name, region, expected in contents.pieces
+            if whole.spans(region)
+        }
         if contents.derived:
             derived[holder] = contents.derived
-    return spots, derived
+    return list(spots), derived
 
 
 def _refuse_if(culprits: Iterable[object], complaint: str) -> None:

@@ -1,73 +1,139 @@
 """A dry run of the engine's loader, which finds what it would take and fill, and writes nothing."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 
+from unstick._regions import Region
 from unstick.engines.engine import Engine
-from unstick.engines.groups import Item
+from unstick.engines.groups import Item, groups_of
 from unstick.engines.observer import Observer
 from unstick.engines.provenance import Provenance
-from unstick.engines.regions import Box, Region
+from unstick.engines.staging import Slice, merged, slices_of
+from unstick.errors import RefusedError
+from unstick.layout import Box
 from unstick.shard import Shard
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     groups: list[list[Item]]
     """Only what this rank takes."""
-    boxes: dict[str, Box]
-    """For tensors of which it takes one slice."""
+    slices: dict[str, list[Slice]]
+    """For each of those, what to fetch."""
     targets: dict[str, set[str]]
     """For each tensor, the engine's that it goes into."""
+    repacked: set[str]
+    """The tensors that go where kernels may rewrite them unseen."""
     unmatched: list[str]
+    kept: list[str]
+    """The parameters that nothing fills."""
     unfilled: list[str]
-    partly_filled: list[str]
-    """Some of the unfilled."""
+    """Those of them that the skipped tensors would not fill either."""
 
-    def empty_slices(self, device: str) -> dict[str, torch.Tensor | Shard]:
-        """A new tensor for all that this rank takes of each."""
-        slices: dict[str, torch.Tensor | Shard] = {}
-        for item in (item for group in self.groups for item in group):
-            box = self.boxes.get(item.name)
-            data = torch.empty(box.extent if box else item.shape, dtype=item.dtype, device=device)
-            slices[item.name] = Shard(data, item.shape, offset=box.offset) if box else data
-        return slices
+    def allocate(
+        self, items: Iterable[Item], device: torch.device | str
+    ) -> tuple[list[list[torch.Tensor]], dict[str, list[Shard]]]:
+        """New memory for each item's boxes, and the same memory as slices of the run's tensors."""
+        staged, wanted = [], dict[str, list[Shard]]()
+        for item in items:
+            staged.append(
+                [torch.empty(box.extent, dtype=item.dtype, device=device) for box in item.boxes]
+            )
+            for one in self.slices[item.name]:
+                wanted.setdefault(one.tensor, []).append(one.shard(staged[-1]))
+        return staged, wanted
+
+    def empty_slices(self, device: str) -> dict[str, list[Shard]]:
+        """New memory for all that this rank takes."""
+        return self.allocate((item for group in self.groups for item in group), device)[1]
 
 
-def rehearse(engine: Engine, groups: list[list[Item]]) -> Plan:
+@dataclass(frozen=True)
+class _Outcome:
+    provenance: Provenance
+    refused: set[str]
+    targets: dict[str, set[str]]
+    empty: list[str]
+    partial: list[str]
+
+
+def rehearse(
+    engine: Engine,
+    items: list[Item],
+    unskipped: list[Item] | None,
+    shapes: Mapping[str, tuple[int, ...]],
+    group_bytes: int,
+) -> Plan:
+    """`unskipped` is what the engine would get with no skip rules, if there are any."""
+    outcome = _try(engine, groups_of(items, group_bytes))
+    kept = unfilled = sorted(outcome.empty + outcome.partial)
+    for name, dtype in outcome.provenance.narrowed.items():
+        if name in outcome.targets:
+            raise RefusedError(
+                f"the engine would cast tensor {name!r} to {dtype} with no scale, since it was "
+                "started from a quantized checkpoint: start it from one with the run's dtypes"
+            )
+    if unskipped is not None and kept:
+        if outcome.partial:  # Some engines would fill the rest with zeros.
+            raise RefusedError(
+                f"the skip rules leave only part of {outcome.partial[0]} to load: "
+                "skip all the tensors that the engine fuses into it, or none"
+            )
+        engine.check_can_keep(kept)
+        whole = _try(engine, groups_of(unskipped, group_bytes), quiet=True)
+        unfilled = sorted({*whole.empty, *whole.partial}.intersection(kept))
+
+    taken = [
+        item._replace(
+            engine_names=tuple(name for name in item.engine_names if name not in outcome.refused),
+            boxes=_boxes_of(item, outcome.provenance.reads.get(item.name, set())),
+        )
+        for item in items
+        if item.name in outcome.targets
+    ]
+    repacking = set(filter(engine.may_repack, set[str]().union(*outcome.targets.values())))
+    return Plan(
+        groups=groups_of(taken, group_bytes),
+        slices={item.name: list(slices_of(item, shapes)) for item in taken},
+        targets=outcome.targets,
+        repacked={name for name, homes in outcome.targets.items() if homes and homes <= repacking},
+        unmatched=sorted(item.name for item in items if item.name not in outcome.targets),
+        kept=outcome.empty,
+        unfilled=unfilled,
+    )
+
+
+def _boxes_of(item: Item, reads: set[Region]) -> tuple[Box, ...]:
+    plain = all(read.dtype == item.dtype for read in reads)
+    if not (reads and plain and item.shape) or any(part.reshapes for part in item.saved.parts):
+        return item.boxes
+    return merged(read.bounds_in(item.shape) for read in reads)
+
+
+def _try(engine: Engine, groups: list[list[Item]], *, quiet: bool = False) -> _Outcome:
     provenance = Provenance(rehearsal=True)
     protected = list(engine.tensors().values())
     with engine.rehearsing():
-        refused = _offer(engine, groups, provenance, Observer(provenance, protected))
+        refusals = _offer(engine, groups, provenance, Observer(provenance, protected))
         targets: dict[str, set[str]] = {name: set() for name in provenance.consumed}
         for target, tensor in engine.tensors().items():
             for name in provenance.read(tensor):
                 targets.setdefault(name, set()).add(target)
-        unfilled, partly_filled = _gaps(engine, provenance)
-
-    def accepted(item: Item) -> Item:
-        return item._replace(engine_names=tuple(n for n in item.engine_names if n not in refused))
-
-    taken = [[accepted(item) for item in group if item.name in targets] for group in groups]
-    only_reads = {name: next(iter(r)) for name, r in provenance.reads.items() if len(r) == 1}
-    return Plan(
-        groups=[group for group in taken if group],
-        boxes={name: box for name, box in only_reads.items() if box and box.extent},
-        targets=targets,
-        unmatched=sorted(i.name for group in groups for i in group if i.name not in targets),
-        unfilled=unfilled,
-        partly_filled=partly_filled,
-    )
+        gaps = _gaps(engine, provenance)
+    for name, reason in list(refusals.items())[: 0 if quiet else 3]:
+        _log.warning("unstick: the model refuses tensor %r: %.300s", name, reason)
+    return _Outcome(provenance, set(refusals), targets, *gaps)
 
 
 def _offer(
     engine: Engine, groups: list[list[Item]], provenance: Provenance, observer: Observer
-) -> set[str]:
-    """Returns the names at which the loader raises."""
+) -> dict[str, str]:
+    """Returns the names at which the loader raises, and why."""
     refusals: dict[str, str] = {}
 
     def attempt(weights: list[tuple[str, torch.Tensor]]) -> None:
@@ -88,17 +154,15 @@ def _offer(
             provenance.stage(item.name, tensor)
             weights += [(name, tensor) for name in item.engine_names]
         attempt(weights)
-    for name, reason in list(refusals.items())[:3]:
-        _log.warning("unstick: the model refuses tensor %r: %.300s", name, reason)
-    return set(refusals)
+    return refusals
 
 
 def _gaps(engine: Engine, provenance: Provenance) -> tuple[list[str], list[str]]:
-    """The parameters that are not wholly written, and those of them that are in part."""
+    """The parameters that are not written, and those that are only in part."""
     empty, partial = [], []
     tensors = engine.tensors()
     for name, parameter in engine.model.named_parameters():
-        if name not in tensors:
+        if name not in tensors or engine.is_derived(name):
             continue
         whole = Region.of(parameter)
         written = sum(r.elements for r in provenance.of(parameter).written if whole.spans(r))
@@ -106,4 +170,4 @@ def _gaps(engine: Engine, provenance: Provenance) -> tuple[list[str], list[str]]
             empty.append(name)
         elif written < whole.elements and not engine.is_padded(parameter):
             partial.append(name)
-    return sorted(empty + partial), partial
+    return empty, partial

@@ -4,18 +4,21 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 
 import torch
 
 from unstick.client import Client
 from unstick.engines.engine import Engine
-from unstick.engines.groups import Item, groups_of, items_of
+from unstick.engines.groups import items_of
 from unstick.engines.loading import Fetch, load
 from unstick.engines.mirror import Mirror
 from unstick.engines.read_back import Holding, read_back
 from unstick.engines.rehearsal import Plan, rehearse
 from unstick.errors import RefusedError, UnstickError, WrongWeightsError
+from unstick.layout import layout_of
+from unstick.records import tensor_info_of
 from unstick.subscriber import Subscriber
 
 __all__ = ["Engine", "Worker"]
@@ -35,6 +38,10 @@ class Order:
     world_size: int = 0
     """Data-parallel replicas may not know how many they are."""
     names: dict[str, str | None] = field(default_factory=dict)
+    skipped: dict[str, str] | None = None
+    """If there are skip rules: what those that they match would have been called."""
+    match: str = ""
+    """If it is that of the last order, so are the run's tensors and these names."""
 
     @staticmethod
     def parse(text: str) -> "Order":
@@ -47,18 +54,20 @@ class Order:
 
 
 class Worker:
-    """It stages about `group_bytes` at a time, or one layer if that is more."""
+    """It stages about `group_bytes` of its slices at a time, or one layer's if that is more."""
 
     def __init__(self, engine: Engine, *, group_bytes: int = 256 << 20) -> None:
         self._engine, self._group_bytes = engine, group_bytes
         self._subscriber: tuple[tuple[str, str, str], Subscriber] | None = None
-        self._rehearsed: tuple[list[Item], Plan] | None = None
+        self._rehearsed: tuple[object, Plan] | None = None
+        self._match = ""
         self._declared: Plan | None = None
         self._holding: Holding | None = None
         self._mirror: Mirror | None = None
         self.asleep = False
         """Set while the weights' memory is unmapped, and must not be touched."""
         self.after_load: Callable[[], object] = lambda: None
+        self.room_to_load: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def obey(self, text: str) -> dict[str, object]:
         """Never raises: after an error in one rank, vLLM's replies stay one call behind."""
@@ -132,8 +141,9 @@ class Worker:
             if not plan.groups:
                 raise RefusedError("the engine takes none of the run's tensors")
             self._holding = None
-            provenance = load(self._engine, plan, self._fetcher(order, plan, subscriber))
-            holding = read_back(self._engine, plan, provenance, order.version)
+            with self.room_to_load():
+                provenance = load(self._engine, plan, self._fetcher(order, plan, subscriber))
+                holding = read_back(self._engine, plan, provenance, order.version)
             self.after_load()
             self._holding = holding
         return plan
@@ -142,26 +152,32 @@ class Worker:
         version, timeout = order.version, order.timeout
         if subscriber.transport == "shared" or os.environ.get("UNSTICK_MIRROR") != "1":
             return lambda part: subscriber.load_part(part, version=version, timeout=timeout)
-        if self._mirror is None or self._mirror.plan != plan:
+        if self._mirror is None or self._mirror.plan is not plan:
             self._mirror = None  # Before another is allocated.
             self._mirror = Mirror(plan)
         self._mirror.update(subscriber, version, timeout)
         return self._mirror.fill
 
     def _plan(self, order: Order) -> Plan:
-        with Client(order.address or None, run=order.run) as client:
-            items = items_of(client.manifest(), order.names)
-        if self._rehearsed is not None and self._rehearsed[0] == items:
+        if self._rehearsed is not None and order.match and order.match == self._match:
             return self._rehearsed[1]
-        plan = rehearse(self._engine, groups_of(items, self._group_bytes))
-        if plan.partly_filled and None in order.names.values():
-            # Some engines would fill the rest with zeros.
-            raise RefusedError(
-                f"the skip rules leave only part of {plan.partly_filled[0]} to load: "
-                "skip all the tensors that the engine fuses into it, or none"
+        with Client(order.address or None, run=order.run) as client:
+            definition = client._definition()
+        given = definition.tensors, definition.layout, definition.mode, order.names, order.skipped
+        if self._rehearsed is None or self._rehearsed[0] != given:
+            manifest = [tensor_info_of(tensor, definition.mode) for tensor in definition.tensors]
+            layout = layout_of(definition.layout)
+            items, unskipped = items_of(manifest, layout, order.names), None
+            if order.skipped is not None or None in order.names.values():
+                sent = {name: theirs for name, theirs in order.names.items() if theirs is not None}
+                unskipped = items_of(manifest, layout, sent | (order.skipped or {}))
+            shapes = {name: one.shape for one in manifest for name in (one.name, *one.aliases)}
+            self._rehearsed = (
+                given,
+                rehearse(self._engine, items, unskipped, shapes, self._group_bytes),
             )
-        self._rehearsed = None if plan.unfilled else (items, plan)
-        return plan
+        self._match = order.match
+        return self._rehearsed[1]
 
 
 def _describe(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer: `unstick.integrations.trl.attach(trainer)`, before `trainer.train()`."""
 
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,15 @@ from unstick.integrations._trl_mismatch import MismatchReporter
 from unstick.trainer import Bridge, Keywords
 from unstick.trainer.options import options_of
 from unstick.trainer.refusals import check_no_adapters
+from unstick.trainer.whole_tensors import as_saved
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer
     from typing_extensions import Unpack
 
 _FEEDER = "trl-vllm"
+
+Weights = Iterator[tuple[str, torch.Tensor]]
 
 
 def _check(trainer: "GRPOTrainer", mode: str | None) -> None:
@@ -73,9 +77,8 @@ class UnstickCallback(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         if self._bridge is not None:
             self._bridge.close()
-        self._bridge = unstick_trainer.attach(
-            trainer.model_wrapped, trainer.optimizer, **self._keywords
-        )
+        keywords: Keywords = {"files": trainer.processing_class, **self._keywords}
+        self._bridge = unstick_trainer.attach(trainer.model_wrapped, trainer.optimizer, **keywords)
         try:
             _check(trainer, self._bridge.mode)  # The run's, if none was given.
         except RefusedError:
@@ -92,24 +95,47 @@ class UnstickCallback(TrainerCallback):  # type: ignore[misc]
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._mismatch.send()
 
+    def record_with_saves(self) -> None:
+        """Checkpoints are saved through the same method."""
+        trainer, save_model = self._trainer, self._trainer.save_model
+
+        @functools.wraps(save_model)
+        def save_and_record(output_dir: str | None = None, *args: object, **kwargs: object) -> None:
+            save_model(output_dir, *args, **kwargs)
+            if self._bridge is not None and not self._bridge.closed:
+                self._bridge.record_rounding(output_dir or trainer.args.output_dir)
+
+        trainer.save_model = save_and_record
+
     def _feed(self, generation: Any) -> None:  # noqa: ANN401
         """TRL still carries the weights to vLLM, but takes them from the sidecar."""
-        bridge, device = self.bridge, self._trainer.accelerator.device
+        bridge, device, layout = self.bridge, self._trainer.accelerator.device, self.bridge.layout
 
-        def served() -> Iterator[tuple[str, torch.Tensor]]:
+        def served() -> Weights:
             # Not a generator: a refusal must come before the server starts to wait for weights.
             if generation.mode == "server":
-                stream = bridge.whole_tensors(_FEEDER, device, only_first=True)
-            else:
-                stream = bridge.beside_engine(_FEEDER, device)
-            return ((entry.names[0], tensor) for entry, tensor in stream)
+                return as_saved(bridge.whole_tensors(_FEEDER, device, only_first=True), layout)
+            return _reloading(
+                generation.llm, as_saved(bridge.beside_engine(_FEEDER, device), layout)
+            )
 
         generation._iter_named_params = served
         # What a server is told to expect. TRL would make it from a pass over all the weights.
+        valueless = (
+            (e, torch.empty(e.shape, dtype=e.dtype, device="meta")) for e in bridge.entries
+        )
         generation._weight_metadata = [
-            (entry.names[0], str(entry.dtype).removeprefix("torch."), list(entry.shape))
-            for entry in bridge.entries
+            (name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
+            for name, tensor in as_saved(valueless, layout)
         ]
+
+
+def _reloading(llm: Any, weights: Weights) -> Weights:  # noqa: ANN401
+    """TRL calls only the model's loader. Experts and latent attention need what vLLM does after."""
+    from unstick.engines.vllm.rank import reloading
+
+    with reloading(llm.llm_engine.model_executor.driver_worker.worker):
+        yield from weights
 
 
 def attach(trainer: "GRPOTrainer", **keywords: "Unpack[Keywords]") -> UnstickCallback:
@@ -127,4 +153,5 @@ def attach(trainer: "GRPOTrainer", **keywords: "Unpack[Keywords]") -> UnstickCal
         keywords.setdefault("publish_every", None)
     callback = UnstickCallback(trainer, keywords)
     trainer.add_callback(callback)
+    callback.record_with_saves()
     return callback

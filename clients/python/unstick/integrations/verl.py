@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -108,6 +109,14 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         if reports and (log_probs := output["model_output"].get("log_probs")) is not None:
             self._mismatch.report(data, log_probs)
         return output
+
+    def save_checkpoint(self, local_path: str, *args: object, **kwargs: object) -> None:
+        super().save_checkpoint(local_path, *args, **kwargs)
+        if self in _actors:
+            self.bridge.record_rounding(local_path)
+            # With `hf_model` among its save_contents, this holds the masters whole.
+            if any((whole := Path(local_path, "huggingface")).glob("*.safetensors")):
+                self.bridge.record_rounding(whole)
 
     def get_per_tensor_param(self, *args: object, **kwargs: object) -> tuple[Weights, None]:
         """For the colocated sync and verl's own back ends. Nothing happens until it is read."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,9 +16,10 @@ import torch
 from unstick import _checks, errors
 from unstick._mismatch import PerToken, Report, RolloutVersion
 from unstick.client import Client
+from unstick.layout import SavedTensor
 from unstick.records import Mode, Version
 from unstick.stats import Alarm, Figures
-from unstick.trainer import engines, whole_tensors
+from unstick.trainer import engines, saving, whole_tensors
 from unstick.trainer.background import in_background
 from unstick.trainer.channel import NO_ANSWER, Outage
 from unstick.trainer.joining import Terms, open_channel
@@ -77,10 +80,12 @@ class Bridge:
         ranks: Ranks,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._setup, self._step, self._options, self._ranks = setup, step, options, ranks
+        self._setup, self._step, self._ranks = setup, step, ranks
+        self._entries = whole_tensors.entries_of(setup.pieces(), ranks)
+        with ranks.together():
+            self._options = options = self._completed(options, terms)
         self._rounding = terms.rounding
         self._channel = open_channel(setup.pieces(), options, terms, ranks, stack)
-        self._entries = whole_tensors.entries_of(setup.pieces(), ranks)
         self._monitor = Monitor(self._channel.address, options.run, options.credentials)
         stack.callback(self._monitor.close)
         self._stack = stack.pop_all()
@@ -136,6 +141,38 @@ class Bridge:
     def entries(self) -> list[whole_tensors.Entry]:
         """Each served tensor's names, shape and dtype."""
         return list(self._entries)
+
+    @property
+    def layout(self) -> list[SavedTensor]:
+        """Those tensors of the model's checkpoint that differ from the `entries`."""
+        return list(self._options.layout or ())
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, part_size: str | int = "5GB"
+    ) -> None:
+        """Collective. Rank 0 writes the model that is served, as its checkpoint is laid out.
+
+        It publishes the current step, but also works while the sidecars are away. The folder must
+        be new, empty, or an earlier such output.
+        """
+        self._check_savable()
+        served = self._served()
+        stream = self.whole_tensors("save_pretrained", torch.device("cpu"), only_first=True)
+        with self._ranks.together():
+            try:
+                if self._ranks.rank == 0:
+                    saving.write_model(folder, served, self._options.files, stream, part_size)
+            finally:
+                for _ in stream:  # The other ranks go through all of it.
+                    pass
+
+    def record_rounding(self, folder: str | os.PathLike[str]) -> None:
+        """Notes how the masters are served now, in the folder in which they have been saved.
+
+        `unstick round FOLDER OUT` then gives those bits. On other ranks than 0 it does nothing.
+        """
+        if self._ranks.rank == 0:
+            saving.write_record(Path(folder), self._served(), self._setup.pieces())
 
     def publish(self) -> Version | None:
         """Collective. Makes the current step a version. None if the sidecars are away."""
@@ -279,6 +316,19 @@ class Bridge:
     def _check_open(self) -> None:
         if self._closed:
             raise errors.UnstickError("this bridge is closed")
+
+    def _completed(self, options: Options, terms: Terms) -> Options:
+        """With what the model itself can tell."""
+        return options
+
+    def _check_savable(self) -> None:
+        """Raises if the model's own class could not read what `save_pretrained` would write."""
+
+    def _served(self) -> saving.Served:
+        self._check_open()
+        return saving.Served(
+            self._rounding, self._step(), self._channel.keep, self._entries, self.layout
+        )
 
     def _can_ask(self) -> bool:
         self._check_open()

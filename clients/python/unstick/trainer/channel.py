@@ -67,7 +67,7 @@ class Channel:
     ) -> None:
         self.address = address
         self._ranks, self._options, self._rounding = ranks, options, rounding
-        self._keep, self._ties = keep, ties
+        self.keep, self._ties = keep, ties
         self._name = ranks.from_first(lambda: uuid.uuid4().hex)
         self._launches = 0
         self._afresh = options.afresh
@@ -173,11 +173,12 @@ class Channel:
             self.address,
             run=options.run,
             **vars(self._rounding),
-            keep=self._keep,
+            keep=self.keep,
             ties=self._ties,
             rank=ranks.rank,
             world_size=ranks.size,
             files=options.files if ranks.rank == 0 else None,
+            layout=options.layout if ranks.rank == 0 else None,
             afresh=self._afresh,
             launch=f"{self._name}-{self._launches}",
             timeout=options.timeout,

@@ -154,6 +154,8 @@ class MasterBridge(Bridge):
 def attach_masters(ranges: Iterable[MasterRange], **keywords: "Unpack[Keywords]") -> MasterBridge:
     """Collective. Like `attach`, for a trainer that copies fp32 masters to its model itself."""
     options = options_of(keywords)
+    if options.keep_inputs:
+        raise RefusedError("attach_masters casts no inputs, so it takes no keep_inputs")
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(contextlib.closing(Ranks(options.process_group)))
         terms = terms_of(options, ranks)

@@ -1,8 +1,10 @@
 """`attach`: a Bridge that a model's forward passes and its optimizer's steps drive."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
-from unstick.errors import RefusedError
-from unstick.trainer import optimizers, refusals
+from unstick.errors import RefusedError, UnstickWarning
+from unstick.trainer import optimizers, pretrained, refusals
 from unstick.trainer.bridge import Bridge, State
 from unstick.trainer.fsdp1 import Fsdp1
 from unstick.trainer.fsdp2 import Fsdp2
@@ -48,6 +50,7 @@ class ModelBridge(Bridge):
         self._stepped: set[Optimizer] = set()
         self._trained = False  # There has been a training forward pass since the last step.
         self._announced: int | None = None  # The last step that all ranks went to together.
+        self._layout_problem = ""
 
         def current() -> int:
             return optimizers.step_of(held_by) if step is None else check_count("step()", step())
@@ -58,7 +61,13 @@ class ModelBridge(Bridge):
         hooks.callback(self._in_place.end)
         inputs_as = terms.rounding.dtype if isinstance(setup, Plain) else None
         setup.passes.on_begin = self._before_forward
-        setup.passes.watch(setup.model, setup.entrances(), hooks, inputs_as=inputs_as)
+        setup.passes.watch(
+            setup.model,
+            setup.entrances(),
+            hooks,
+            inputs_as=inputs_as,
+            kept_inputs=options.keep_inputs,
+        )
         for optimizer in held_by:
             hooks.enter_context(optimizer.register_step_pre_hook(uncompiled(self._before_step)))
             hooks.enter_context(optimizer.register_step_post_hook(uncompiled(self._after_step)))
@@ -78,6 +87,32 @@ class ModelBridge(Bridge):
             yield
         finally:
             self._model.passes.leave(block)
+
+    def _completed(self, options: Options, terms: Terms) -> Options:
+        if (model := pretrained.pretrained_in(self._model.model)) is None:
+            return options
+        if self._ranks.rank == 0:
+            options = replace(
+                options, files=pretrained.files_of(model, options, terms.rounding.dtype)
+            )
+        if options.layout is None:
+            try:
+                return replace(options, layout=pretrained.layout_of(model, self._entries))
+            except Exception as error:  # Training does not depend on it.
+                self._layout_problem = (
+                    f"transformers' conversion to a checkpoint cannot be followed: {error}"
+                )
+                message = (
+                    f"{self._layout_problem}. Files and engines will get the tensors as the live "
+                    "model has them. Give layout= to describe the checkpoint, "
+                    "or layout=[] to accept that"
+                )
+                warnings.warn(message, UnstickWarning, stacklevel=5)
+        return options
+
+    def _check_savable(self) -> None:
+        if self._layout_problem:
+            raise RefusedError(f"{self._layout_problem}: give attach a layout=")
 
     def _observe(self) -> State:
         state = super()._observe()
@@ -156,7 +191,11 @@ def attach(
         optimizer: One, or all those that make up a step.
         step: Returns the number of steps taken. Default: the optimizer's own count.
         address: Of a sidecar. Default: UNSTICK_ADDRESS, or else sidecars are started for this job.
-        run, seed, mode, redraw_every, keep, afresh, files: As for Publisher.
+        run, seed, mode, redraw_every, keep, afresh: As for Publisher.
+        files, layout: As for Publisher. Default: a transformers model's own, to which a tokenizer
+            or processor in `files` is added.
+        keep_inputs: Glob patterns of the arguments of `forward` that stay float32. Without FSDP
+            the others are cast to the served dtype. With it, its own policy decides.
         publish_every: Which steps become versions. With None, only those of `Bridge.publish`.
         max_ahead: Makes a step wait until no engine is more than this many versions behind.
         overlap: Lets a step return while the masters are still being read. Until the next forward
@@ -183,6 +222,11 @@ def attach(
         terms = terms_of(options, ranks)
         with ranks.together():
             setup = _setup_for(model, terms, ranks.rank)
+            if options.keep_inputs and not isinstance(setup, Plain):
+                raise RefusedError(
+                    "under FSDP its own policy casts inputs: in place of keep_inputs, turn off "
+                    "its cast_forward_inputs or cast_root_forward_inputs"
+                )
             stack.callback(setup.remove)
             setup.install()
             optimizers.check_holds(held_by, setup.parameters())

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from typing import TypeVar
 
 import torch
 
@@ -14,6 +15,8 @@ from unstick.trainer.options import Options
 from unstick.trainer.pieces import Piece, Rounding, masters_of, pattern_for
 from unstick.trainer.ranks import Ranks
 from unstick.trainer.sidecars import JobSidecars
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ def given_address(options: Options) -> str | None:
 
 
 def terms_of(options: Options, ranks: Ranks) -> Terms:
-    inherited, keep = ranks.from_first(lambda: astuple(_terms_of_run(options)))
+    inherited, keep = ranks.from_first(
+        lambda: astuple(_of_run(options, _terms_of_run) or Terms(Rounding(), []))
+    )
     run = Terms(Rounding(*inherited), keep)
     rounding = Rounding(
         run.rounding.seed if options.seed is None else options.seed,
@@ -47,7 +52,8 @@ def terms_of(options: Options, ranks: Ranks) -> Terms:
     return Terms(rounding, run.keep if options.keep is None else list(options.keep))
 
 
-def _terms_of_run(options: Options) -> Terms:
+def _of_run(options: Options, ask: Callable[[Client], T]) -> T | None:
+    """None if there is no run to inherit from."""
     if (address := given_address(options)) is not None and not options.afresh:
         with (
             Client(
@@ -55,11 +61,21 @@ def _terms_of_run(options: Options) -> Terms:
             ) as client,
             contextlib.suppress(NotFoundError),
         ):
-            if (current := client.status().current) is not None:
-                kept = [t.name for t in client.manifest() if t.served_dtype == "float32"]
-                rounding = Rounding(current.seed, current.mode, current.redraw_every)
-                return Terms(rounding, [pattern_for(name) for name in kept])
-    return Terms(Rounding(), [])
+            return ask(client)
+    return None
+
+
+def _terms_of_run(client: Client) -> Terms | None:
+    if (current := client.status().current) is None:
+        return None
+    kept = [t.name for t in client.manifest() if t.served_dtype == "float32"]
+    rounding = Rounding(current.seed, current.mode, current.redraw_every)
+    return Terms(rounding, [pattern_for(name) for name in kept])
+
+
+def files_of_run(options: Options) -> dict[str, bytes]:
+    files = _of_run(options, lambda client: client._definition(with_files=True).files)
+    return {file.name: file.content for file in files or ()}
 
 
 def open_channel(

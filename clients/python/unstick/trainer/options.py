@@ -1,18 +1,17 @@
 """What `attach` and `attach_masters` can be told."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TypedDict, get_args
 
 from torch.distributed import ProcessGroup
 
+from unstick._model_files import Files
 from unstick.credentials import Credentials
 from unstick.errors import RefusedError
+from unstick.layout import SavedTensor
 from unstick.records import Mode
-
-Files = str | os.PathLike[str] | Mapping[str, bytes]
 
 
 class Keywords(TypedDict, total=False):
@@ -26,6 +25,8 @@ class Keywords(TypedDict, total=False):
     keep: Sequence[str] | None
     afresh: bool
     files: Files | None
+    layout: Sequence[SavedTensor] | None
+    keep_inputs: Sequence[str]
     publish_every: int | None
     max_ahead: int | None
     overlap: bool
@@ -56,6 +57,8 @@ class Options:
     process_group: ProcessGroup | None = None
     http: str | None = None
     credentials: Credentials | None = None
+    layout: Sequence[SavedTensor] | None = None
+    keep_inputs: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, least in {
@@ -71,8 +74,13 @@ class Options:
             raise RefusedError(f"http must be HOST:PORT, not {self.http!r}")
         if self.mode not in (None, *get_args(Mode)):
             raise RefusedError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
-        if isinstance(self.keep, str) or not all(isinstance(p, str) for p in self.keep or ()):
-            raise RefusedError(f"keep must be a list of patterns, not {self.keep!r}")
+        for name, patterns in {"keep": self.keep, "keep_inputs": self.keep_inputs}.items():
+            if (
+                not isinstance(patterns or (), Collection)
+                or isinstance(patterns, str)
+                or not all(isinstance(p, str) for p in patterns or ())
+            ):
+                raise RefusedError(f"{name} must be a list of patterns, not {patterns!r}")
         if not isinstance(self.credentials, Credentials | None):
             raise RefusedError("credentials must be an unstick.Credentials")
         if self.insecure:

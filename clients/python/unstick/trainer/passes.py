@@ -1,11 +1,15 @@
 """Notices where a forward pass begins and ends, whichever module it enters at."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+
+from unstick.trainer.pieces import matches
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -16,10 +20,15 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _cast(value: object, dtype: torch.dtype) -> object:
-    if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
-        return value.to(dtype)
-    return value
+def _positional_names(module: nn.Module) -> list[str]:
+    while (inner := module._modules.get("module") or module._modules.get("_orig_mod")) is not None:
+        module = inner
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [
+        one.name
+        for one in parameters
+        if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+    ]
 
 
 class Passes:
@@ -50,17 +59,23 @@ class Passes:
         undo: contextlib.ExitStack,
         *,
         inputs_as: torch.dtype | None,
+        kept_inputs: Sequence[str] = (),
     ) -> None:
         # A deep copy of the model carries these hooks too, so they check whose they are.
         modules = {model, *entrances}
         roots = set(_wrapped_chain(model))
+        positional = _positional_names(model) if kept_inputs else []
 
         def before_root(module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:  # noqa: ANN401
             before(module)
             if inputs_as is None or module not in modules:
                 return None
-            named = {name: _cast(value, inputs_as) for name, value in kwargs.items()}
-            return tuple(_cast(value, inputs_as) for value in args), named
+            names = itertools.chain(positional, itertools.repeat(""))
+            return tuple(map(cast, names, args)), {n: cast(n, value) for n, value in kwargs.items()}
+
+        def cast(name: str, value: object) -> object:
+            is_fp32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+            return value.to(inputs_as) if is_fp32 and not matches([name], kept_inputs) else value  # type: ignore[attr-defined]
 
         def before(module: nn.Module, *_: object) -> None:
             if not torch.compiler.is_compiling() and module in modules:

@@ -56,7 +56,10 @@ class Plain(ModelSetup):
                     raise RefusedError(f"{names[0]} is not contiguous")
                 self._weights.append(_Weight(slots, names, self._rounding.dtype))
                 self._claimed.update(slots)
-        substitute({slot: w for w in self._weights for slot in w.slots}, self.passes, self._undo)
+        served = {id(weight.master()) for weight in self._weights}
+        owners = [m for m in self._paths if any(id(p) in served for p in m.parameters())]
+        substitutes = {slot: weight for weight in self._weights for slot in weight.slots}
+        substitute(substitutes, self.passes, self._undo, owners, self._rounding.dtype)
 
     def _claimed_masters(self) -> Iterator[Master]:
         for weight in self._weights:

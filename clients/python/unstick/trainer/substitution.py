@@ -6,7 +6,7 @@ checkpointed function, while state dicts, optimizers and DDP go on seeing the fp
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -29,6 +29,11 @@ class _Substitutes:
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
         self.by_attribute: dict[str, Substitute] = {}
+        self.dtype: torch.dtype | None = None
+
+    @property
+    def stand_in(self) -> bool:
+        return torch.compiler.is_compiling() or self.passes.in_forward or in_backward()
 
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the model, such as a reference policy, is an ordinary one."""
@@ -37,28 +42,52 @@ class _Substitutes:
 def _property(attribute: str) -> property:
     def get(module: Any) -> Any:  # noqa: ANN401
         parameter, ours = module._parameters[attribute], module._unstick
-        if ours is None:
+        if ours is None or not ours.stand_in:
             return parameter
-        if torch.compiler.is_compiling() or ours.passes.in_forward or in_backward():
-            return ours.by_attribute[attribute].read(parameter)
-        return parameter
+        return ours.by_attribute[attribute].read(parameter)
 
     return property(get)
+
+
+def _dtype_property(base: Any) -> property:  # noqa: ANN401
+    """A transformers model casts its inputs to the dtype of its first parameter."""
+
+    def get(module: Any) -> Any:  # noqa: ANN401
+        ours = module._unstick
+        if ours is None or ours.dtype is None or not ours.stand_in:
+            return base.dtype.fget(module)
+        return ours.dtype
+
+    return property(get)
+
+
+def _tells_dtype(kind: type) -> bool:
+    return isinstance(found := getattr(kind, "dtype", None), property) and found.fset is None
 
 
 @functools.cache
 def _subclass(base: type, attributes: tuple[str, ...]) -> type:
     """It keeps the name of `base`, by which libraries recognize their layers."""
-    members = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    if _tells_dtype(base):
+        members["dtype"] = _dtype_property(base)
     return type(base.__name__, (base,), members | {name: _property(name) for name in attributes})
 
 
 def substitute(
-    substitutes: Mapping[Slot, Substitute], passes: Passes, undo: contextlib.ExitStack
+    substitutes: Mapping[Slot, Substitute],
+    passes: Passes,
+    undo: contextlib.ExitStack,
+    modules: Iterable[nn.Module] = (),
+    dtype: torch.dtype | None = None,
 ) -> None:
+    """Those of `modules` that have a `dtype` of float32 give `dtype` meanwhile."""
     by_module: dict[nn.Module, _Substitutes] = {}
     for (module, attribute), one in substitutes.items():
         by_module.setdefault(module, _Substitutes(passes)).by_attribute[attribute] = one
+    for module in modules:
+        if _tells_dtype(type(module)) and module.dtype == torch.float32:
+            by_module.setdefault(module, _Substitutes(passes)).dtype = dtype
     for module, ours in by_module.items():
         base: type = type(module)
         vars(module)["_unstick"] = ours

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from unstick.errors import UnstickError
+from unstick.layout import SavedTensor
 from unstick.subscriber import Subscriber
 from unstick.trainer.pieces import Piece
 from unstick.trainer.ranks import Ranks
@@ -18,6 +19,15 @@ class Entry(NamedTuple):
     names: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        """The run's."""
+        return max(self.names, key=str.encode)
+
+    @property
+    def unchanged(self) -> SavedTensor:
+        return SavedTensor.unchanged(self.name, self.shape, sorted(set(self.names) - {self.name}))
 
     @property
     def bytes(self) -> int:
@@ -77,9 +87,39 @@ def from_sidecar(
         tensors = empty_tensors(bucket, device)
         subscriber.load_part(tensors, version=version)
         if bucket is buckets[-1]:
-            subscriber.report(version=version, read_back=len(entries))
+            # Where the caller puts them is out of sight.
+            subscriber.report(version=version, received=[entry.names[0] for entry in entries])
         for entry in bucket:
             yield entry, tensors.pop(entry.names[0])
+
+
+def as_saved(stream: Stream, layout: Sequence[SavedTensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The checkpoint's tensors, each contiguous, and under one name of a tie."""
+    users: dict[str, list[SavedTensor]] = {}
+    for saved in layout:
+        for name in {part.tensor for part in saved.parts}:
+            users.setdefault(name, []).append(saved)
+    arrived: dict[str, dict[str, torch.Tensor]] = {}
+    for entry, tensor in stream:
+        if not (names := [name for name in entry.names if name in users]):
+            yield entry.names[0], tensor
+        for name in names:
+            for saved in users[name]:
+                sources = arrived.setdefault(saved.name, {})
+                sources[name] = tensor
+                if all(part.tensor in sources for part in saved.parts):
+                    yield saved.name, _assembled(saved, arrived.pop(saved.name))
+
+
+def _assembled(saved: SavedTensor, sources: dict[str, torch.Tensor]) -> torch.Tensor:
+    boxes = [sources[part.tensor][part.source.slices] for part in saved.parts]
+    if len(boxes) == 1:
+        whole = boxes[0].reshape(saved.shape)
+    else:
+        whole = boxes[0].new_empty(saved.shape)
+        for part, box in zip(saved.parts, boxes, strict=True):
+            whole[part.target.slices] = box.reshape(part.target.extent)
+    return (whole.mT if saved.transposed else whole).contiguous()
 
 
 def while_all_have_it(

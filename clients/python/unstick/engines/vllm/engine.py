@@ -1,6 +1,7 @@
 """How vLLM's models are reloaded, which has changed twice."""
 
 import contextlib
+import fnmatch
 import importlib.util
 from collections.abc import Iterator
 from typing import Any
@@ -23,9 +24,11 @@ class VllmEngine(Engine):
         super().__init__(model, device, rank, size * parallel.data_parallel_size)
         self._config = config.model_config
         self._reload: Any = importlib.util.find_spec(_RELOAD) and importlib.import_module(_RELOAD)
+        self._moves_experts = bool(getattr(parallel, "enable_eplb", False))
         self._kernels: list[tuple[Any, object]] = []
 
     def begin(self) -> None:
+        self._check_experts_stay()
         if hasattr(self._reload, "start_reload"):
             self._reload.start_reload(self.model)
         elif self._reload:
@@ -45,6 +48,34 @@ class VllmEngine(Engine):
                 method, kernel = self._kernels.pop()
                 if method.moe_kernel is None:  # Its experts were not loaded.
                     method.moe_kernel = kernel
+
+    def _check_experts_stay(self) -> None:
+        if self._moves_experts:
+            raise RefusedError(
+                "after vLLM has moved its experts, it would load weights into their first places: "
+                "start it without --enable-eplb"
+            )
+
+    def check_can_keep(self, parameters: list[str]) -> None:
+        direct = getattr(self._reload, "direct", None)
+        if direct is None or not direct.reloads_directly(self.model):
+            return
+        preserved = getattr(self._config, "sleep_preserve_parameter_names", None) or ()
+        for name in parameters:
+            zeroed = self.is_padded(self.model.get_parameter(name))
+            if zeroed or not any(fnmatch.fnmatchcase(name, pattern) for pattern in preserved):
+                raise RefusedError(
+                    f"vLLM reloads in place, and then cannot leave {name} as it is: start it "
+                    "with VLLM_RELOAD_MODE=layerwise in its environment"
+                )
+
+    def is_derived(self, parameter: str) -> bool:
+        if not self._reload:
+            return False
+        path, _, name = parameter.rpartition(".")
+        module = self.model.get_submodule(path)
+        recorded = self._reload.layerwise.get_layerwise_info(module).restore_metadata[0]
+        return self._reload.layerwise.is_deferred_attention_layer(module) and name not in recorded
 
     def _set_aside_cpu_kernels(self) -> None:
         """vLLM packs experts for the CPU only as it builds their kernel, so not on a reload.
@@ -68,6 +99,7 @@ class VllmEngine(Engine):
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Loaders expect a checkpoint's layout, so meta parameters in that layout stand in."""
+        self._check_experts_stay()
         if not self._reload:
             yield
             return

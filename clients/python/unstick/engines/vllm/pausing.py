@@ -24,8 +24,13 @@ def _note_sleep(core: EngineCore, level: int = 1, *args: Any, **kwargs: Any) -> 
     return _sleep(core, level, *args, **kwargs)
 
 
-def _wake_up_paused(core: EngineCore, *args: Any, **kwargs: Any) -> object:  # noqa: ANN401
-    result = _wake_up(core, *args, **kwargs)
+def _wake_up_paused(
+    core: EngineCore, tags: object = None, *args: object, **kwargs: object
+) -> object:
+    # The coordinator asks for this after a load, which may come while the KV cache still sleeps.
+    if tags == ["scheduling"]:
+        core.unstick_discarded = False
+    result = _wake_up(core, tags, *args, **kwargs)
     if not core.model_executor.is_sleeping and vars(core).pop("unstick_discarded", False):
         core.scheduler.set_pause_state(PauseState.PAUSED_ALL)
     return result

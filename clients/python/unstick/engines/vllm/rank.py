@@ -1,5 +1,7 @@
 """Ties a vLLM worker to its one Unstick worker, which the method and the backend share."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,8 +17,39 @@ def obey(host: Any, order: str) -> dict[str, object]:  # noqa: ANN401
     worker = worker_of(host.get_model(), host.vllm_config, host.device)
     # A draft model may keep products of the weights.
     worker.after_load = getattr(host.model_runner, "on_target_weights_replaced", lambda: None)
-    with set_current_vllm_config(host.vllm_config):
-        return worker.obey(order)
+    worker.room_to_load = lambda: _room_to_load(host)
+    try:
+        with set_current_vllm_config(host.vllm_config):
+            return worker.obey(order)
+    finally:
+        worker.room_to_load = contextlib.nullcontext  # The backend's session has made room itself.
+
+
+@contextlib.contextmanager
+def reloading(host: Any) -> Iterator[None]:  # noqa: ANN401
+    """Around somebody else's calls of the model's loader, which must bring all its weights."""
+    engine = VllmEngine(host.get_model(), host.vllm_config, host.device)
+    with set_current_vllm_config(host.vllm_config), _room_to_load(host):
+        engine.begin()
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                engine.abandon()
+            raise
+        engine.finish()
+
+
+def _room_to_load(host: Any) -> contextlib.AbstractContextManager[object]:  # noqa: ANN401
+    """An extensible KV cache takes all spare memory, and caps PyTorch's, until it is asked."""
+    if (cache := getattr(host.model_runner, "extensible_kv_cache", None)) is None:
+        return contextlib.nullcontext()
+    from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update as lent
+
+    loan: contextlib.AbstractContextManager[object] = lent(
+        cache, host.get_model(), reclaimable=host._kv_cache_reclaimable, fail_if_short=False
+    )
+    return loan
 
 
 def worker_of(model: torch.nn.Module, config: VllmConfig, device: torch.device) -> Worker:

@@ -1,0 +1,126 @@
+#include "checkpoint/terms.h"
+
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/text.h"
+#include "model/names.h"
+
+namespace unstick {
+namespace {
+
+void FollowRecord(const RoundingRecord& record, const Asked& asked,
+                  Terms& terms) {
+  std::vector<std::string> departures;
+  const auto choose = [&](const char* flag, const auto& given, auto recorded) {
+    if (given && *given != recorded) departures.emplace_back(flag);
+    return given.value_or(recorded);
+  };
+  const Rounding& rounding = record.rounding;
+  Settings& settings = terms.settings;
+  terms.step = choose("--step", asked.step, record.step);
+  settings.seed = choose("--seed", settings.seed, rounding.seed);
+  settings.mode = choose("--mode", settings.mode, rounding.mode);
+  settings.redraw_every =
+      choose("--redraw-every", settings.redraw_every,
+             settings.mode == rounding.mode ? rounding.redraw_every : 1);
+  Patterns keep = settings.keep.value_or(Patterns());
+  keep.insert(record.keep.begin(), record.keep.end());
+  settings.keep = std::move(keep);
+  if (departures.empty()) return;
+  terms.warnings.push_back(fmt::format(
+      "{} has another {}, so these are not the bits that were served",
+      kRoundingRecordFile, JoinSome(departures)));
+}
+
+std::string Literally(const std::string& name) {
+  return absl::StrReplaceAll(
+      name, {{"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}, {"\\", "\\\\"}});
+}
+
+bool IsMostlyNarrow(const Layout& layout) {
+  uint64_t narrow = 0;
+  uint64_t wide = 0;
+  for (const Shard& shard : layout.shards) {
+    if (shard.dtype == Dtype::kFloat32) wide += ElementCount(shard.shape);
+    if (SizeOf(shard.dtype) <= 2 && shard.dtype != Dtype::kBool)
+      narrow += ElementCount(shard.shape);
+  }
+  return narrow > wide;
+}
+
+// The fp32 scales beside weights of 8 bits. There may be very many, so one
+// pattern stands for all those of a kind where it can.
+Patterns ScalesIn(const Layout& layout) {
+  const auto leaf_at = [](const std::string& name) {
+    return name.rfind('.') + 1;
+  };
+  std::set<std::string> quantized;
+  for (const Shard& shard : layout.shards) {
+    if (SizeOf(shard.dtype) == 1 && shard.dtype != Dtype::kBool)
+      quantized.insert(shard.name.substr(0, leaf_at(shard.name)));
+  }
+  std::map<std::string, Patterns> of_kind;
+  std::set<std::string> mixed_kinds;
+  for (const Shard& shard : layout.shards) {
+    const size_t at = leaf_at(shard.name);
+    const std::string leaf = shard.name.substr(at);
+    if (shard.dtype != Dtype::kFloat32 ||
+        leaf.find("scale") == std::string::npos)
+      continue;
+    const bool is_scale = quantized.contains(shard.name.substr(0, at));
+    if (is_scale) of_kind[leaf].insert(Literally(WithoutWrappers(shard.name)));
+    if (!is_scale || at == 0) mixed_kinds.insert(leaf);
+  }
+  Patterns patterns;
+  for (auto& [leaf, names] : of_kind) {
+    patterns.merge(mixed_kinds.contains(leaf)
+                       ? std::move(names)
+                       : Patterns{"*." + Literally(leaf)});
+  }
+  return patterns;
+}
+
+void KeepWhatIsNoMaster(const Checkpoint& checkpoint, const Asked& asked,
+                        Terms& terms) {
+  const Layout& layout = checkpoint.layout();
+  const bool narrow = checkpoint.is_folder() && !asked.all_are_masters &&
+                      IsMostlyNarrow(layout);
+  Patterns found = narrow ? Patterns{"*"} : ScalesIn(layout);
+  std::vector<std::string> names;
+  for (const Shard& shard : layout.shards) {
+    const auto matches = [&](const std::string& pattern) {
+      return MatchesGlob(pattern, WithoutWrappers(shard.name));
+    };
+    if (shard.dtype == Dtype::kFloat32 && std::ranges::any_of(found, matches))
+      names.push_back(Quoted(shard.name));
+  }
+  if (names.empty()) return;
+  found.merge(terms.settings.keep.value_or(asked.inherited_keep));
+  terms.settings.keep = std::move(found);
+  terms.warnings.push_back(
+      fmt::format("kept in float32, {}: {}",
+                  narrow ? "since the weights already have 16 or 8 bits "
+                           "(--masters rounds them)"
+                         : "as the scales of quantized weights",
+                  JoinSome(names)));
+}
+
+}  // namespace
+
+Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked) {
+  Terms terms = {asked.settings, asked.step.value_or(0), checkpoint.warnings()};
+  terms.settings.files = checkpoint.files();
+  terms.settings.layout = checkpoint.saved_as();
+  if (const std::optional<RoundingRecord>& record = checkpoint.record()) {
+    FollowRecord(*record, asked, terms);
+  } else {
+    KeepWhatIsNoMaster(checkpoint, asked, terms);
+  }
+  return terms;
+}
+
+}  // namespace unstick

@@ -1,0 +1,34 @@
+// How a checkpoint is to be rounded, from the flags and from what it says
+// itself.
+#ifndef UNSTICK_CHECKPOINT_TERMS_H_
+#define UNSTICK_CHECKPOINT_TERMS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/reader.h"
+#include "model/definition.h"
+
+namespace unstick {
+
+struct Asked {
+  Settings settings;
+  std::optional<uint64_t> step;
+  bool all_are_masters = false;  // Even beside weights of 16 or 8 bits.
+  Patterns inherited_keep =
+      {};  // The run's, which apply if `settings` has none.
+};
+
+struct Terms {
+  Settings settings;
+  uint64_t step = 0;
+  std::vector<std::string> warnings = {};
+};
+
+Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked);
+
+}  // namespace unstick
+
+#endif  // UNSTICK_CHECKPOINT_TERMS_H_
