@@ -110,13 +110,17 @@ absl::Status Checkpoint::CheckIndex(const Index& index) const {
 
 absl::Status Checkpoint::FollowRecord(const RoundingRecord& record) {
   // Otherwise the masters were saved under the run's names, as a state dict is.
-  const bool is_laid_out =
-      std::ranges::all_of(record.layout, [&](const SavedTensor& saved) {
-        const auto found = stored_named_.find(saved.name);
-        return found != stored_named_.end() &&
-               stored_[found->second].tensor.shape == FinalShape(saved);
-      });
-  if (is_laid_out) RETURN_IF_ERROR(UndoLayout(record.layout));
+  CheckpointLayout stored_as = record.layout;
+  const auto is_stored = [&](SavedTensor& saved) {
+    const auto found = stored_named_.find(saved.name);
+    if (found == stored_named_.end()) return false;
+    const Shape& shape = stored_[found->second].tensor.shape;
+    // Transformers saves some experts without turning them back.
+    saved.transposed &= shape == FinalShape(saved);
+    return shape == FinalShape(saved);
+  };
+  if (std::ranges::all_of(stored_as, is_stored))
+    RETURN_IF_ERROR(UndoLayout(stored_as));
   saved_as_ = record.layout;
   layout_.ties.insert(layout_.ties.end(), record.ties.begin(),
                       record.ties.end());

@@ -5,6 +5,7 @@ import runpy
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from support.sidecar import ROOT
 
@@ -25,7 +26,7 @@ _TEXT = {
 }
 _HEADS = {"head_dim": 32}
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
-_QWEN_EXPERTS = _ROUTED | {"num_experts": 4}
+_QWEN_EXPERTS = _ROUTED | {"num_experts": 4, "norm_topk_prob": True}
 _SHARED_EXPERTS = _ROUTED | {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
@@ -78,6 +79,8 @@ FAMILIES = {
         | _SHARED_EXPERTS
         | {
             "num_key_value_heads": 4,
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
             "q_lora_rank": 64,
             "kv_lora_rank": 512,
             "qk_nope_head_dim": 32,
@@ -146,10 +149,19 @@ def build(family, **changes):
     return model
 
 
+def _as_on_the_hub(family, name, tensor):
+    """Where a new model is saved otherwise, and then vLLM cannot start from it."""
+    if family == "qwen3-vl-moe" and ".experts." in name:
+        return name, tensor.mT.contiguous()
+    return name.replace("vision_tower.", "vision_tower.vision_model."), tensor
+
+
 def save(family, folder, dtype=torch.float32, **changes):
     """As a hub has it, with a tokenizer."""
     runpy.run_path(ROOT / "examples/demo/model_source.py")["generate"](folder)
     build(family, **changes).to(dtype).save_pretrained(folder)
+    weights = load_file(file := folder / "model.safetensors")
+    save_file(dict(_as_on_the_hub(family, *one) for one in weights.items()), file, {"format": "pt"})
     return folder
 
 

@@ -16,7 +16,9 @@ from pathlib import Path
 import torch
 
 _MODELS = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models"
-_NEEDED = {"llama", "qwen3_moe"}
+_FAMILIES = """llama qwen3 qwen3_moe qwen3_next mixtral deepseek_v2 glm4_moe gpt_oss
+gemma3_mm qwen2_5_vl qwen3_vl_moe"""
+_NEEDED = set(_FAMILIES.split())
 
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo",

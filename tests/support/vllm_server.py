@@ -26,7 +26,7 @@ _FLAGS = """--host 127.0.0.1 --served-model-name policy --dtype bfloat16 --enfor
 --kernel-config {"enable_jit_warmup":false} --compilation-config {"custom_ops":["none"]}
 --disable-uvicorn-access-log""".split()  # noqa: SIM905
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -79,7 +79,7 @@ def _launcher():
     """It ends with this process, which holds its input."""
     return subprocess.Popen(
         [sys.executable, "-m", "support.vllm_on_cpu.launcher"],
-        env=os.environ | _ENVIRONMENT,
+        env=os.environ | ENVIRONMENT,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -104,7 +104,7 @@ class Vllm:
         self.ranks, self.cold = ranks, cold
         words = [Path(sys.executable).with_name("vllm"), "serve", model, *_FLAGS, "--port", port]
         self.command = [*map(str, [*words, "--tensor-parallel-size", ranks, *flags])]
-        self.env = _ENVIRONMENT | (env or {})
+        self.env = ENVIRONMENT | (env or {})
         self.start(wait=wait)
 
     def start(self, *, wait=True):

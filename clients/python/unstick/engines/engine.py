@@ -42,9 +42,19 @@ class Engine:
         method = getattr(module, "quant_method", None)
         return method is not None and not type(method).__name__.startswith("Unquantized")
 
+    def takes_directly(self, parameter: str) -> bool:
+        """Whether copies into it, between `begin` and `finish`, need not go through the loader."""
+        return False
+
+    def note_written(self, parameter: str) -> None:
+        """It has been filled directly."""
+
     def is_derived(self, parameter: str) -> bool:
         """Whether post-processing makes it from others, so that no checkpoint has it."""
         return False
+
+    def check_can_fill(self, parameters: set[str]) -> None:
+        """Raises if a load would lose what a rehearsal, which is still open, has put in these."""
 
     def check_can_keep(self, parameters: list[str]) -> None:
         """Raises if a load that leaves these out would fail, or spoil them."""

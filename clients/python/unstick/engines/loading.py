@@ -6,13 +6,14 @@ from collections.abc import Callable
 import torch
 
 from unstick._shards import no_collection
+from unstick.engines.direct import has_layout
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item
 from unstick.engines.observer import Observer
 from unstick.engines.provenance import Provenance
 from unstick.engines.rehearsal import Plan
 from unstick.engines.staging import Hollow
-from unstick.errors import WrongWeightsError
+from unstick.errors import UnstickError, WrongWeightsError
 from unstick.kernels import digests
 from unstick.shard import Shard
 
@@ -27,6 +28,7 @@ def load(engine: Engine, plan: Plan, fetch: Fetch) -> Provenance:
     try:
         with observer:
             engine.begin()
+        _place_directly(engine, plan, fetch, provenance)
         for group in plan.groups:
             weights = _stage(group, plan, engine.device, fetch, provenance)
             with observer:
@@ -56,16 +58,38 @@ def _digests_of(engine: Engine, names: list[str]) -> dict[str, int]:
 
 
 @no_collection()
+def _place_directly(engine: Engine, plan: Plan, fetch: Fetch, provenance: Provenance) -> None:
+    if not plan.homes:
+        return
+    tensors, wanted = engine.tensors(), dict[str, list[Shard]]()
+    for holder, home in plan.homes.items():
+        if not has_layout(tensor := tensors[holder].data, home):
+            raise UnstickError(f"the engine's {holder} has another layout than in its dry run")
+        for name, (_, start, shape, strides), slices in home.placements:
+            provenance.arrived(
+                name, tensor.as_strided(shape, strides, int(tensor.storage_offset()) + start)
+            )
+            for one in slices:
+                wanted.setdefault(one.tensor, []).append(one.shard(tensor))
+        engine.note_written(holder)
+    fetch(wanted)
+    provenance.settle()
+
+
+@no_collection()
 def _stage(
     group: list[Item], plan: Plan, device: torch.device, fetch: Fetch, provenance: Provenance
 ) -> list[tuple[str, torch.Tensor]]:
     """Loaders may keep what they are given, so these tensors are never used again."""
-    staged, wanted = plan.allocate(group, device)
-    fetch(wanted)
-    weights = []
-    for item, boxes in zip(group, staged, strict=True):
-        for data in boxes:
+    weights, wanted = [], dict[str, list[Shard]]()
+    for item in group:
+        boxes = [torch.empty(box.extent, dtype=item.dtype, device=device) for box in item.boxes]
+        for data, slices in zip(boxes, plan.slices[item.name], strict=True):
             provenance.stage(item.name, data)
-        whole = Hollow.of(item, boxes)
+            for one in slices:
+                wanted.setdefault(one.tensor, []).append(one.shard(data))
+        whole = Hollow.of(item, boxes, device)
         weights += [(name, whole) for name in item.engine_names]
+    if wanted:
+        fetch(wanted)
     return weights

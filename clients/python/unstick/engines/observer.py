@@ -123,6 +123,10 @@ class Observer(TorchDispatchMode):
         written = targets + [tensor for tensor in outputs if storage_of(tensor) not in known]
         if not provenance.rehearsal:  # Engines count elements by loading into meta tensors.
             written = [tensor for tensor in written if not tensor.is_meta]
+        if only_shapes(name):
+            provenance.measured |= {
+                staged for one in inputs if (staged := provenance.of(one).staged)
+            }
         if (outputs and not written) or only_shapes(name):
             return  # No values moved.
         if copies := list(_copies(name, args, kwargs, written)):

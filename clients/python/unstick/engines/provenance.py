@@ -25,6 +25,8 @@ class Expected:
     digest: int = 0
     seen: bool = False
     """Whether a copy has been found to have it."""
+    source: Region | None = None
+    """In a rehearsal, where it lies in the staged tensor."""
 
 
 class Piece(NamedTuple):
@@ -59,6 +61,8 @@ class Provenance:
         self._owed: list[tuple[Expected, torch.Tensor]] = []
         self.reads: dict[str, set[Region]] = {}
         """In a rehearsal, the parts of each staged tensor that were used."""
+        self.measured: set[str] = set()
+        """Tensors whose shape was used, as for zeros where another rank adds the bias."""
         self.narrowed: dict[str, torch.dtype] = {}
         """Floating-point tensors that were cast to 8 bits or to integers, as they were."""
         self.placed: set[str] = set()
@@ -76,6 +80,12 @@ class Provenance:
 
     def stage(self, name: str, tensor: torch.Tensor) -> None:
         self._storages[storage_of(tensor)] = Contents(staged=name)
+
+    def arrived(self, name: str, target: torch.Tensor) -> None:
+        """A slice of `name` is fetched straight into `target`, and verified there, before `settle`."""
+        piece = self._piece(name, target, target)
+        piece.expected.seen = True
+        self._storages.setdefault(storage_of(target), Contents()).pieces.append(piece)
 
     def read(self, tensor: torch.Tensor) -> set[str]:
         """The names on which its values depend."""
@@ -193,7 +203,9 @@ class Provenance:
 
     def _piece(self, name: str, target: torch.Tensor, source: torch.Tensor) -> Piece:
         piece = Piece(name, Region.of(target), Expected())
-        if not self.rehearsal:
+        if self.rehearsal:
+            piece.expected.source = Region.of(source) if self.of(source).staged else None
+        else:
             self._owed.append(
                 (
                     piece.expected,

@@ -1,12 +1,14 @@
 """A dry run of the engine's loader, which finds what it would take and fill, and writes nothing."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from unstick._regions import Region
+from unstick._regions import Region, packed_strides
+from unstick.engines.direct import Home, find_homes
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item, groups_of
 from unstick.engines.observer import Observer
@@ -22,9 +24,11 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True, eq=False)
 class Plan:
     groups: list[list[Item]]
-    """Only what this rank takes."""
-    slices: dict[str, list[Slice]]
-    """For each of those, what to fetch."""
+    """What this rank stages for the loader."""
+    slices: dict[str, list[list[Slice]]]
+    """For each box of those, what to fetch."""
+    homes: dict[str, Home]
+    """The parameters that take the rest directly."""
     targets: dict[str, set[str]]
     """For each tensor, the engine's that it goes into."""
     repacked: set[str]
@@ -35,22 +39,15 @@ class Plan:
     unfilled: list[str]
     """Those of them that the skipped tensors would not fill either."""
 
-    def allocate(
-        self, items: Iterable[Item], device: torch.device | str
-    ) -> tuple[list[list[torch.Tensor]], dict[str, list[Shard]]]:
-        """New memory for each item's boxes, and the same memory as slices of the run's tensors."""
-        staged, wanted = [], dict[str, list[Shard]]()
-        for item in items:
-            staged.append(
-                [torch.empty(box.extent, dtype=item.dtype, device=device) for box in item.boxes]
-            )
-            for one in self.slices[item.name]:
-                wanted.setdefault(one.tensor, []).append(one.shard(staged[-1]))
-        return staged, wanted
-
     def empty_slices(self, device: str) -> dict[str, list[Shard]]:
         """New memory for all that this rank takes."""
-        return self.allocate((item for group in self.groups for item in group), device)[1]
+        lists = [slices for boxes in self.slices.values() for slices in boxes]
+        lists += [one.slices for home in self.homes.values() for one in home.placements]
+        wanted: dict[str, list[Shard]] = {}
+        for tensor, shape, offset, region in itertools.chain(*lists):
+            data = torch.empty(region.shape, dtype=region.dtype, device=device)
+            wanted.setdefault(tensor, []).append(Shard(data, shape, offset=offset))
+        return wanted
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,7 @@ class _Outcome:
     provenance: Provenance
     refused: set[str]
     targets: dict[str, set[str]]
+    homes: dict[str, Home]
     empty: list[str]
     partial: list[str]
 
@@ -70,7 +68,7 @@ def rehearse(
     group_bytes: int,
 ) -> Plan:
     """`unskipped` is what the engine would get with no skip rules, if there are any."""
-    outcome = _try(engine, groups_of(items, group_bytes))
+    outcome = _try(engine, groups_of(items, group_bytes), shapes)
     kept = unfilled = sorted(outcome.empty + outcome.partial)
     for name, dtype in outcome.provenance.narrowed.items():
         if name in outcome.targets:
@@ -85,21 +83,30 @@ def rehearse(
                 "skip all the tensors that the engine fuses into it, or none"
             )
         engine.check_can_keep(kept)
-        whole = _try(engine, groups_of(unskipped, group_bytes), quiet=True)
+        whole = _try(engine, groups_of(unskipped, group_bytes), shapes, quiet=True)
         unfilled = sorted({*whole.empty, *whole.partial}.intersection(kept))
 
+    # A tensor that also goes elsewhere is the loader's, and then so is all in its parameter.
+    homes = {
+        holder: home
+        for holder, home in outcome.homes.items()
+        if all(outcome.targets[one.name] == {holder} for one in home.placements)
+    }
+    direct = {one.name for home in homes.values() for one in home.placements}
     taken = [
         item._replace(
             engine_names=tuple(name for name in item.engine_names if name not in outcome.refused),
-            boxes=_boxes_of(item, outcome.provenance.reads.get(item.name, set())),
+            boxes=_boxes_of(item, outcome),
         )
         for item in items
-        if item.name in outcome.targets
+        if item.name not in direct
+        and (item.name in outcome.targets or item.name in outcome.provenance.measured)
     ]
     repacking = set(filter(engine.may_repack, set[str]().union(*outcome.targets.values())))
     return Plan(
         groups=groups_of(taken, group_bytes),
-        slices={item.name: list(slices_of(item, shapes)) for item in taken},
+        slices={item.name: [_staged(item, box, shapes) for box in item.boxes] for item in taken},
+        homes=homes,
         targets=outcome.targets,
         repacked={name for name, homes in outcome.targets.items() if homes and homes <= repacking},
         unmatched=sorted(item.name for item in items if item.name not in outcome.targets),
@@ -108,14 +115,29 @@ def rehearse(
     )
 
 
-def _boxes_of(item: Item, reads: set[Region]) -> tuple[Box, ...]:
+def _staged(item: Item, box: Box, shapes: Mapping[str, tuple[int, ...]]) -> list[Slice]:
+    return list(
+        slices_of(item, box, Region(item.dtype, 0, box.extent, packed_strides(box.extent)), shapes)
+    )
+
+
+def _boxes_of(item: Item, outcome: _Outcome) -> tuple[Box, ...]:
+    if item.name not in outcome.targets:
+        return ()
+    reads = outcome.provenance.reads.get(item.name, set())
     plain = all(read.dtype == item.dtype for read in reads)
     if not (reads and plain and item.shape) or any(part.reshapes for part in item.saved.parts):
         return item.boxes
     return merged(read.bounds_in(item.shape) for read in reads)
 
 
-def _try(engine: Engine, groups: list[list[Item]], *, quiet: bool = False) -> _Outcome:
+def _try(
+    engine: Engine,
+    groups: list[list[Item]],
+    shapes: Mapping[str, tuple[int, ...]],
+    *,
+    quiet: bool = False,
+) -> _Outcome:
     provenance = Provenance(rehearsal=True)
     protected = list(engine.tensors().values())
     with engine.rehearsing():
@@ -124,10 +146,12 @@ def _try(engine: Engine, groups: list[list[Item]], *, quiet: bool = False) -> _O
         for target, tensor in engine.tensors().items():
             for name in provenance.read(tensor):
                 targets.setdefault(name, set()).add(target)
+        engine.check_can_fill(set[str]().union(*targets.values()))
+        homes = find_homes(engine, provenance, itertools.chain(*groups), shapes)
         gaps = _gaps(engine, provenance)
     for name, reason in list(refusals.items())[: 0 if quiet else 3]:
         _log.warning("unstick: the model refuses tensor %r: %.300s", name, reason)
-    return _Outcome(provenance, set(refusals), targets, *gaps)
+    return _Outcome(provenance, set(refusals), targets, homes, *gaps)
 
 
 def _offer(

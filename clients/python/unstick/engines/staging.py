@@ -39,39 +39,36 @@ def merged(boxes: Iterable[Box]) -> tuple[Box, ...]:
 
 
 class Slice(NamedTuple):
-    """A box of a run's tensor, and the region that it fills of one of an item's staged boxes."""
+    """A box of a run's tensor, and the region that it fills of the memory that it is fetched to."""
 
     tensor: str
     shape: tuple[int, ...]
     offset: tuple[int, ...]
-    box: int
     region: Region
 
-    def shard(self, staged: Sequence[torch.Tensor]) -> Shard:
+    def shard(self, memory: torch.Tensor) -> Shard:
         _, start, extent, strides = self.region
-        return Shard(
-            staged[self.box].as_strided(extent, strides, start), self.shape, offset=self.offset
+        data = memory.as_strided(extent, strides, int(memory.storage_offset()) + start)
+        return Shard(data, self.shape, offset=self.offset)
+
+
+def slices_of(
+    item: Item, box: Box, place: Region, shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[Slice]:
+    """What puts that box of an item in `place`, which has its extent. `shapes` has the run's."""
+    strides = place.strides
+    if item.saved.transposed:
+        box, strides = box.transposed(), Box(strides, strides).transposed().extent
+    for part in filter(None, (part.cut(box) for part in item.saved.parts)):
+        start = sum(n * s for n, s in zip(part.target.within(box).offset, strides, strict=True))
+        steps = (stride for n, stride in zip(part.target.extent, strides, strict=True) if n != 1)
+        own = (
+            packed_strides(part.source.extent)
+            if part.reshapes
+            else tuple(1 if n == 1 else next(steps) for n in part.source.extent)
         )
-
-
-def slices_of(item: Item, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Slice]:
-    """`shapes` has the run's tensors."""
-    for number, box in enumerate(item.boxes):
-        strides = packed_strides(box.extent)
-        if item.saved.transposed:
-            box, strides = box.transposed(), Box(strides, strides).transposed().extent
-        for part in filter(None, (part.cut(box) for part in item.saved.parts)):
-            start = sum(n * s for n, s in zip(part.target.within(box).offset, strides, strict=True))
-            steps = (
-                stride for n, stride in zip(part.target.extent, strides, strict=True) if n != 1
-            )
-            own = (
-                packed_strides(part.source.extent)
-                if part.reshapes
-                else tuple(1 if n == 1 else next(steps) for n in part.source.extent)
-            )
-            region = Region(item.dtype, start, part.source.extent, own)
-            yield Slice(part.tensor, shapes[part.tensor], part.source.offset, number, region)
+        region = Region(item.dtype, place.offset + start, part.source.extent, own)
+        yield Slice(part.tensor, shapes[part.tensor], part.source.offset, region)
 
 
 class Hollow(torch.Tensor):
@@ -88,15 +85,18 @@ class Hollow(torch.Tensor):
 
     @staticmethod
     def of(
-        item: Item, staged: Sequence[torch.Tensor], ghost: torch.Tensor | None = None
+        item: Item,
+        staged: Sequence[torch.Tensor],
+        device: torch.device,
+        ghost: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`ghost` is a view of a whole tensor on the meta device."""
         if ghost is None:
-            if item.boxes[0].extent == item.shape:
+            if staged and staged[0].shape == item.shape:
                 return staged[0]
             ghost = torch.empty(item.shape, dtype=item.dtype, device="meta")
         elif not ghost.numel():
-            return staged[0].new_empty(ghost.shape, dtype=ghost.dtype)
+            return torch.empty(ghost.shape, dtype=ghost.dtype, device=device)
         elif ghost.dtype == item.dtype:
             region = Region.of(ghost)
             bounds = region.bounds_in(item.shape)
@@ -110,7 +110,7 @@ class Hollow(torch.Tensor):
             ghost.stride(),
             ghost.storage_offset(),
             dtype=ghost.dtype,
-            device=staged[0].device,
+            device=device,
         )
         hollow.ghost, hollow.item, hollow.staged = ghost, item, staged
         return hollow
@@ -134,8 +134,8 @@ class Hollow(torch.Tensor):
             this = args[0]
             views = func(this.ghost, *args[1:], **kwargs)
             if isinstance(views, torch.Tensor):
-                return Hollow.of(this.item, this.staged, views)
-            return [Hollow.of(this.item, this.staged, view) for view in views]
+                return Hollow.of(this.item, this.staged, this.device, views)
+            return [Hollow.of(this.item, this.staged, this.device, view) for view in views]
 
         def shape_of(this: Hollow) -> torch.Tensor:
             if not only_shapes(name):

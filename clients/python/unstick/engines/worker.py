@@ -138,7 +138,7 @@ class Worker:
             subscriber.declare(plan.empty_slices("meta"))
             self._declared = plan
         if order.action == "load":
-            if not plan.groups:
+            if not plan.targets:
                 raise RefusedError("the engine takes none of the run's tensors")
             self._holding = None
             with self.room_to_load():

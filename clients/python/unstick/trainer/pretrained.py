@@ -61,11 +61,14 @@ def _unwrapped(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Any: 
                 twin(module) if _is_pretrained(module) else module,
             )
 
+    def get_parameter(name: str) -> torch.Tensor:
+        # A rule that transposes experts unless they have the model's shape never does so when
+        # saving. But the hub has them transposed, and engines take them only so.
+        parameter = torch.empty(shapes[name], device="meta")
+        return parameter.mT if parameter.dim() == 3 else parameter
+
     root = twin(model)
-    vars(root).update(
-        named_modules=named_modules,
-        get_parameter=lambda name: torch.empty(shapes[name], device="meta"),
-    )
+    vars(root).update(named_modules=named_modules, get_parameter=get_parameter)
     return root
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import fnmatch
+import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,18 @@ from unstick.engines.engine import Engine
 from unstick.errors import RefusedError
 
 _RELOAD = "vllm.model_executor.model_loader.reload"
+
+
+def _watched(loader: Callable[..., object]) -> Callable[..., object]:
+    """Its `called` tells whether it has been."""
+
+    @functools.wraps(loader)
+    def watched(*args: object, **kwargs: object) -> object:
+        vars(watched)["called"] = True
+        return loader(*args, **kwargs)
+
+    vars(watched)["called"] = False
+    return watched
 
 
 class VllmEngine(Engine):
@@ -56,9 +69,22 @@ class VllmEngine(Engine):
                 "start it without --enable-eplb"
             )
 
-    def check_can_keep(self, parameters: list[str]) -> None:
+    def _reloads_in_place(self) -> bool:
         direct = getattr(self._reload, "direct", None)
-        if direct is None or not direct.reloads_directly(self.model):
+        return direct is not None and bool(direct.reloads_directly(self.model))
+
+    def check_can_fill(self, parameters: set[str]) -> None:
+        """Layer by layer, vLLM keeps only what goes through a parameter's own loader."""
+        for name, parameter in self.model.named_parameters():
+            loader = getattr(parameter, "weight_loader", None)
+            if name in parameters and not getattr(loader, "called", True):
+                raise RefusedError(
+                    f"vLLM reloads this model layer by layer, which would lose {name}: start it "
+                    "with VLLM_RELOAD_MODE=direct in its environment"
+                )
+
+    def check_can_keep(self, parameters: list[str]) -> None:
+        if not self._reloads_in_place():
             return
         preserved = getattr(self._config, "sleep_preserve_parameter_names", None) or ()
         for name in parameters:
@@ -68,6 +94,17 @@ class VllmEngine(Engine):
                     f"vLLM reloads in place, and then cannot leave {name} as it is: start it "
                     "with VLLM_RELOAD_MODE=layerwise in its environment"
                 )
+
+    def takes_directly(self, parameter: str) -> bool:
+        module = self.model.get_submodule(parameter.rpartition(".")[0])
+        return (
+            self._reloads_in_place()
+            and hasattr(module, "moe_config")
+            and not self.may_repack(parameter)
+        )
+
+    def note_written(self, parameter: str) -> None:
+        self._reload.direct.mark_loaded(self.model, parameter)
 
     def is_derived(self, parameter: str) -> bool:
         if not self._reload:
@@ -133,7 +170,9 @@ class VllmEngine(Engine):
                 stand_in = torch.empty_like(parameter.data, device="meta")
                 stand_in.__class__, stand_in.__dict__ = type(parameter), dict(vars(parameter))
                 if hasattr(parameter, "weight_loader"):
-                    stand_in.weight_loader = layerwise._get_original_loader(parameter)  # type: ignore[attr-defined]
+                    loader = layerwise._get_original_loader(parameter)
+                    watch = hasattr(module, "moe_config") and not self._reloads_in_place()
+                    stand_in.weight_loader = _watched(loader) if watch else loader  # type: ignore[attr-defined]
                 meta.restore_layer_refs(stand_in, module)
                 key = id(parameter if live.get(name) is None else live[name])
                 parameters[name] = stand_ins.setdefault(key, stand_in)

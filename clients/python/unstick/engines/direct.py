@@ -1,0 +1,82 @@
+"""Fetches tensors straight into an engine's parameters, where its loader would only copy them.
+
+A layer may have hundreds of experts. Following the loader through each costs more than the copy.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from unstick._regions import Region
+from unstick.engines.engine import Engine
+from unstick.engines.groups import Item
+from unstick.engines.provenance import Piece, Provenance
+from unstick.engines.staging import Slice, slices_of
+
+
+class Placement(NamedTuple):
+    """A box of the checkpoint's tensor `name`, and the region of a parameter that it goes to."""
+
+    name: str
+    region: Region
+    slices: list[Slice]
+
+
+class Home(NamedTuple):
+    """A parameter as the rehearsal saw it, and all that goes into it."""
+
+    layout: Region
+    placements: list[Placement]
+
+
+def find_homes(
+    engine: Engine,
+    provenance: Provenance,
+    items: Iterable[Item],
+    shapes: Mapping[str, tuple[int, ...]],
+) -> dict[str, Home]:
+    """During a rehearsal: the parameters that get plain copies of tensors that go nowhere else."""
+    by_name = {item.name: item for item in items}
+    computed = provenance.consumed | provenance.still_derived() | provenance.measured
+    homes = {}
+    for holder, tensor in engine.tensors().items():
+        contents, layout = provenance.of(tensor), Region.of(tensor)
+        if not contents.pieces or layout.offset or not engine.takes_directly(holder):
+            continue
+        sources: dict[str, set[Region | None]] = {}
+        for piece in contents.pieces:
+            sources.setdefault(piece.name, set()).add(piece.expected.source)
+        if (
+            computed.isdisjoint(sources)
+            and all(provenance.reads[name] == regions for name, regions in sources.items())
+            and contents.written == {piece.region for piece in contents.pieces}
+        ):
+            placements = [
+                _placement(piece, by_name[piece.name], shapes) for piece in contents.pieces
+            ]
+            if None not in placements:
+                homes[holder] = Home(layout, list(filter(None, placements)))
+    return homes
+
+
+def _placement(piece: Piece, item: Item, shapes: Mapping[str, tuple[int, ...]]) -> Placement | None:
+    source, target = piece.expected.source, piece.region
+    if (
+        source is None
+        or not source.dtype == target.dtype == item.dtype
+        or any(part.reshapes for part in item.saved.parts)
+    ):
+        return None
+    if (found := source.place_in(item.shape)) is None:
+        return None
+    box, axes = found
+    strides = dict(zip(axes, target.strides, strict=True))
+    place = target._replace(
+        shape=box.extent, strides=tuple(strides.get(d, 1) for d in range(len(box.extent)))
+    )
+    return Placement(item.name, target, list(slices_of(item, box, place, shapes)))
+
+
+def has_layout(tensor: torch.Tensor, home: Home) -> bool:
+    return Region.of(tensor)._replace(offset=0) == home.layout

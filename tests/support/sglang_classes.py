@@ -1,0 +1,72 @@
+"""SGLang's own model classes in this process, posing as any rank. No server or forward pass."""
+
+import contextlib
+import types
+from unittest import mock
+
+import torch
+
+import support.sglang_on_cpu  # noqa: F401
+
+# isort: split
+from sglang.srt import runtime_context
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.model_loader import get_model
+from sglang.srt.server_args import ServerArgs
+from sglang.test import parallel_groups
+
+from unstick.engines.sglang import _Sglang
+
+
+class Rank:
+    """Its model is used inside `with rank.posing()`."""
+
+    def __init__(self, folder, rank=0, size=1, **options):
+        self._rank = rank
+        self._arguments = ServerArgs(
+            model_path=str(folder),
+            device="cpu",
+            dtype="bfloat16",
+            attention_backend="triton",  # It is only named, and gpt-oss takes no plainer one.
+            disable_radix_cache=True,
+            tp_size=size,
+            context_length=128,
+            **options,
+        )
+        with self.posing():
+            config = ModelConfig.from_server_args(self._arguments)
+            self.model = get_model(
+                model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu")
+            )
+            self.updater = WeightUpdater(
+                tp_rank=rank,
+                device="cpu",
+                gpu_id=0,
+                model_config=config,
+                custom_weight_loaders={},
+                get_model=lambda: self.model,
+                update_model_fields=None,
+                recapture_cuda_graph=None,
+                get_model_runner=None,
+            )
+            runner = types.SimpleNamespace(weight_updater=self.updater)
+            self.engine = _Sglang(
+                types.SimpleNamespace(tp_worker=types.SimpleNamespace(model_runner=runner))
+            )
+
+    @contextlib.contextmanager
+    def posing(self):
+        ranks = runtime_context.SpawnRanks(world_rank=self._rank)
+        parallel_groups.publish(self._arguments, role="test", ranks=ranks)
+        parallel = runtime_context.get_parallel()
+        alone = types.SimpleNamespace(
+            rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True
+        )
+        with (
+            parallel.override(pp_group=alone),
+            mock.patch.object(torch.cuda, "current_device", lambda: "cpu"),
+        ):
+            yield
