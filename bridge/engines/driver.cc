@@ -24,6 +24,21 @@ std::unique_ptr<EngineRoute> MakeRoute(v1::EngineRoute kind,
   return MakeFolderRoute(context);
 }
 
+// The plug-in finds this out by itself, for any model.
+absl::Status CheckExpertsWouldArrive(const Identity& engine,
+                                     const Manifest& saved) {
+  if (!engine.reloads_by_layer) return absl::OkStatus();
+  for (const Tensor& tensor : saved.tensors()) {
+    if (!tensor.name.ends_with(".experts.gate_up_proj") ||
+        !saved.Find(tensor.name + "_bias"))
+      continue;
+    return Refused(
+        "vLLM reloads layer by layer, and would keep gpt-oss's old experts: "
+        "start it with VLLM_RELOAD_MODE=direct in its environment");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Driver::Driver(const EngineSetting& setting, Turns& turns, v1::EngineSpec spec,
@@ -225,6 +240,9 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
                                {.version = version, .at_least = at_least},
                                shipment_, stopping));
   current_ = leased.update.version.number();
+  if (route_kind_ != v1::ENGINE_ROUTE_PLUGIN)
+    RETURN_IF_ERROR(CheckExpertsWouldArrive(server_->identity(),
+                                            shipment_->model.manifest()));
   RETURN_IF_ERROR(route_->Prepare(leased.update));
   if (route_->PrepareTakesACopy()) {
     leased.lease = nullptr;

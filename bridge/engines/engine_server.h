@@ -19,6 +19,7 @@ struct Identity {
   std::string release = {};
   uint32_t ranks = 0;      // Over all kinds of parallelism. 0 if unknown.
   std::string stale = {};  // As in EngineStatus.
+  bool reloads_by_layer = false;  // As far as is known.
 };
 
 struct Sighting {

@@ -72,6 +72,10 @@ class Vllm final : public EngineServer {
           "after it has moved its experts, it would load weights into their "
           "first places: start it without --enable-eplb");
     }
+    const std::string mode =
+        info.ok() ? TextAt(*info, "/vllm_env/VLLM_RELOAD_MODE") : "";
+    identity_.reloads_by_layer =
+        mode == "layerwise" || (mode == "auto" && !ChoosesDirectReload(config));
     const std::string drafts = TextAt(config, "/speculative_config/method");
     if (!drafts.empty() && !drafts.starts_with("ngram") && drafts != "suffix") {
       identity_.stale = fmt::format("its draft model ({})", drafts);
@@ -198,6 +202,16 @@ class Vllm final : public EngineServer {
   }
 
  private:
+  bool ChoosesDirectReload(const Json& config) const {
+    const auto is_set = [&](const char* pointer) {
+      return At(config, pointer).is_number() && At(config, pointer) > 0;
+    };
+    return (IsAtLeast(identity_.release, 0, 36) || !backend_.empty()) &&
+           At(config, "/lora_config").is_null() &&
+           !is_set("/offload_config/uva/cpu_offload_gb") &&
+           !is_set("/offload_config/prefetch/offload_group_size");
+  }
+
   // In releases from before it, level 0 would put the weights away.
   bool HasLevelZero() const { return IsAtLeast(identity_.release, 0, 35); }
 

@@ -104,6 +104,18 @@ BAD_FOLDERS = {
     "broken index": ({"model.safetensors.index.json": b"{"}, "weight_map"),
     "stale file": (index(a="x.safetensors") | {"model.safetensors": GOOD}, "stale"),
     "twice": ({"x.safetensors": GOOD, "y.safetensors": GOOD}, "'a' is in both"),
+    "trailing comma": (
+        {"model.safetensors": GOOD, "config.json": b'{"a": 1,}'},
+        "config.json is not JSON in UTF-8: parse error at line 1, column 9",
+    ),
+    "UTF-16 config": (
+        {"model.safetensors": GOOD, "config.json": "{}".encode("utf-16")},
+        "config.json is not JSON in UTF-8",
+    ),
+    "deep config": (
+        {"model.safetensors": GOOD, "config.json": b'{"a":' * 65 + b"1" + b"}" * 65},
+        "more than 64 levels",
+    ),
     "adapter": ({"model.safetensors": GOOD, "adapter_config.json": b"{}"}, "PEFT adapter"),
 }
 

@@ -114,6 +114,43 @@ def test_names_that_differ_are_listed_before_any_write_and_can_be_mapped(client,
     assert engine.holds(served)
 
 
+def test_a_skip_waives_only_the_parameters_that_it_names(sidecar, client, toy, publish):
+    publish(1)
+    engine = toy(names=["a", "b", "vision.a"])
+    assert "no tensor fills its 'vision.a'" in sidecar.fails(
+        "engines", "add", engine.url, "--skip", "^value"
+    )
+    client.add_engine(engine.url, skip=["^vision"])
+    assert client.wait_for_engines()[0].serving == 1
+
+
+def test_a_draft_is_stale_and_moving_experts_are_refused(sidecar, client, toy):
+    engine, config = toy(), {"speculative_config": {"method": "ngram"}}
+    engine.routes["/server_info"] = lambda _: {"vllm_config": config}
+    assert client.add_engine(engine.url).stale is None
+    client.remove_engine(engine.url)
+    config["speculative_config"]["method"] = "mtp"
+    assert client.add_engine(engine.url).stale == "its draft model (mtp)"
+    assert "its draft model (mtp) is stale" in sidecar.cli("engines", "list")
+    config["parallel_config"] = {"enable_eplb": True}
+    assert "without --enable-eplb" in sidecar.fails("engines", "add", engine.url)
+
+
+def test_a_folder_is_not_offered_to_a_vllm_that_would_keep_its_experts(
+    sidecar, client, toy, tmp_path
+):
+    engine = toy()
+    engine.routes["/server_info"] = lambda _: {
+        "vllm_config": {},
+        "vllm_env": {"VLLM_RELOAD_MODE": "auto"},
+    }
+    names = ("mlp.experts.gate_up_proj", "mlp.experts.gate_up_proj_bias")
+    weights.publish(sidecar, {name: weights.masters(4) for name in names}, 1)
+    client.add_engine(engine.url, folder=tmp_path)
+    assert "VLLM_RELOAD_MODE=direct" in eventually(lambda: client.engines()[0].error)
+    assert not engine.paused
+
+
 def test_a_tensor_that_is_skipped_is_not_counted(client, toy, publish):
     engine = toy(names=["a"])
     served = publish(1)

@@ -265,6 +265,61 @@ def test_skipping_leaves_whole_parameters_alone_and_refuses_parts(publish, start
     assert "only part of layers.1.qk" in rank.order("match", version, names={K: None})["error"]
 
 
+def test_a_skip_waives_no_other_parameter(publish, start):
+    rank = start()
+    rank.engine.model.extra = torch.nn.Parameter(torch.ones(1))
+    assert rank.order("match", publish(1)[0], names={NORM: None})["unfilled"] == ["extra"]
+
+
+def test_a_load_that_spoils_what_is_skipped_fails(publish, start):
+    rank = start()
+    rank.engine.finish = lambda: rank.engine.model.layers[1].norm.data.add_(1)
+    assert f"changed {NORM}" in rank.order("load", publish(1)[0], names={NORM: None})["error"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_cast_into_a_quantized_parameter_is_refused(publish, start, dtype):
+    rank = start()
+    rank.engine.model.layers[1].out.data = torch.zeros(8, 8, dtype=dtype)
+    assert (
+        f"cast tensor '{OUT}' to {dtype} with no scale"
+        in rank.order("match", publish(1)[0])["error"]
+    )
+
+
+def test_only_a_ranks_slices_take_memory(publish, start):
+    rank, sizes = start(ToyEngine(1, 2)), []
+
+    def copy(target, source):
+        if not source.is_meta:
+            sizes.append(source.untyped_storage().nbytes() / target.nbytes)
+        target.copy_(source)
+
+    rank.engine.hooks = dict.fromkeys((Q, OUT, EMBED), copy)
+    assert rank.order("load", publish(1)[0])["read_back"] == TENSORS
+    assert sizes == [1, 1, 1]
+
+
+@pytest.mark.parametrize("process", [lambda layer: None, scale_in_place])
+def test_what_is_fetched_in_place_passes_the_loader_by(publish, start, process):
+    rank = start(ToyEngine(1, 2))
+    rank.engine.takes_directly = lambda name: name.endswith(("qk", "out", "embed"))
+    rank.engine.finish = lambda: process(rank.engine.model.layers[1])
+    version, served = publish(1)
+    report = rank.order("load", version)
+    # The embedding's loader also writes padding.
+    assert {name for call in rank.engine.calls for name in call} == {
+        EMBED,
+        HEAD,
+        NORM,
+        "layers.0.norm",
+    }
+    assert report["received"] == ([K, Q] if process is scale_in_place else [])
+    assert rank.engine.holds(served) == (process is not scale_in_place)
+    flip_unseen(rank.engine.model.layers[0].out)
+    assert "layers.0.out" in rank.order("verify")["error"]
+
+
 def test_an_engine_that_takes_nothing_holds_no_version(publish, start):
     rank = start()
     rank.engine.load_weights = lambda weights: None

@@ -25,7 +25,7 @@ _TEXT = {
     "pad_token_id": 0,
 }
 _HEADS = {"head_dim": 32}
-_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 192}
 _QWEN_EXPERTS = _ROUTED | {"num_experts": 4, "norm_topk_prob": True}
 _SHARED_EXPERTS = _ROUTED | {
     "n_routed_experts": 4,
@@ -65,6 +65,7 @@ FAMILIES = {
         | _QWEN_EXPERTS
         | {
             "shared_expert_intermediate_size": 64,
+            "full_attention_interval": 2,
             "layer_types": ["linear_attention", "full_attention"],
             "linear_key_head_dim": 32,
             "linear_value_head_dim": 32,
@@ -81,6 +82,13 @@ FAMILIES = {
             "num_key_value_heads": 4,
             "topk_method": "noaux_tc",
             "scoring_func": "sigmoid",
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 2.0,
+                "original_max_position_embeddings": 128,
+            },
+            "moe_layer_freq": 1,
             "q_lora_rank": 64,
             "kv_lora_rank": 512,
             "qk_nope_head_dim": 32,

@@ -13,12 +13,16 @@ from sglang.srt import runtime_context
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.configs.update_config import adjust_config_with_unaligned_cpu_tp
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader import get_model
 from sglang.srt.server_args import ServerArgs
-from sglang.test import parallel_groups
 
+from support.trained import group
 from unstick.engines.sglang import _Sglang
+
+# The stand-ins make PyTorch look for a GPU at each step of the tests' own trainer.
+torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda optimizer: None
 
 
 class Rank:
@@ -38,6 +42,7 @@ class Rank:
         )
         with self.posing():
             config = ModelConfig.from_server_args(self._arguments)
+            config = adjust_config_with_unaligned_cpu_tp(config, LoadConfig(), size)
             self.model = get_model(
                 model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu")
             )
@@ -59,14 +64,19 @@ class Rank:
 
     @contextlib.contextmanager
     def posing(self):
-        ranks = runtime_context.SpawnRanks(world_rank=self._rank)
-        parallel_groups.publish(self._arguments, role="test", ranks=ranks)
         parallel = runtime_context.get_parallel()
-        alone = types.SimpleNamespace(
-            rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True
+        parallel.clear_stamp()
+        runtime_context.publish(
+            self._arguments, role="test", ranks=runtime_context.SpawnRanks(world_rank=self._rank)
         )
+        groups = {
+            f"{kind}_group": group(
+                getattr(parallel, f"{kind}_rank"), getattr(parallel, f"{kind}_size")
+            )
+            for kind in ("tp", "pp", "attn_tp", "attn_cp", "moe_tp", "moe_ep")
+        }
         with (
-            parallel.override(pp_group=alone),
-            mock.patch.object(torch.cuda, "current_device", lambda: "cpu"),
+            parallel.override(**groups),
+            mock.patch.object(torch.cuda, "current_device", return_value="cpu"),
         ):
             yield

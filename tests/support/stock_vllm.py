@@ -8,12 +8,14 @@ import contextlib
 
 import torch
 from starlette.responses import JSONResponse
+from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.utils import torch_utils
 from vllm.v1.worker.cpu import shm
 
 torch.accelerator.current_device_index = lambda: torch.device("cpu")
 torch.accelerator.device_index = lambda index: contextlib.nullcontext()
 shm._StreamPlaceholder.cuda_stream = torch_utils._StreamPlaceholder.cuda_stream = 0
+PyNcclCommunicator._stream_handle = lambda communicator, stream: 0
 
 _pretence = {}
 
@@ -31,6 +33,9 @@ class Extension:
     def repack(self, word):
         """Keeps such tensors' rows in reverse order, as kernels keep theirs in tiles."""
         self._intercept(lambda one, new: new.flip(0) if word in one else new)
+
+    def save_what_arrives(self, folder):
+        self._intercept(lambda one, new: torch.save(new.clone(), f"{folder}/{one}") or new)
 
     def mend(self):
         self._intercept(lambda one, new: new)

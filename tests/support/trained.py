@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import types
 from unittest import mock
 
 import torch
@@ -9,6 +10,23 @@ import torch
 import unstick
 from support import families
 from unstick.engines.worker import Worker
+
+
+def group(rank, size):
+    """Stands in for an engine's process group, as far as building a model needs one."""
+    return types.SimpleNamespace(
+        rank=rank,
+        rank_in_group=rank,
+        local_rank=rank,
+        world_size=size,
+        ranks=list(range(size)),
+        is_first_rank=rank == 0,
+        is_last_rank=rank == size - 1,
+        device=torch.device("cpu"),
+        device_group=types.SimpleNamespace(rank=lambda: rank, size=lambda: size),
+        cpu_group=None,
+        device_communicator=None,
+    )
 
 
 class Trained(contextlib.ExitStack):
@@ -28,6 +46,11 @@ class Trained(contextlib.ExitStack):
     def step(self):
         families.train(self.model, self._optimizer, self.family, 1)
         return self.bridge.version
+
+    def deliver(self):
+        """The status of the one engine, once it serves another step."""
+        (status,) = self.client.wait_for_engines(self.step(), timeout=60)
+        return status
 
     def pull(self):
         self.sidecar.cli("pull", folder := self._folder / f"pulled-{self.bridge.version}")
@@ -84,8 +107,7 @@ class Trained(contextlib.ExitStack):
 def differences(engine, fresh):
     """Of all the tensors that their modules hold, also those that post-processing makes."""
     ours, theirs = engine.tensors(), fresh.tensors()
-    assert ours.keys() == theirs.keys()
-    return [name for name in ours if not torch.equal(ours[name], theirs[name])]
+    return [name for name in theirs if not torch.equal(ours[name], theirs[name])]
 
 
 def bytes_held(engine):

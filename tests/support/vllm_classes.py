@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import types
 from unittest import mock
 
 import torch
@@ -21,33 +20,18 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 
 import support.vllm_on_cpu.worker  # noqa: F401
+from support.trained import group
 from unstick.engines.vllm.engine import VllmEngine
 
 registry._run_in_subprocess = lambda inspect: inspect()  # Each would import vLLM again.
-
-
-def _group(rank, size):
-    return types.SimpleNamespace(
-        rank=rank,
-        rank_in_group=rank,
-        local_rank=rank,
-        world_size=size,
-        ranks=list(range(size)),
-        is_first_rank=rank == 0,
-        is_last_rank=rank == size - 1,
-        device=torch.device("cpu"),
-        device_group=types.SimpleNamespace(rank=lambda: rank, size=lambda: size),
-        cpu_group=None,
-        device_communicator=None,
-    )
 
 
 class Rank:
     """Its model is used inside `with rank.posing()`."""
 
     def __init__(self, folder, rank=0, size=1, *, mode="auto", **options):
-        self._groups = dict.fromkeys(("_PP", "_DP", "_PCP", "_DCP"), _group(0, 1))
-        self._groups |= dict.fromkeys(("_TP", "_EP", "_WORLD"), _group(rank, size))
+        self._groups = dict.fromkeys(("_PP", "_DP", "_PCP", "_DCP"), group(0, 1))
+        self._groups |= dict.fromkeys(("_TP", "_EP", "_WORLD"), group(rank, size))
         self._mode = mode
         self.config = EngineArgs(
             model=str(folder),

@@ -41,6 +41,7 @@ def train_and_save(family, folder, address):
         families.train(model, optimizer, family)
         with torch.no_grad():
             logits = model.eval()(**families.inputs(family)).logits
+        answer = None if sharded else model.generate(**families.inputs(family), max_new_tokens=2)
         bridge.save_pretrained(folder / "saved", part_size="200KB")
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         masters = get_model_state_dict(model, options=options) if sharded else None
@@ -68,6 +69,9 @@ def train_and_save(family, folder, address):
         assert loaded.dtype == torch.bfloat16
         with torch.no_grad():
             assert torch.equal(loaded(**families.inputs(family)).logits, logits)
+        assert sharded or torch.equal(
+            loaded.generate(**families.inputs(family), max_new_tokens=2), answer
+        )
 
 
 NAMES = """llama qwen3 qwen3-moe qwen3-next mixtral deepseek-v3 glm-4.5 gpt-oss gemma-3 qwen2.5-vl

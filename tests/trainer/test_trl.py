@@ -1,5 +1,6 @@
 """The real GRPOTrainer, on a CPU. Only vLLM is a stand-in."""
 
+import json
 import os
 import runpy
 import sys
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 import unstick
 from support import language_model, training
 from support.job import run_job
-from support.sidecar import ROOT
+from support.sidecar import ROOT, succeeds
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +80,10 @@ def train(folder, out, address, resume=None, **settings):
     expectations = checked(trainer, address)
     trainer.train(resume_from_checkpoint=resume)
     assert isinstance(trainer.model, FSDPModule) == ("fsdp" in settings)
+    trainer.save_model(out / "last")
+    if training.rank() == 0:
+        rounded = succeeds("round", out / "last", out / "served", "--json")
+        assert json.loads(rounded)["digest"] == callback.bridge.version.digest
     first, *_, last = expectations.values()
     assert not training.same(first["model.norm.weight"], last["model.norm.weight"])
     return list(expectations), callback.bridge.version.step
@@ -101,6 +106,14 @@ def test_generation_and_training_use_the_served_bits_also_after_a_resume(folder,
     with unstick.Client(sidecar.address) as client:
         digests = [version.digest for version in client.versions()]
     assert digests[1] == digests[4]
+    # Each checkpoint says how it was served, and brings the tokenizer.
+    for step in (1, 2, 3):
+        rounded = succeeds("round", tmp_path / f"checkpoint-{step}", tmp_path / "out", "--json")
+        assert json.loads(rounded)["digest"] == digests[step]
+    sidecar.cli("pull", tmp_path / "pulled")
+    assert {"config.json", "tokenizer.json"} <= {
+        file.name for file in (tmp_path / "pulled").iterdir()
+    }
     assert_rollouts_agree(sidecar.address, [8, 8, 8, 0, 4, 4, 0])
 
 
@@ -181,6 +194,8 @@ def train_with_vllm(folder, out, address, mode):
         log_probs[0][1] = [None]  # As TRL passes on a NaN.
         return prompts, ids, log_probs, None, None
 
+    # tests/engines/trl has the real one.
+    unstick.integrations.trl._reloading = lambda llm, weights: weights
     VLLMGeneration._init_vllm, VLLMGeneration.generate = start, generate
     trainer = make_trainer(folder, out, use_vllm=True, vllm_mode=mode, temperature=0.7)
     unstick.integrations.trl.attach(trainer, address=address, seed=2)

@@ -27,13 +27,14 @@ def run(sidecar, model, tmp_path):
 
 @pytest.fixture(scope="session")
 def shared_server(start_vllm):
-    """One rank has the backend, and reloads directly. Two have no flag, and reload layerwise."""
+    """One rank has the backend, and reloads directly. Two have none, and reload layerwise."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def shared_server(ranks):
             flags = ["--weight-transfer-config", '{"backend": "unstick"}'] if ranks == 1 else []
-            return stack.enter_context(start_vllm(*flags, ranks=ranks))
+            env = {} if ranks == 1 else {"VLLM_RELOAD_MODE": "layerwise"}
+            return stack.enter_context(start_vllm(*flags, ranks=ranks, env=env))
 
         yield shared_server
 

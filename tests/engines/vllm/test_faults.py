@@ -179,3 +179,20 @@ def test_an_engine_that_starts_paused_serves_only_what_was_loaded(
             assert is_paused(mortal) == (level == 2)
         run.add(mortal, name="mortal")
         assert mortal.logprobs() == fresh(run, 1)
+
+        # Loaded while its KV cache still sleeps.
+        loads = run.until(lambda engine: engine.serving, "mortal").loads
+        mortal.post("/sleep?level=2")
+        run.until(lambda engine: engine.state == "asleep", "mortal")
+        mortal.post("/wake_up?tags=weights")
+        run.until(lambda engine: engine.loads > loads and engine.serving, "mortal")
+        mortal.post("/wake_up?tags=kv_cache")
+        assert not is_paused(mortal)
+        assert mortal.logprobs() == fresh(run, 1)
+
+
+def test_a_skip_that_a_reload_in_place_cannot_keep_is_refused_at_add(run, shared_server):
+    run.publish(1)
+    refusal = run.sidecar.fails("engines", "add", shared_server(1).url, "--skip", "model.norm")
+    assert "VLLM_RELOAD_MODE=layerwise" in refusal
+    assert run.client.engines() == []

@@ -82,7 +82,7 @@ class Provenance:
         self._storages[storage_of(tensor)] = Contents(staged=name)
 
     def arrived(self, name: str, target: torch.Tensor) -> None:
-        """A slice of `name` is fetched straight into `target`, and verified there, before `settle`."""
+        """A slice of `name` is fetched into `target`, and verified there, before `settle`."""
         piece = self._piece(name, target, target)
         piece.expected.seen = True
         self._storages.setdefault(storage_of(target), Contents()).pieces.append(piece)

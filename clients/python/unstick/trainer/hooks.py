@@ -81,12 +81,8 @@ class ModelBridge(Bridge):
     def computing(self) -> Iterator[None]:
         """Counts as one forward pass, for code outside the model that reads its weights."""
         self._check_open()
-        block = object()
-        self._model.passes.enter(block)
-        try:
+        with self._model.passes.one():
             yield
-        finally:
-            self._model.passes.leave(block)
 
     def _completed(self, options: Options, terms: Terms) -> Options:
         if (model := pretrained.pretrained_in(self._model.model)) is None:

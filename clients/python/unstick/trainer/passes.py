@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,15 @@ class Passes:
     def leave(self, entrance: object) -> None:
         if entrance is self._outermost:
             self.reset()
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[None]:
+        block = object()
+        self.enter(block)
+        try:
+            yield
+        finally:
+            self.leave(block)
 
     def reset(self) -> None:
         """Hooks do not run when a pass is interrupted by Ctrl-C."""

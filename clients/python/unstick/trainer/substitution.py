@@ -6,7 +6,7 @@ checkpointed function, while state dicts, optimizers and DDP go on seeing the fp
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -61,6 +61,20 @@ def _dtype_property(base: Any) -> property:  # noqa: ANN401
     return property(get)
 
 
+def _generate_method(base: Any) -> Callable[..., object]:  # noqa: ANN401
+    """It counts as one pass, since it may encode images outside `forward`."""
+
+    @functools.wraps(base.generate)
+    def generate(module: Any, *args: object, **kwargs: object) -> object:  # noqa: ANN401
+        with (
+            torch.no_grad(),
+            module._unstick.passes.one() if module._unstick else contextlib.nullcontext(),
+        ):
+            return base.generate(module, *args, **kwargs)
+
+    return generate
+
+
 def _tells_dtype(kind: type) -> bool:
     return isinstance(found := getattr(kind, "dtype", None), property) and found.fset is None
 
@@ -71,6 +85,8 @@ def _subclass(base: type, attributes: tuple[str, ...]) -> type:
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     if _tells_dtype(base):
         members["dtype"] = _dtype_property(base)
+        if hasattr(base, "generate"):
+            members["generate"] = _generate_method(base)
     return type(base.__name__, (base,), members | {name: _property(name) for name in attributes})
 
 

@@ -170,10 +170,11 @@ class VllmEngine(Engine):
                 stand_in = torch.empty_like(parameter.data, device="meta")
                 stand_in.__class__, stand_in.__dict__ = type(parameter), dict(vars(parameter))
                 if hasattr(parameter, "weight_loader"):
-                    loader = layerwise._get_original_loader(parameter)
-                    watch = hasattr(module, "moe_config") and not self._reloads_in_place()
-                    stand_in.weight_loader = _watched(loader) if watch else loader  # type: ignore[attr-defined]
+                    stand_in.weight_loader = layerwise._get_original_loader(parameter)  # type: ignore[attr-defined]
                 meta.restore_layer_refs(stand_in, module)
+                loader = vars(stand_in).get("weight_loader")
+                if loader and hasattr(module, "moe_config") and not self._reloads_in_place():
+                    vars(stand_in)["weight_loader"] = _watched(loader)
                 key = id(parameter if live.get(name) is None else live[name])
                 parameters[name] = stand_ins.setdefault(key, stand_in)
         return parameters
