@@ -90,6 +90,8 @@ bench: all
 	for name in async_engines vllm_pause many_tensors slow_link kernel_speed sidecar_memory \
 	    statistics_cost trainer_overhead; \
 	  do run $(BIN)/python bench/$$name.py; done; \
+	if [ -x build/vllm-venv/bin/python ]; then run build/vllm-venv/bin/python bench/expert_load.py; \
+	  else echo "bench/expert_load.py is skipped until scripts/test-engines vllm has installed vLLM."; fi; \
 	for name in delta_speed commit_scale plan_table; do run build/bench/$$name; done; \
 	exit $$status
 

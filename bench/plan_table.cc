@@ -1,16 +1,16 @@
 // What one version of a large model would move and hold, by the real planner.
 //
 // Each GPU has a sidecar. An engine's rank wants what the plug-ins declare: the
-// one box of a tensor that the engine's loader reads in the dry run, the whole
-// tensor if it reads several, and nothing if it reads none. This assumes that
+// part of each tensor that the engine's loader reads in the dry run. This
+// assumes that
 // - tensors are published as in the checkpoints, in bfloat16, and all change;
 // - the loader narrows a tensor before it copies it, as vLLM's does, so a rank
 //   wants its rows or columns of projections and embeddings;
 // - every rank wants all of the norms, the routers, the shared experts and the
 //   projections into DeepSeek's latent spaces;
 // - each routed expert has its own tensors, which only its ranks want.
-// The last row has fused experts instead. The loader reads those expert by
-// expert, which is several boxes, so every rank wants all of them.
+// The last row publishes fused experts instead, as a live transformers model
+// has them. A rank wants the rows that are its own experts.
 #include <absl/flags/flag.h>
 #include <absl/flags/parse.h>
 

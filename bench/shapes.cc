@@ -116,8 +116,10 @@ Model DeepSeekV3Fused(uint64_t most_layers) {
         weight.name.substr(0, weight.name.size() - kFirst.size());
     const uint64_t inner = weight.shape[0];
     const uint64_t hidden = weight.shape[1];
-    model.push_back({at + "gate_up_proj", {kExperts, 2 * inner, hidden}});
-    model.push_back({at + "down_proj", {kExperts, hidden, inner}});
+    model.push_back(
+        {at + "gate_up_proj", {kExperts, 2 * inner, hidden}, {}, {}, true});
+    model.push_back(
+        {at + "down_proj", {kExperts, hidden, inner}, {}, {}, true});
   }
   return model;
 }
@@ -140,7 +142,8 @@ Layout EngineLayout(const Model& model, Parallelism engine, uint64_t rank) {
         !HasExpert(*weight.expert, engine.expert_ranks, rank)) {
       continue;
     }
-    const uint64_t parts = weight.cut && !weight.expert ? engine.ranks : 1;
+    uint64_t parts = weight.cut && !weight.expert ? engine.ranks : 1;
+    if (weight.fuses_experts) parts = engine.expert_ranks;
     layout.shards.push_back(
         PartOf(weight, weight.cut.value_or(kRows), rank % parts, parts));
   }

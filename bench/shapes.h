@@ -18,6 +18,7 @@ struct Weight {
   std::optional<size_t> cut =
       {};  // The dimension that tensor parallelism cuts.
   std::optional<uint64_t> expert = {};  // If it is a routed expert's.
+  bool fuses_experts = false;           // Its rows are experts.
 };
 using Model = std::vector<Weight>;
 

@@ -185,6 +185,9 @@ def three_rounds(folder, strategy, backend):
             witness.assert_saw(served[-1])
         if step == 2:
             worker.save_checkpoint(str(folder / "saved"))
+            if dist.get_rank() == 0:
+                record = json.loads((folder / "saved/unstick-rounding.json").read_text())
+                assert (record["seed"], record["step"]) == ("2", "2")
         worker.update_actor(as_batch(rows, padded=padded))
     assert not training.same(served[1]["model.norm.weight"], served[2]["model.norm.weight"])
 
