@@ -1,6 +1,7 @@
 """Rounding and digests in this process, to the same bits as a sidecar's."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from unstick import _checks, _native
 from unstick._memory import DTYPE_NAMES, mark_written
@@ -8,6 +9,9 @@ from unstick._shards import Shards
 from unstick.errors import RefusedError
 from unstick.records import Mode, mode_number
 from unstick.shard import Array, Shard
+
+if TYPE_CHECKING:
+    import torch
 
 # The longest wait for the work on the caller's stream.
 _STREAM_SECONDS = 600
@@ -20,7 +24,7 @@ def digest(tensor: Array | Shard | Sequence[Shard]) -> int:
     return sum(_numbers(_native.digests(shards))) % (1 << 128)
 
 
-def digests(tensors: Sequence[Array]) -> list[int]:
+def digests(tensors: Sequence["torch.Tensor"]) -> list[int]:
     """Of each, in one call, which costs far less where they are many."""
     if not tensors:
         return []

@@ -30,7 +30,7 @@ class Mirror:
 
 
 def _place(name: str, shard: Shard) -> object:
-    return name, shard.offset, shard.data.shape
+    return name, shard.offset, _data(shard).shape
 
 
 def _data(shard: Shard) -> torch.Tensor:

@@ -78,7 +78,7 @@ class Hollow(torch.Tensor):
     """
 
     ghost: torch.Tensor
-    item: Item
+    source: Item
     staged: Sequence[torch.Tensor]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -112,7 +112,7 @@ class Hollow(torch.Tensor):
             dtype=ghost.dtype,
             device=device,
         )
-        hollow.ghost, hollow.item, hollow.staged = ghost, item, staged
+        hollow.ghost, hollow.source, hollow.staged = ghost, item, staged
         return hollow
 
     @classmethod
@@ -134,13 +134,14 @@ class Hollow(torch.Tensor):
             this = args[0]
             views = func(this.ghost, *args[1:], **kwargs)
             if isinstance(views, torch.Tensor):
-                return Hollow.of(this.item, this.staged, this.device, views)
-            return [Hollow.of(this.item, this.staged, this.device, view) for view in views]
+                return Hollow.of(this.source, this.staged, this.device, views)
+            return [Hollow.of(this.source, this.staged, this.device, view) for view in views]
 
         def shape_of(this: Hollow) -> torch.Tensor:
             if not only_shapes(name):
                 raise WrongWeightsError(
-                    f"the engine read another part of tensor {this.item.name!r} than in its dry run"
+                    f"the engine read another part of tensor {this.source.name!r} "
+                    "than in its dry run"
                 )
             return torch.empty((), dtype=this.dtype, device=this.device).expand(this.shape)
 

@@ -30,7 +30,7 @@ def can_move(pieces: Sequence[Piece]) -> bool:
         master.is_cpu
         and master.is_contiguous()
         and master.untyped_storage().resizable()
-        and not master.is_shared()
+        and not master.is_shared()  # type: ignore[no-untyped-call]
         for master in rounded
     )
 
@@ -57,7 +57,7 @@ class MastersInPlace:
             for size, offset in zip(sizes, offsets, strict=True)
         )
         for storage in storages:
-            storage._swap_data_ptr_(next(rooms).untyped_storage().copy_(storage))
+            storage._swap_data_ptr_(next(rooms).untyped_storage().copy_(storage))  # type: ignore[attr-defined]
         with torch.inference_mode(False):
             for name, master in copied.items():
                 self._slots[name] = next(rooms).view(master.dtype).view(master.shape)

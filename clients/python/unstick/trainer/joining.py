@@ -38,9 +38,11 @@ def given_address(options: Options) -> str | None:
 
 
 def terms_of(options: Options, ranks: Ranks) -> Terms:
-    inherited, keep = ranks.from_first(
-        lambda: astuple(_of_run(options, _terms_of_run) or Terms(Rounding(), []))
-    )
+    def ask() -> object:
+        found = _of_run(options, _terms_of_run)
+        return astuple(found or Terms(Rounding(), []))
+
+    inherited, keep = ranks.from_first(ask)
     run = Terms(Rounding(*inherited), keep)
     rounding = Rounding(
         run.rounding.seed if options.seed is None else options.seed,
