@@ -33,7 +33,7 @@ bool IsWeightOf(const std::string& name,
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path,
-                                            std::vector<Tie> ties) {
+                                            std::vector<Tie> ties, Record use) {
   Checkpoint checkpoint;
   Folder folder;
   std::error_code error;
@@ -41,7 +41,9 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path,
   if (checkpoint.is_folder_) {
     ASSIGN_OR_RETURN(folder, ReadFolder(path));
     RETURN_IF_ERROR(WithContext(path.native(), CheckConfig(folder.files)));
-    ASSIGN_OR_RETURN(checkpoint.record_, ReadRecord(path));
+    if (use == Record::kFollow) {
+      ASSIGN_OR_RETURN(checkpoint.record_, ReadRecord(path));
+    }
   } else if (!fs::exists(path, error) && !error) {
     return Invalid("{} does not exist: give a local safetensors file or folder",
                    path.native());
@@ -109,23 +111,31 @@ absl::Status Checkpoint::CheckIndex(const Index& index) const {
 }
 
 absl::Status Checkpoint::FollowRecord(const RoundingRecord& record) {
-  // Otherwise the masters were saved under the run's names, as a state dict is.
-  CheckpointLayout stored_as = record.layout;
-  const auto is_stored = [&](SavedTensor& saved) {
-    const auto found = stored_named_.find(saved.name);
-    if (found == stored_named_.end()) return false;
-    const Shape& shape = stored_[found->second].tensor.shape;
-    // Transformers saves some experts without turning them back.
-    saved.transposed &= shape == FinalShape(saved);
-    return shape == FinalShape(saved);
-  };
-  if (std::ranges::all_of(stored_as, is_stored))
-    RETURN_IF_ERROR(UndoLayout(stored_as));
   saved_as_ = record.layout;
   layout_.ties.insert(layout_.ties.end(), record.ties.begin(),
                       record.ties.end());
-  RETURN_IF_ERROR(CheckLayout(layout_));
-  return CheckSamples(record);
+  const std::vector<Shard> stored = layout_.shards;
+  // Transformers saves some experts without turning them back, and a state dict
+  // has the run's own tensors. Where shapes cannot tell, the samples do.
+  CheckpointLayout unturned = record.layout;
+  for (SavedTensor& saved : unturned) saved.transposed = false;
+  absl::Status first;
+  for (const CheckpointLayout& form :
+       {record.layout, unturned, CheckpointLayout()}) {
+    const auto is_stored = [&](const SavedTensor& saved) {
+      const auto found = stored_named_.find(saved.name);
+      return found != stored_named_.end() &&
+             stored_[found->second].tensor.shape == FinalShape(saved);
+    };
+    if (!std::ranges::all_of(form, is_stored)) continue;
+    layout_.shards = stored;
+    RETURN_IF_ERROR(UndoLayout(form));
+    RETURN_IF_ERROR(CheckLayout(layout_));
+    const absl::Status agrees = CheckSamples(record);
+    if (agrees.ok()) return agrees;
+    first.Update(agrees);
+  }
+  return first;
 }
 
 absl::Status Checkpoint::UndoLayout(const CheckpointLayout& layout) {
@@ -151,6 +161,10 @@ absl::Status Checkpoint::UndoLayout(const CheckpointLayout& layout) {
   std::vector<Tensor> tensors;
   for (auto& [name, source] : sources) {
     RETURN_IF_ERROR(CheckShape(name, source.shape));
+    if (stored_named_.contains(name) && !replaced.contains(name)) {
+      return Invalid("tensor {} is there both by itself and in parts",
+                     Quoted(name));
+    }
     layout_.shards.push_back(
         {name, source.dtype, source.shape, WholeTensor(source.shape)});
     tensors.push_back(std::move(source));
@@ -167,36 +181,41 @@ absl::Status Checkpoint::UndoLayout(const CheckpointLayout& layout) {
   return absl::OkStatus();
 }
 
-absl::Status Checkpoint::CheckSamples(const RoundingRecord& record) const {
+absl::Status Checkpoint::CheckSamples(const RoundingRecord& record) {
   constexpr uint64_t kLongestSample = 4096;
   Ties ties;
   for (const Tie& tie : layout_.ties) ties.Add(tie);
   std::map<std::string, size_t> shard_of;
   for (size_t i = 0; i < layout_.shards.size(); ++i)
     shard_of[ties.Canonical(layout_.shards[i].name)] = i;
+  std::vector<std::string> absent;
   for (const auto& [name, range, digest] : record.samples) {
     const auto found = shard_of.find(ties.Canonical(name));
-    if (found == shard_of.end())
-      return Invalid("they lack tensor {}", Quoted(name));
-    Shard shard = layout_.shards[found->second];
-    if (shard.dtype != Dtype::kFloat32) {
-      return Invalid("tensor {} is {}, so it holds no masters", Quoted(name),
-                     DtypeName(shard.dtype));
+    if (found == shard_of.end()) {
+      absent.push_back(Quoted(name));
+      continue;
     }
+    Shard shard = layout_.shards[found->second];
     shard.region = range;
     RETURN_IF_ERROR(CheckRegion(shard));
-    std::vector<std::byte> masters(std::min(range.count, kLongestSample) *
-                                   sizeof(float));
-    const Strip strip = {range.start, masters.size() / sizeof(float)};
+    const Strip strip = {range.start, std::min(range.count, kLongestSample)};
+    std::vector<std::byte> values(strip.length * SizeOf(shard.dtype));
     RETURN_IF_ERROR(
-        Read(found->second, {strip.first, strip.length}, masters.data()));
-    const PassJob job = {
-        .strip = strip, .dtype = Dtype::kUint32, .source = masters.data()};
-    if (ToHex(ReferencePass(job, {}).digest) != digest) {
-      return Invalid("tensor {} had other values at step {}", Quoted(name),
-                     record.step);
-    }
+        Read(found->second, {strip.first, strip.length}, values.data()));
+    const PassJob job = {.strip = strip,
+                         .dtype = BitsOfSize(SizeOf(shard.dtype)),
+                         .source = values.data()};
+    if (ToHex(ReferencePass(job, {}).digest) == digest) continue;
+    return Invalid("tensor {}, which is {} here, had other values at step {}",
+                   Quoted(name), DtypeName(shard.dtype), record.step);
   }
+  // Transformers leaves out the few that it can compute again.
+  if (2 * absent.size() >= record.samples.size())
+    return Invalid("they lack {}", JoinSome(absent));
+  if (!absent.empty())
+    warnings_.push_back(
+        "the checkpoint lacks some of the tensors that were served: " +
+        JoinSome(absent));
   return absl::OkStatus();
 }
 

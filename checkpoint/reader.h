@@ -22,9 +22,12 @@ namespace unstick {
 
 class Checkpoint {
  public:
+  enum class Record : uint8_t { kFollow, kIgnore };
+
   // `ties` adds to those that the checkpoint itself records.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& path,
-                                         std::vector<Tie> ties = {});
+                                         std::vector<Tie> ties = {},
+                                         Record use = Record::kFollow);
 
   // Each tensor, whole. With a record they are those of the run that saved it.
   const Layout& layout() const { return layout_; }
@@ -62,7 +65,7 @@ class Checkpoint {
   absl::Status CheckIndex(const Index& index) const;
   absl::Status FollowRecord(const RoundingRecord& record);
   absl::Status UndoLayout(const CheckpointLayout& layout);
-  absl::Status CheckSamples(const RoundingRecord& record) const;
+  absl::Status CheckSamples(const RoundingRecord& record);
   absl::Status ReadStored(const Stored& stored, FlatRange part,
                           std::byte* to) const;
   absl::Status ReadTransposed(const Stored& stored, FlatRange part,

@@ -12,8 +12,15 @@
 namespace unstick {
 namespace {
 
-void FollowRecord(const RoundingRecord& record, const Asked& asked,
-                  Terms& terms) {
+bool Keeps(const Patterns& keep, const Shard& shard) {
+  return shard.dtype == Dtype::kFloat32 &&
+         std::ranges::any_of(keep, [&](const std::string& pattern) {
+           return MatchesGlob(pattern, WithoutWrappers(shard.name));
+         });
+}
+
+void FollowRecord(const RoundingRecord& record, const Layout& layout,
+                  const Asked& asked, Terms& terms) {
   std::vector<std::string> departures;
   const auto choose = [&](const char* flag, const auto& given, auto recorded) {
     if (given && *given != recorded) departures.emplace_back(flag);
@@ -28,6 +35,11 @@ void FollowRecord(const RoundingRecord& record, const Asked& asked,
       choose("--redraw-every", settings.redraw_every,
              settings.mode == rounding.mode ? rounding.redraw_every : 1);
   Patterns keep = settings.keep.value_or(Patterns());
+  if (std::ranges::any_of(layout.shards, [&](const Shard& shard) {
+        return Keeps(keep, shard) && !Keeps(record.keep, shard);
+      })) {
+    departures.emplace_back("--keep");
+  }
   keep.insert(record.keep.begin(), record.keep.end());
   settings.keep = std::move(keep);
   if (departures.empty()) return;
@@ -92,11 +104,7 @@ void KeepWhatIsNoMaster(const Checkpoint& checkpoint, const Asked& asked,
   Patterns found = narrow ? Patterns{"*"} : ScalesIn(layout);
   std::vector<std::string> names;
   for (const Shard& shard : layout.shards) {
-    const auto matches = [&](const std::string& pattern) {
-      return MatchesGlob(pattern, WithoutWrappers(shard.name));
-    };
-    if (shard.dtype == Dtype::kFloat32 && std::ranges::any_of(found, matches))
-      names.push_back(Quoted(shard.name));
+    if (Keeps(found, shard)) names.push_back(Quoted(shard.name));
   }
   if (names.empty()) return;
   found.merge(terms.settings.keep.value_or(asked.inherited_keep));
@@ -116,7 +124,7 @@ Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked) {
   terms.settings.files = checkpoint.files();
   terms.settings.layout = checkpoint.saved_as();
   if (const std::optional<RoundingRecord>& record = checkpoint.record()) {
-    FollowRecord(*record, asked, terms);
+    FollowRecord(*record, checkpoint.layout(), asked, terms);
   } else {
     KeepWhatIsNoMaster(checkpoint, asked, terms);
   }

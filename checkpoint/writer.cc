@@ -99,6 +99,9 @@ absl::Status CheckDestination(const Destination& destination) {
     return Invalid("the output {} must be a .safetensors file or a folder",
                    Quoted(path.native()));
   }
+  if (destination.part_bytes > 0 && !destination.is_folder())
+    return Invalid("only a folder can have parts, and {} is a file",
+                   Quoted(path.native()));
   std::error_code error;
   if (!fs::exists(path, error)) return absl::OkStatus();
   if (fs::is_directory(path, error) != destination.is_folder()) {

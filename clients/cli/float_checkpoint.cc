@@ -28,7 +28,9 @@ absl::StatusOr<FloatCheckpoint> FloatCheckpoint::Open(
     const std::string& path, const Settings& settings,
     const std::vector<Tie>& ties) {
   RETURN_IF_ERROR(CheckSettings(settings));
-  ASSIGN_OR_RETURN(Checkpoint stored, Checkpoint::Open(path, ties));
+  // Under its own names, which are those of the model that it began as.
+  ASSIGN_OR_RETURN(Checkpoint stored,
+                   Checkpoint::Open(path, ties, Checkpoint::Record::kIgnore));
   FloatCheckpoint result(std::move(stored));
   const std::vector<Shard>& shards = result.checkpoint_.layout().shards;
 

@@ -1,4 +1,5 @@
 // The commands that move checkpoints: push, pull and round.
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -52,13 +53,17 @@ Destination DestinationOf(const Arguments& arguments) {
 }
 
 // If the sidecar cannot say, the publisher is about to find out why.
-Patterns KeptByRun(const Arguments& arguments) {
-  if (arguments.settings.afresh) return {};
+void InheritFromRun(const Arguments& arguments, Asked& asked) {
+  if (arguments.settings.afresh) return;
   const auto connection = Connection::Open(ConnectOptionsOf(arguments));
-  if (!connection.ok()) return {};
+  if (!connection.ok()) return;
   const auto run = (*connection)->GetRun(arguments.run);
-  if (!run.ok()) return {};
-  return {run->definition().keep().begin(), run->definition().keep().end()};
+  if (!run.ok()) return;
+  const v1::Definition& definition = run->definition();
+  asked.inherited_keep = {definition.keep().begin(), definition.keep().end()};
+  // Its first version has settled that it has masters.
+  asked.all_are_masters |=
+      std::ranges::any_of(definition.tensors(), &v1::Tensor::rounded);
 }
 
 }  // namespace
@@ -69,7 +74,7 @@ absl::Status Push(const Arguments& arguments) {
   Asked asked = {arguments.settings, arguments.step, arguments.all_are_masters};
   Terms terms = TermsFor(checkpoint, asked);
   if (terms.settings.keep != asked.settings.keep) {
-    asked.inherited_keep = KeptByRun(arguments);
+    InheritFromRun(arguments, asked);
     terms = TermsFor(checkpoint, asked);
   }
   Warnings warnings(terms.warnings);

@@ -44,6 +44,7 @@ def test_fp32_beside_narrow_weights_is_kept_and_named(sidecar, tmp_path, narrow)
         assert name in said
     served, _ = outputs(sidecar, source, "--masters")
     assert served["gate.bias"].dtype == torch.bfloat16
+    sidecar.cli("push", source, "--step", 2)  # The run has settled it.
     assert (served["a.weight_scale_inv"].dtype == torch.float32) == (narrow != torch.bfloat16)
 
 

@@ -31,7 +31,11 @@ class SidecarProcess {
   }
 
   std::string address() const { return "unix:" + directory_ + "/s"; }
-  void Signal(int signal) const { kill(pid_, signal); }
+  void Signal(int signal) const {
+    kill(pid_, signal);
+    // Its threads may run on for a moment.
+    if (signal == SIGSTOP) waitpid(pid_, nullptr, WUNTRACED);
+  }
 
   void Restart() {
     Kill();

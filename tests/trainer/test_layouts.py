@@ -161,10 +161,15 @@ def test_a_record_is_held_against_the_masters_beside_it(sidecar, tmp_path):
     assert not (out / "unstick-rounding.json").exists()
     assert "has another --seed" in run("round", folder, out, "--seed", 9).stderr
 
+    assert "has another --keep" in run("round", folder, out, "--keep", "a").stderr
+    assert run("round", folder, out, "--keep", "e").stderr.count("another") == 0
+    save_file({name: masters[name] for name in "abcde"}, weights)
+    assert "were served: 'f'" in run("round", folder, out, check=True).stderr
+
     for edited, cause in (
-        (masters | {"c": masters["c"] + 1e-6}, "'c' had other values at step 0"),
-        (masters | {"c": masters["c"].bfloat16()}, "'c' is bfloat16"),
-        ({"a": masters["a"]}, "lack tensor"),
+        (masters | {"c": masters["c"] + 1e-6}, "float32 here, had other values at step 0"),
+        (masters | {"c": masters["c"].bfloat16()}, "'c', which is bfloat16 here"),
+        ({"a": masters["a"]}, "they lack"),
     ):
         save_file(edited, weights)
         assert cause in fails("round", folder, out)
@@ -178,3 +183,21 @@ def test_a_record_is_held_against_the_masters_beside_it(sidecar, tmp_path):
         assert cause in fails("round", folder, out)
     record.unlink()
     assert "--step is required" in fails("round", folder, out)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_samples_tell_which_way_a_square_tensor_was_saved(sidecar, tmp_path, turned):
+    model = torch.nn.ParameterDict({"bias": torch.randn(4), "w": torch.randn(4, 4).bfloat16()})
+    model["w"].requires_grad_(False)
+    layout = trace(lambda tensors: {"w": tensors["w"].mT}, {"w": (4, 4)})
+    with unstick.attach(
+        model, torch.optim.SGD([model["bias"]]), address=sidecar.address, layout=layout
+    ) as bridge:
+        bridge.record_rounding(tmp_path / "in")
+    w = model["w"].detach()
+    save_file(
+        {"bias": model["bias"].detach(), "w": w.mT.contiguous() if turned else w},
+        tmp_path / "in/model.safetensors",
+    )
+    succeeds("round", tmp_path / "in", tmp_path / "out.safetensors")
+    assert torch.equal(load_file(tmp_path / "out.safetensors")["w"], w.mT)

@@ -106,6 +106,45 @@ def test_a_conversion_that_cannot_be_followed_is_said(sidecar, tmp_path):
     run_job(None, interleaved, tmp_path, sidecar.address)
 
 
+def mistakes(folder, address):
+    from support import families
+
+    (families.save("llama", folder / "start") / "notes.txt").symlink_to("gone")
+    with pytest.warns(unstick.UnstickWarning, match=r"notes.txt \(No such file"):
+        model, _, bridge = attached(folder, address, "llama")
+    with pytest.raises(unstick.RefusedError, match="part_size, such as"):
+        bridge.save_pretrained(folder / "out", part_size="big")
+    model.resize_token_embeddings(300)
+    with pytest.raises(unstick.RefusedError, match="resize a model before"):
+        bridge.save_pretrained(folder / "out")
+
+    square = families.build(
+        "qwen3-vl-moe",
+        text_config=families.FAMILIES["qwen3-vl-moe"][1]["text_config"]
+        | {"moe_intermediate_size": 64},
+    )
+    with pytest.warns(unstick.UnstickWarning, match="gate_up_proj are square"):
+        unstick.attach(square, torch.optim.SGD(square.parameters()), address=address, run="square")
+
+
+def test_mistakes_are_named(sidecar, tmp_path):
+    run_job(None, mistakes, tmp_path, sidecar.address)
+
+
+def save_with_a_record(folder, address):
+    from support import families
+
+    model, optimizer, bridge = attached(folder, address)
+    families.train(model, optimizer, "mixtral")
+    model.save_pretrained(folder / "masters")
+    bridge.record_rounding(folder / "masters")
+
+
+def test_doctor_compares_recorded_masters_with_their_start(sidecar, tmp_path):
+    run_job(None, save_with_a_record, tmp_path, sidecar.address)
+    run("doctor", tmp_path / "start", tmp_path / "masters", check=True)
+
+
 class Scaled(torch.nn.Linear):
     def forward(self, x, angles, *, temperature):
         self.saw = x.dtype, angles.dtype, temperature.dtype

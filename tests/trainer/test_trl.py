@@ -195,7 +195,7 @@ def train_with_vllm(folder, out, address, mode):
         return prompts, ids, log_probs, None, None
 
     # tests/engines/trl has the real one.
-    unstick.integrations.trl._reloading = lambda llm, weights: weights
+    unstick.integrations.trl._reloader = lambda llm, tensors: lambda weights: weights
     VLLMGeneration._init_vllm, VLLMGeneration.generate = start, generate
     trainer = make_trainer(folder, out, use_vllm=True, vllm_mode=mode, temperature=0.7)
     unstick.integrations.trl.attach(trainer, address=address, seed=2)

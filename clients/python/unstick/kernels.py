@@ -28,6 +28,10 @@ def digests(tensors: Sequence["torch.Tensor"]) -> list[int]:
     """Of each, in one call, which costs far less where they are many."""
     if not tensors:
         return []
+    # A GPU would gather a transposed view element by element.
+    tensors = [
+        one if one.dim() == 0 or one.stride(-1) == 1 else one.contiguous() for one in tensors
+    ]
     shards = Shards(
         {"": [Shard(one, one.shape, offset=(0,) * len(one.shape)) for one in tensors]},
         writable=False,

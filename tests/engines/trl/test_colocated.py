@@ -1,7 +1,12 @@
 """The real GRPOTrainer with a real vLLM in its own process, on a mixture of experts."""
 
-import torch
+import types
 
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import unstick
 from support import families, vllm_classes
 from support.trained import differences
 
@@ -57,3 +62,14 @@ def test_each_sync_is_post_processed(serve, tmp_path, monkeypatch):
     worker = trainer.vllm_generation.llm.llm_engine.model_executor.driver_worker.worker
     engine = vllm_classes.VllmEngine(worker.get_model(), worker.vllm_config, worker.device)
     assert differences(engine, vllm_classes.Rank(tmp_path / "pulled").engine) == []
+
+
+def test_a_model_that_the_reload_would_lose_is_refused(tmp_path):
+    from unstick.engines.vllm.rank import check_reloadable
+
+    rank = vllm_classes.Rank(folder := families.save("gpt-oss", tmp_path, torch.bfloat16))
+    host = types.SimpleNamespace(
+        get_model=lambda: rank.model, vllm_config=rank.config, device=rank.engine.device
+    )
+    with rank.posing(), pytest.raises(unstick.RefusedError, match="VLLM_RELOAD_MODE=direct"):
+        check_reloadable(host, load_file(folder / "model.safetensors"))

@@ -75,7 +75,13 @@ def _placement(piece: Piece, item: Item, shapes: Mapping[str, tuple[int, ...]]) 
     place = target._replace(
         shape=box.extent, strides=tuple(strides.get(d, 1) for d in range(len(box.extent)))
     )
-    return Placement(item.name, target, list(slices_of(item, box, place, shapes)))
+    slices = list(slices_of(item, box, place, shapes))
+    # A GPU would copy a transposed one element by element.
+    return (
+        Placement(item.name, target, slices)
+        if all(one.region.strides[-1:] == (1,) for one in slices)
+        else None
+    )
 
 
 def has_layout(tensor: torch.Tensor, home: Home) -> bool:

@@ -30,6 +30,12 @@ class Item(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.saved.final_shape
 
+    def empty(self, box: Box, device: torch.device | str) -> torch.Tensor:
+        """For one of its boxes, with the rows as the run has them, as they are fetched."""
+        if self.saved.transposed:
+            return torch.empty(box.transposed().extent, dtype=self.dtype, device=device).mT
+        return torch.empty(box.extent, dtype=self.dtype, device=device)
+
     @property
     def bytes(self) -> int:
         return sum(math.prod(box.extent) for box in self.boxes) * self.dtype.itemsize

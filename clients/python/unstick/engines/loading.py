@@ -81,15 +81,20 @@ def _stage(
     group: list[Item], plan: Plan, device: torch.device, fetch: Fetch, provenance: Provenance
 ) -> list[tuple[str, torch.Tensor]]:
     """Loaders may keep what they are given, so these tensors are never used again."""
-    weights, wanted = [], dict[str, list[Shard]]()
-    for item in group:
-        boxes = [torch.empty(box.extent, dtype=item.dtype, device=device) for box in item.boxes]
+    staged = [[item.empty(box, device) for box in item.boxes] for item in group]
+    wanted: dict[str, list[Shard]] = {}
+    for item, boxes in zip(group, staged, strict=True):
         for data, slices in zip(boxes, plan.slices[item.name], strict=True):
-            provenance.stage(item.name, data)
             for one in slices:
                 wanted.setdefault(one.tensor, []).append(one.shard(data))
-        whole = Hollow.of(item, boxes, device)
-        weights += [(name, whole) for name in item.engine_names]
     if wanted:
         fetch(wanted)
+    del wanted
+    weights = []
+    for item, boxes in zip(group, staged, strict=True):
+        for at, data in enumerate(boxes):
+            boxes[at] = data.contiguous()
+            provenance.stage(item.name, boxes[at])
+        whole = Hollow.of(item, boxes, device)
+        weights += [(name, whole) for name in item.engine_names]
     return weights

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from unstick._regions import Region, packed_strides
+from unstick._regions import Region
 from unstick.engines.direct import Home, find_homes
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item, groups_of
@@ -116,9 +116,7 @@ def rehearse(
 
 
 def _staged(item: Item, box: Box, shapes: Mapping[str, tuple[int, ...]]) -> list[Slice]:
-    return list(
-        slices_of(item, box, Region(item.dtype, 0, box.extent, packed_strides(box.extent)), shapes)
-    )
+    return list(slices_of(item, box, Region.of(item.empty(box, "meta")), shapes))
 
 
 def _boxes_of(item: Item, outcome: _Outcome) -> tuple[Box, ...]:

@@ -1,7 +1,7 @@
 """TRL's GRPOTrainer: `unstick.integrations.trl.attach(trainer)`, before `trainer.train()`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -111,31 +111,39 @@ class UnstickCallback(TrainerCallback):  # type: ignore[misc]
         """TRL still carries the weights to vLLM, but takes them from the sidecar."""
         bridge, device, layout = self.bridge, self._trainer.accelerator.device, self.bridge.layout
 
-        def served() -> Weights:
-            # Not a generator: a refusal must come before the server starts to wait for weights.
-            if generation.mode == "server":
-                return as_saved(bridge.whole_tensors(_FEEDER, device, only_first=True), layout)
-            return _reloading(
-                generation.llm, as_saved(bridge.beside_engine(_FEEDER, device), layout)
-            )
-
-        generation._iter_named_params = served
-        # What a server is told to expect. TRL would make it from a pass over all the weights.
         valueless = (
             (e, torch.empty(e.shape, dtype=e.dtype, device="meta")) for e in bridge.entries
         )
+        tensors = dict(as_saved(valueless, layout))
+        # What a server is told to expect. TRL would make it from a pass over all the weights.
         generation._weight_metadata = [
             (name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
-            for name, tensor in as_saved(valueless, layout)
+            for name, tensor in tensors.items()
         ]
+        # Not generators: a refusal must come before the server starts to wait for weights.
+        if generation.mode == "server":
+            generation._iter_named_params = lambda: as_saved(
+                bridge.whole_tensors(_FEEDER, device, only_first=True), layout
+            )
+        else:
+            reloading = _reloader(generation.llm, tensors)
+            generation._iter_named_params = lambda: reloading(
+                as_saved(bridge.beside_engine(_FEEDER, device), layout)
+            )
 
 
-def _reloading(llm: Any, weights: Weights) -> Weights:  # noqa: ANN401
+def _reloader(llm: Any, tensors: Mapping[str, torch.Tensor]) -> Callable[[Weights], Weights]:  # noqa: ANN401
     """TRL calls only the model's loader. Experts and latent attention need what vLLM does after."""
-    from unstick.engines.vllm.rank import reloading
+    from unstick.engines.vllm import rank
 
-    with reloading(llm.llm_engine.model_executor.driver_worker.worker):
-        yield from weights
+    worker = llm.llm_engine.model_executor.driver_worker.worker
+    rank.check_reloadable(worker, tensors)
+
+    def reloading(weights: Weights) -> Weights:
+        with rank.reloading(worker):
+            yield from weights
+
+    return reloading
 
 
 def attach(trainer: "GRPOTrainer", **keywords: "Unpack[Keywords]") -> UnstickCallback:

@@ -114,6 +114,7 @@ class ModelBridge(Bridge):
         state = super()._observe()
         if state != self._filled:
             optimizers.check_holds(self._optimizers, self._model.parameters())
+            refusals.check_shapes(self._model.pieces(), self._entries)
         return state
 
     def _to_publish(self) -> Sequence[Piece]:

@@ -1,6 +1,7 @@
 """What a transformers model says of its checkpoint: the layout, the config and the tokenizer."""
 
 import copy
+import errno
 import math
 import re
 import sys
@@ -13,13 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from unstick._model_files import Savable, files_in, read_files, read_folder
+from unstick._model_files import Savable, files_in, read_files
 from unstick.errors import UnstickWarning
 from unstick.layout import SavedTensor
 from unstick.trainer.conversion import trace
 from unstick.trainer.joining import files_of_run
 from unstick.trainer.options import Options
-from unstick.trainer.pieces import without_wrappers
+from unstick.trainer.pieces import some, without_wrappers
 from unstick.trainer.whole_tensors import Entry
 
 # A run may have 128 MiB. This leaves room for the config and a tokenizer that is given.
@@ -65,7 +66,14 @@ def _unwrapped(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Any: 
         # A rule that transposes experts unless they have the model's shape never does so when
         # saving. But the hub has them transposed, and engines take them only so.
         parameter = torch.empty(shapes[name], device="meta")
-        return parameter.mT if parameter.dim() == 3 else parameter
+        if parameter.dim() != 3:
+            return parameter
+        if parameter.shape == parameter.mT.shape:
+            _warn(
+                f"the experts in {name} are square, so transformers cannot tell whether a "
+                "checkpoint has them transposed. They are saved as they are, which engines misread"
+            )
+        return parameter.mT
 
     root = twin(model)
     vars(root).update(named_modules=named_modules, get_parameter=get_parameter)
@@ -121,22 +129,34 @@ def _origin_of(model: Any) -> Path | None:  # noqa: ANN401
     return Path(config).parent if isinstance(config, str) else None
 
 
+def _files_of_origin(folder: Path) -> dict[str, bytes]:
+    """Nobody asked for them, so what is wrong with them must not end training."""
+    files, left_out = {}, []
+    room = _MOST_FILE_BYTES
+    for path in sorted(files_in(folder)):
+        try:
+            if (size := path.stat().st_size) > room:
+                raise OSError(errno.EFBIG, "too large")
+            files[str(path.relative_to(folder))] = path.read_bytes()
+            room -= size
+        except OSError as error:
+            left_out.append(f"{path} ({error.strerror})")
+    if left_out:
+        _warn(f"these files will not come along with the weights: {some(left_out)}")
+    return files
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UnstickWarning, stacklevel=2)
+
+
 def files_of(model: Any, options: Options, served: torch.dtype) -> Mapping[str, bytes]:  # noqa: ANN401
     """Each replaces those before: the run's, its origin's, its own, and a given tokenizer's."""
     if options.files is not None and not isinstance(options.files, Savable):
         return read_files(options.files)
     files = files_of_run(options)
     if (origin := _origin_of(model)) is not None:
-        if (
-            sum(path.stat().st_size for path in files_in(origin) if path.exists())
-            <= _MOST_FILE_BYTES
-        ):
-            files |= read_folder(origin)
-        else:
-            message = (
-                f"the text files in {origin} are too large to come along: give files=tokenizer"
-            )
-            warnings.warn(message, UnstickWarning, stacklevel=2)
+        files |= _files_of_origin(origin)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [_own_class(model).__name__], served
     files["config.json"] = config.to_json_string().encode()
@@ -144,4 +164,9 @@ def files_of(model: Any, options: Options, served: torch.dtype) -> Mapping[str, 
         generation = copy.copy(model.generation_config)
         generation.compile_config = None  # It cannot be read back.
         files["generation_config.json"] = generation.to_json_string().encode()
-    return files if options.files is None else files | dict(read_files(options.files))
+    if options.files is None:
+        return files
+    # It may have had its chat templates removed.
+    return {n: c for n, c in files.items() if not n.endswith(".jinja")} | dict(
+        read_files(options.files)
+    )

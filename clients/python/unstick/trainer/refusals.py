@@ -1,7 +1,7 @@
 """What `attach` will not serve, and what it serves only with a warning."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch.torch_version import TorchVersion
 from unstick.errors import RefusedError, UnstickWarning
 from unstick.trainer.model import Master, local_of, sample_of, unsupported_release
 from unstick.trainer.pieces import Piece, matches, some
+from unstick.trainer.whole_tensors import Entry
 
 _OLDEST = "2.8"
 
@@ -114,3 +115,13 @@ def warn_of_missing_masters(masters: Sequence[Master], rate: float) -> None:
         UnstickWarning,
         stacklevel=3,
     )
+
+
+def check_shapes(pieces: Iterable[Piece], entries: Iterable[Entry]) -> None:
+    shapes = {entry.names: entry.shape for entry in entries}
+    for piece in pieces:
+        if piece.shape != shapes.get(piece.names, piece.shape):
+            raise RefusedError(
+                f"{piece.name} had the shape {list(shapes[piece.names])} at attach, and now has "
+                f"{list(piece.shape)}: resize a model before attaching it"
+            )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -61,10 +62,8 @@ def write_record(folder: Path, served: Served, pieces: Iterable[Piece]) -> None:
         keep=served.keep,
         ties=[model_pb2.Tie(names=entry.names) for entry in served.entries if len(entry.names) > 1],
         layout=layout_message(served.layout),
-        samples=[_sample_of(p) for p in pieces if p.forward is not None and p.master.numel()],
+        samples=[_sample_of(p) for p in pieces if p.master.numel()],
     )
-    if not record.samples:  # Nothing is rounded.
-        return
     fields = json_format.MessageToDict(record, preserving_proto_field_name=True)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     partial = folder / f".{RECORD_FILE}"
@@ -105,6 +104,8 @@ def write_model(
 ) -> None:
     """Through the executable, so that it has the very bytes that `unstick pull` writes."""
     header = _definition(served, files).SerializeToString()
+    if os.fspath(folder).endswith(".safetensors"):
+        raise RefusedError(f"save_pretrained writes a folder, and {folder} names a file")
     command = [find_executable(), "save", f"--step={served.step}", f"--part-size={part_size}"]
     with tempfile.TemporaryFile() as errors:
         with (
@@ -120,4 +121,8 @@ def write_model(
         if writer.wait() != 0:
             errors.seek(0)
             said = errors.read().decode(errors="replace").removeprefix("unstick: ").strip()
+            said = re.sub(
+                r" \((see `unstick save|--overwrite).*\)$", "", said
+            )  # Not for this caller.
+            said = said.replace("--part-size", "part_size, such as 5GB or a number of bytes")
             raise RefusedError(f"cannot save the model: {said or f'exit {writer.returncode}'}")

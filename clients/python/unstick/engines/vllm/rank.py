@@ -1,15 +1,18 @@
 """Ties a vLLM worker to its one Unstick worker, which the method and the backend share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
+from unstick.engines.groups import Item
+from unstick.engines.rehearsal import rehearse
 from unstick.engines.vllm.engine import VllmEngine
 from unstick.engines.vllm.sleeping import state
 from unstick.engines.worker import Worker
+from unstick.layout import Box, SavedTensor
 
 
 def obey(host: Any, order: str) -> dict[str, object]:  # noqa: ANN401
@@ -23,6 +26,20 @@ def obey(host: Any, order: str) -> dict[str, object]:  # noqa: ANN401
             return worker.obey(order)
     finally:
         worker.room_to_load = contextlib.nullcontext  # The backend's session has made room itself.
+
+
+def check_reloadable(host: Any, tensors: Mapping[str, torch.Tensor]) -> None:  # noqa: ANN401
+    """Raises if `reloading` would lose or spoil tensors like these."""
+    engine = VllmEngine(host.get_model(), host.vllm_config, host.device)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    items = [
+        Item(SavedTensor.unchanged(name, shape), tensors[name].dtype, (name,), (Box.whole(shape),))
+        for name, shape in shapes.items()
+    ]
+    with set_current_vllm_config(host.vllm_config), torch.no_grad():
+        plan = rehearse(engine, items, None, shapes, 1 << 30)
+    if plan.kept:  # Such as a vision tower that is not trained.
+        engine.check_can_keep(plan.kept)
 
 
 @contextlib.contextmanager
