@@ -12,7 +12,7 @@ from support import vllm_server
 os.environ.update(vllm_server.ENVIRONMENT)
 sys.path += vllm_server.ENVIRONMENT["PYTHONPATH"].split(":")
 
-import vllm  # noqa: F401
+import vllm.envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
@@ -48,6 +48,7 @@ class Rank:
 
     @contextlib.contextmanager
     def posing(self):
+        vllm.envs.disable_envs_cache()  # An engine in this process turns it on.
         with (
             mock.patch.multiple(parallel_state, **self._groups),
             mock.patch.dict(os.environ, VLLM_RELOAD_MODE=self._mode),
