@@ -127,6 +127,10 @@ def measure(rank: int, store: str, arguments: argparse.Namespace) -> None:
     with unstick.attach(attached.model, attached.optimizer):
         attached.warm_up()
         private, shared = resident("RssAnon") - before[0], resident("RssShmem") - before[1]
+        # Masters that are read in place have only moved from the one kind of memory to the other.
+        masters = [parameter.to_local() for parameter in attached.model.parameters()]
+        moved = sum(one.nbytes for one in masters if not one.untyped_storage().resizable())
+        private, shared = private + moved, shared - moved
         rounds = []
         for number in range(arguments.rounds):
             order = (plain, attached) if number % 2 else (attached, plain)

@@ -46,9 +46,9 @@ ROSTER = {
     "torchao-ipc": Entry(Ipc, {"pack": torchao_stochastic}, "torchao", slow=True),
     "checkpoint-engine": Entry(CheckpointEngine, package="checkpoint_engine"),
 }
-# On the CPU `attach` has its masters read in place, so those forms come first and are judged.
 LOCAL = ("unstick-shared", "unstick")
 ATTACHED = ("unstick-attach",)
+# On the CPU `attach` has its masters read in place, as these first forms have.
 MAPPED = ("unstick-shared-mapped", "unstick-mapped")
 CROSSING = ("unstick-shared-crossing", "unstick-crossing")
 CPU_DEFAULT = ["per-tensor", "packed", "safetensors", "eager-stochastic"]
@@ -61,15 +61,14 @@ GPU_DEFAULT += ["unstick", "unstick-crossing"]
 class Match:
     baseline: str
     forms: tuple[str, ...]
-    target: float | None = None  # On the CPU. It is for the first form.
+    target: float | None = None  # On the CPU, for the first form: the one that users get.
 
 
 MATCHES = [
-    Match("per-tensor", LOCAL, 3),
-    Match("packed", LOCAL, 1.5),
-    Match("safetensors", LOCAL, 3),
-    Match("eager-stochastic", LOCAL, 8),
-    Match("packed", ATTACHED, 1.5),
+    Match("per-tensor", ATTACHED + LOCAL, 3),
+    Match("packed", ATTACHED + LOCAL, 1.5),
+    Match("safetensors", ATTACHED + LOCAL, 3),
+    Match("eager-stochastic", ATTACHED + LOCAL, 8),
     Match("packed", MAPPED, 1),
     Match("packed", CROSSING, 1),
     Match("torchao-packed", CROSSING),

@@ -19,7 +19,7 @@ from unstick.client import Client
 from unstick.layout import SavedTensor
 from unstick.records import Mode, Version
 from unstick.stats import Alarm, Figures
-from unstick.trainer import engines, saving, whole_tensors
+from unstick.trainer import engines, refusals, saving, whole_tensors
 from unstick.trainer.background import in_background
 from unstick.trainer.channel import NO_ANSWER, Outage
 from unstick.trainer.joining import Terms, open_channel
@@ -379,11 +379,15 @@ class Bridge:
     def _fill(self, state: State) -> None:
         self._filled = None
         self._setup.release()
-        self._rounding.fill(self._setup.pieces(), state.step)
+        self._rounding.fill(self._pieces(), state.step)
         self._filled = state
 
+    def _pieces(self) -> list[Piece]:
+        refusals.check_shapes(pieces := self._setup.pieces(), self._entries)
+        return pieces
+
     def _to_publish(self) -> Sequence[Piece]:
-        return self._setup.pieces()
+        return self._pieces()
 
     def _begin_publishing(self) -> None:
         self._settle()

@@ -114,11 +114,10 @@ class ModelBridge(Bridge):
         state = super()._observe()
         if state != self._filled:
             optimizers.check_holds(self._optimizers, self._model.parameters())
-            refusals.check_shapes(self._model.pieces(), self._entries)
         return state
 
     def _to_publish(self) -> Sequence[Piece]:
-        return self._in_place.place(self._model.pieces())
+        return self._in_place.place(self._pieces())
 
     def _begin_publishing(self) -> None:
         self._announced = self._step()

@@ -26,6 +26,7 @@ class _Weight:
     def __init__(self, slots: list[Slot], names: tuple[str, ...], dtype: torch.dtype) -> None:
         self.slots, self.names = slots, names
         self.forward = forward_buffer(self.master(), dtype)
+        self._last: tuple[object, Piece] | None = None
 
     def master(self) -> torch.Tensor:
         first, *others = map(parameter_in, self.slots)
@@ -33,6 +34,17 @@ class _Weight:
             tie = " and ".join(self.names)
             raise RefusedError(f"{tie} have come untied: load checkpoints without assign=True")
         return first
+
+    def piece(self) -> Piece:
+        master = self.master()
+        memory = master.data_ptr(), master.shape, master.stride(), master.dtype, id(master)
+        if self._last is not None and self._last[0] == memory:
+            return self._last[1]
+        self.forward = forward_buffer(master, self.forward.dtype, self.forward)
+        piece = piece_of(self.names, master, self.forward)
+        # On a GPU, holding on to it would defeat offloading.
+        self._last = (memory, piece) if master.is_cpu and not torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        return piece
 
     def read(self, parameter: torch.Tensor) -> torch.Tensor:
         if not (torch.is_grad_enabled() and parameter.requires_grad):
@@ -68,8 +80,7 @@ class Plain(ModelSetup):
 
     def _claimed_pieces(self) -> Iterator[Piece]:
         for weight in self._weights:
-            weight.forward = forward_buffer(weight.master(), self._rounding.dtype, weight.forward)
-            yield piece_of(weight.names, weight.master(), weight.forward)
+            yield weight.piece()
 
     def entrances(self) -> Iterable[nn.Module]:
         return [module for module in self._paths if next(module.parameters(), None) is not None]
