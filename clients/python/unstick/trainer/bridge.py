@@ -9,51 +9,36 @@ import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from unstick import _checks, errors
-from unstick._mismatch import PerToken, Report, RolloutVersion
-from unstick.client import Client
+from unstick import errors
 from unstick.layout import SavedTensor
 from unstick.records import Mode, Version
-from unstick.stats import Alarm, Figures
-from unstick.trainer import engines, refusals, saving, whole_tensors
+from unstick.trainer import engines, pretrained, refusals, saving, whole_tensors
 from unstick.trainer.background import in_background
-from unstick.trainer.channel import NO_ANSWER, Outage
+from unstick.trainer.channel import NO_ANSWER, Outage, digests_of
 from unstick.trainer.joining import Terms, open_channel
 from unstick.trainer.monitor import Monitor
 from unstick.trainer.options import Options, check_count, check_seconds
 from unstick.trainer.pieces import Piece, Setup, forward_of, masters_of, some
+from unstick.trainer.progress import Moment, Progress
 from unstick.trainer.ranks import Ranks
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from unstick.trainer.reporting import Reporting
 
 _POLL_SECONDS = 0.02
 _PROBE_SECONDS = 5.0
 _HURRY_SECONDS = 1.0
 
 
-class State(NamedTuple):
-    """What the forward weights are a function of."""
-
-    step: int
-    mark: object
-
-
 class _Delivery(NamedTuple):
-    state: State
+    moment: Moment
     version: Version | None
     outage: Outage | None
-
-
-class _Weights(NamedTuple):
-    """The forward weights at some moment, and the version that they were known to be by then."""
-
-    state: State | None
-    version: Version | None
+    digests: bytes = b""
+    """Of this rank's forward weights, if they were loaded."""
 
 
 class _Look(NamedTuple):
@@ -68,12 +53,13 @@ class _Look(NamedTuple):
     """The version that a registered engine among them lacks, or 0."""
 
 
-class Bridge:
+class Bridge(Reporting):
     """A trainer's link to its sidecars. Calls marked collective must be made by all ranks."""
 
     def __init__(
         self,
         setup: Setup,
+        model: nn.Module | None,
         step: Callable[[], int],
         options: Options,
         terms: Terms,
@@ -83,21 +69,17 @@ class Bridge:
         self._setup, self._step, self._ranks = setup, step, ranks
         self._entries = whole_tensors.entries_of(setup.pieces(), ranks)
         with ranks.together():
-            self._options = options = self._completed(options, terms)
-        self._rounding = terms.rounding
+            options, self._layout_problem = self._describe(model, options, terms)
+        self._options, self._rounding = options, terms.rounding
         self._channel = open_channel(setup.pieces(), options, terms, ranks, stack)
         self._monitor = Monitor(self._channel.address, options.run, options.credentials)
         stack.callback(self._monitor.close)
         self._stack = stack.pop_all()
-        self._closed = False
-        self._filled: State | None = None
+        self._progress = Progress()
+        self._last_pass: Progress | None = None
         self._pending: Future[_Delivery] | None = None
         self._written_aside = False  # By a background load, since the last refresh.
-        self._version: Version | None = None
-        self._published: State | None = None  # What that version was made from.
-        self._last_pass: _Weights | None = None
-        self._missed = False  # The last step that was due did not become a version.
-        self._owed = True  # Since the last version, masters were loaded or a step refused.
+        self._digests = b""  # Of this rank's forward weights in the last version.
         self._excused: dict[str, int] = {}
         self._lent = False  # The sidecar has handed its GPU memory to an engine.
         self._waited = 0.0  # For engines, since the last version.
@@ -117,25 +99,19 @@ class Bridge:
         return self._rounding.mode
 
     @property
-    def closed(self) -> bool:
-        return self._closed
-
-    @property
     def step(self) -> int:
         """The step whose bits the forward pass computes with."""
         return self._step()
 
     @property
     def version(self) -> Version | None:
-        """The last version that this trainer published, once any that is under way has ended."""
         self._settle()
-        return self._version
+        return self._progress.version
 
     @property
     def forward_version(self) -> Version | None:
-        """The version that the forward weights are. None at a step that was not published."""
         self._settle()
-        return self._forward_weights().version
+        return None if self.version is None else self._progress.version_at(self._moment())
 
     @property
     def entries(self) -> list[whole_tensors.Entry]:
@@ -155,7 +131,8 @@ class Bridge:
         It publishes the current step, but also works while the sidecars are away. The folder must
         be new, empty, or an earlier such output.
         """
-        self._check_savable()
+        if self._layout_problem:
+            raise errors.RefusedError(f"{self._layout_problem}: give attach a layout=")
         served = self._served()
         stream = self.whole_tensors("save_pretrained", torch.device("cpu"), only_first=True)
         with self._ranks.together():
@@ -179,7 +156,7 @@ class Bridge:
         self._check_open()
         self._begin_publishing()
         self._refresh()
-        return None if self._missed else self._version
+        return None if self._in_outage() else self._progress.version
 
     def wait_for_engines(
         self, count: int = 1, *, ahead: int = 0, timeout: float | None = None
@@ -187,19 +164,20 @@ class Bridge:
         """Collective. Waits until `count` engines are connected, and all hold the last version.
 
         They may be `ahead` versions behind it, or asleep. It first publishes if nothing has been
-        published since the masters were loaded, or if the sidecars have lost the weights.
+        published since the masters were loaded, if a buffer has changed since this step was
+        published, or if the sidecars have lost the weights.
         """
         self._check_open()
         check_count("count", count)
         check_count("ahead", ahead)
         timeout = check_seconds("timeout", self._options.timeout if timeout is None else timeout)
         self._refresh()
-        if self._ranks.any(self._owed or self._missed)[0]:
+        if self._ranks.any(self._progress.owes_a_version)[0]:
             self.publish()
         if awaited := self._await(count, ahead, timeout, patient=True):
             raise errors.DeadlineError(f"waited {timeout:g} s for {some(awaited)}")
-        assert self._version is not None
-        return self._version
+        assert self._progress.version is not None
+        return self._progress.version
 
     def beside_engine(self, name: str, device: torch.device) -> whole_tensors.Stream:
         """As `whole_tensors`, for an engine on the trainer's own GPUs.
@@ -214,7 +192,7 @@ class Bridge:
 
         def then_lend() -> whole_tensors.Stream:
             yield from stream
-            if self._missed:  # The sidecars are away.
+            if self._in_outage():
                 return
             self._lent = True
             if problem := self._channel.lend_gpu(gpu):
@@ -252,77 +230,21 @@ class Bridge:
 
         return stream()
 
-    def report_mismatch(
-        self,
-        trainer_log_probs: PerToken,
-        rollout_log_probs: PerToken,
-        *,
-        rollout_version: RolloutVersion,
-        mask: PerToken | None = None,
-        temperature: float = 1.0,
-        trainer_version: int | None = None,
-    ) -> bool:
-        """As `Client.report_mismatch`, from any ranks. False if it was dropped, as in an outage.
-
-        By default the trainer's version is that of the last forward pass, or with `attach_masters`
-        of the last `update`. If those weights were not published, the tokens go to the last
-        version with an unknown lag.
-        """
-        self._check_open()
-        report = Report(trainer_log_probs, rollout_log_probs, mask, temperature, rollout_version)
-        if trainer_version is not None:
-            _checks.whole("trainer_version", trainer_version, least=1)
-            version = trainer_version
-        elif (own := self._version_of_last_pass()) is not None:
-            version = own
-        elif self._version is not None:
-            report.forget_versions()
-            version = self._version
-        else:
-            if not self._missed:
-                _warn("a mismatch report was dropped, since this trainer has published no version")
-            return False
-
-        def send(client: Client) -> bool:
-            client._send_report(report, version)
-            return True
-
-        return not self._missed and bool(self._monitor.ask(send))
-
-    def stats(self, *, prefix: str = "", histograms: bool = False) -> Figures:
-        """As `Client.stats`, from any ranks. Empty before the first version, and in an outage."""
-        if not self._can_ask():
-            return {}
-        return self._monitor.ask(lambda c: c.stats(prefix=prefix, histograms=histograms)) or {}
-
-    def alarms(self) -> list[Alarm]:
-        """As `Client.alarms`, from any ranks. Empty before the first version, and in an outage."""
-        return (self._can_ask() and self._monitor.ask(Client.alarms)) or []
-
     def close(self) -> None:
         """Detaches from the trainer, and ends the sidecars that `attach` started."""
         self._closed = True
         with self._stack:
             pending, self._pending = self._pending, None
-            if pending is not None and (version := pending.result().version) is not None:
-                self._version = version
+            if pending is not None and (ended := pending.result()).version is not None:
+                self._progress = self._progress.committed(
+                    ended.moment, ended.version, read_back=ended.outage is None
+                )
 
-    def __enter__(self) -> "Self":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise errors.UnstickError("this bridge is closed")
-
-    def _completed(self, options: Options, terms: Terms) -> Options:
-        """With what the model itself can tell."""
-        return options
-
-    def _check_savable(self) -> None:
-        """Raises if the model's own class could not read what `save_pretrained` would write."""
+    def _describe(
+        self, model: nn.Module | None, options: Options, terms: Terms
+    ) -> pretrained.Described:
+        dtype, first = terms.rounding.dtype, self._ranks.rank == 0
+        return pretrained.describe(model, self._entries, options, dtype, with_files=first)
 
     def _served(self) -> saving.Served:
         self._check_open()
@@ -330,29 +252,27 @@ class Bridge:
             self._rounding, self._step(), self._channel.keep, self._entries, self.layout
         )
 
-    def _can_ask(self) -> bool:
-        self._check_open()
-        return self.version is not None and not self._missed
+    def _last_version(self) -> Version | None:
+        return self._progress.version
 
-    def _forward_weights(self) -> _Weights:
-        return _Weights(self._filled, self._version if self._filled == self._published else None)
+    def _in_outage(self) -> bool:
+        return self._progress.in_outage
 
     def _version_of_last_pass(self) -> Version | None:
-        state, version = self._last_pass or self._forward_weights()
+        then = self._last_pass or self._progress
         # Its weights may have been published since.
-        return version or (self._version if state == self._published else None)
+        return then.version_at(then.forward) or self._progress.version_at(then.forward)
 
-    def _observe(self) -> State:
-        return State(self._step(), self._setup.mark())
+    def _moment(self) -> Moment:
+        return Moment(self._step(), self._setup.mark(), self._setup.unrounded_mark())
 
     def _advance(self, *, resumed: bool = False) -> None:
         """Collective. The masters are at a new step."""
         options = self._options
         self._settle()
         every = options.publish_every
-        if every is None or not (resumed or self._missed or self._step() % every == 0):
-            self._owed |= resumed
-            self._fill(self._observe())
+        if every is None or not (resumed or self._in_outage() or self._step() % every == 0):
+            self._fill(self._moment(), loaded=resumed)
             return
         ahead = None if resumed else options.max_ahead
         if ahead and self._all_within(ahead - 1):
@@ -372,15 +292,20 @@ class Bridge:
             # this is not left to `_settle`, which one rank may have reached before the prefetch.
             self._setup.release()
             self._written_aside = False
-        if (state := self._observe()) != self._filled:
-            self._owed |= self._filled is not None
-            self._fill(state)
+        moment, before = self._moment(), self._progress.forward
+        if moment.rounds_as(before):
+            self._progress = self._progress.rounded(moment)
+        else:
+            self._fill(moment, loaded=before is not None)
 
-    def _fill(self, state: State) -> None:
-        self._filled = None
+    def _fill(self, moment: Moment, *, loaded: bool) -> None:
+        self._progress = (self._progress.loaded() if loaded else self._progress).rounded(None)
         self._setup.release()
-        self._rounding.fill(self._pieces(), state.step)
-        self._filled = state
+        self._rounding.fill(pieces := self._pieces(), moment.step)
+        self._progress = progress = self._progress.rounded(moment)
+        # The same masters may have come back, as from an offload.
+        if progress.may_recognize() and digests_of(forward_of(pieces)) == self._digests:
+            self._progress = progress.recognized()
 
     def _pieces(self) -> list[Piece]:
         refusals.check_shapes(pieces := self._setup.pieces(), self._entries)
@@ -392,18 +317,21 @@ class Bridge:
     def _begin_publishing(self) -> None:
         self._settle()
         with self._ranks.together():
-            state = self._observe()
+            moment = self._moment()
             self._setup.release()
             pieces = self._to_publish()
-        self._filled, self._owed, self._written_aside = None, True, True
+        self._progress, self._written_aside = self._progress.publishing(), True
 
         def commit() -> Version | Outage:
-            return self._channel.commit(masters_of(pieces), state.step)
+            return self._channel.commit(masters_of(pieces), moment.step)
 
         def deliver(outcome: Version | Outage) -> _Delivery:
             if isinstance(outcome, Outage):
-                return _Delivery(state, None, outcome)
-            return _Delivery(state, outcome, self._channel.load(forward_of(pieces), outcome))
+                return _Delivery(moment, None, outcome)
+            loaded = self._channel.load(forward_of(pieces), outcome)
+            if isinstance(loaded, Outage):
+                return _Delivery(moment, outcome, loaded)
+            return _Delivery(moment, outcome, None, loaded)
 
         if self._options.overlap:
             self._pending = in_background(lambda: deliver(commit()))
@@ -419,22 +347,23 @@ class Bridge:
             return
         self._pending.exception()  # If this is interrupted, the work is still pending.
         pending, self._pending = self._pending, None
-        state, version, outage = pending.result()
-        was_away, self._missed = self._missed, version is None
-        if version is not None:
-            if self._version is not None and self._version.ledger_id != version.ledger_id:
+        moment, version, outage, digests = pending.result()
+        was_away, last = self._in_outage(), self._progress.version
+        if version is None:
+            self._progress = self._progress.missed()
+        else:
+            if last is not None and last.ledger_id != version.ledger_id:
                 self._excused = {}  # Its numbers are the old ledger's.
-            self._version, self._published, self._owed = version, state, False
-            self._waited = 0.0
+            self._progress = self._progress.committed(moment, version, read_back=outage is None)
+            self._digests, self._waited = digests, 0.0
             self._monitor.wake()
         if outage is None:
-            self._filled = state
             if was_away and self._ranks.rank == 0:
-                print(f"unstick: publishing has resumed at step {state.step}", file=sys.stderr)
+                print(f"unstick: publishing has resumed at step {moment.step}", file=sys.stderr)
         elif version is not None or not was_away:
             what = "published" if version is None else "loaded from the sidecar"
             _warn(
-                f"step {state.step} was not {what}: {outage.reason}. Training goes on with the "
+                f"step {moment.step} was not {what}: {outage.reason}. Training goes on with the "
                 "same bits, rounded in this process, until the sidecars are back"
             )
 
@@ -465,8 +394,8 @@ class Bridge:
 
     def _note_wait(self, seconds: float, laggards: Sequence[str]) -> None:
         self._waited += seconds
-        if self._ranks.rank == 0 and self._version is not None:
-            self._channel.report_wait(self._version, self._waited, some(laggards))
+        if self._ranks.rank == 0 and self._progress.version is not None:
+            self._channel.report_wait(self._progress.version, self._waited, some(laggards))
 
     def _shared_look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
         return _Look(*self._ranks.from_first(lambda: self._look(count, ahead, deadline, patient)))
@@ -474,19 +403,19 @@ class Bridge:
     def _look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
         too_late = time.monotonic() >= deadline
         status = None
-        if not self._missed:
+        if not self._in_outage():
             with contextlib.suppress(*NO_ANSWER):
                 status = self._channel.status()
         if not (
             status
             and status.current
             and status.current.weights_held
-            and self._version
-            and status.current.ledger_id == self._version.ledger_id
+            and self._progress.version
+            and status.current.ledger_id == self._progress.version.ledger_id
         ):
             return _Look([f"the sidecars at {self.address}"], True, too_late)
         # An engine that has loaded nothing yet is behind by any measure, if it is asked for.
-        needed = max(self._version - ahead, int(patient))
+        needed = max(self._progress.version - ahead, int(patient))
         behind = engines.laggards(status, needed)
         if not patient:
             behind, self._excused = engines.excuse(behind, self._excused, too_late=too_late)

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from unstick import errors
+from unstick import _native, errors
+from unstick._shards import Shards
 from unstick.client import Client
 from unstick.publisher import Publisher
 from unstick.records import RunStatus, Version
@@ -52,6 +53,10 @@ def verdict_on(failures: Mapping[int, errors.UnstickError]) -> errors.UnstickErr
             return error
     faults = [error for error in causes if not isinstance(error, _REFUSALS)]
     return Outage(str(faults[0])) if faults else causes[0]
+
+
+def digests_of(tensors: Tensors) -> bytes:
+    return _native.digests(Shards(tensors, writable=False)) if tensors else b""
 
 
 class Channel:
@@ -154,7 +159,8 @@ class Channel:
             return verdict
         raise verdict
 
-    def load(self, forward: Tensors, version: Version) -> Outage | None:
+    def load(self, forward: Tensors, version: Version) -> bytes | Outage:
+        """Returns what `digests_of(forward)` would."""
         assert self._subscriber is not None
         try:
             if forward:
@@ -163,7 +169,7 @@ class Channel:
             raise
         except errors.UnstickError as error:
             return Outage(str(error))
-        return None
+        return digests_of(forward)
 
     def _connect(self, patience: float, expect: Tensors | None = None) -> None:
         """Joins as a new launch, since after a failure ranks may differ on where they stand."""

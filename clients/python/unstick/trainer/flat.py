@@ -7,11 +7,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from unstick.errors import RefusedError
 from unstick.trainer.bridge import Bridge
 from unstick.trainer.geometry import boxes_of_range
 from unstick.trainer.joining import Terms, terms_of
+from unstick.trainer.marks import mark_of_values
 from unstick.trainer.options import Keywords, Options, check_count, options_of
 from unstick.trainer.pieces import Piece, matches, without_wrappers
 from unstick.trainer.ranks import Ranks
@@ -109,6 +111,9 @@ class _Ranges:
     def mark(self) -> object:
         return self.updates
 
+    def unrounded_mark(self) -> object:
+        return mark_of_values(one.master for one in self._ranges if one.forward is None)
+
     def release(self) -> None:
         pass
 
@@ -122,6 +127,7 @@ class MasterBridge(Bridge):
     def __init__(
         self,
         ranges: _Ranges,
+        model: nn.Module | None,
         options: Options,
         terms: Terms,
         ranks: Ranks,
@@ -129,7 +135,7 @@ class MasterBridge(Bridge):
     ) -> None:
         self._ranges = ranges
         self._last: int | None = None
-        super().__init__(ranges, self._last_step, options, terms, ranks, stack)
+        super().__init__(ranges, model, self._last_step, options, terms, ranks, stack)
 
     def update(self, step: int) -> None:
         """Collective. Writes the bits of `step` to every `forward`, and publishes if it is due.
@@ -151,8 +157,14 @@ class MasterBridge(Bridge):
         return self._last
 
 
-def attach_masters(ranges: Iterable[MasterRange], **keywords: "Unpack[Keywords]") -> MasterBridge:
-    """Collective. Like `attach`, for a trainer that copies fp32 masters to its model itself."""
+def attach_masters(
+    ranges: Iterable[MasterRange], *, model: nn.Module | None = None, **keywords: "Unpack[Keywords]"
+) -> MasterBridge:
+    """Collective. Like `attach`, for a trainer that copies fp32 masters to its model itself.
+
+    `model` is the transformers model whose names the ranges have, if any. Its files and layout then
+    come along. It may be on the meta device.
+    """
     options = options_of(keywords)
     if options.keep_inputs:
         raise RefusedError("attach_masters casts no inputs, so it takes no keep_inputs")
@@ -161,4 +173,4 @@ def attach_masters(ranges: Iterable[MasterRange], **keywords: "Unpack[Keywords]"
         terms = terms_of(options, ranks)
         with ranks.together():
             setup = _Ranges(ranges, terms)
-        return MasterBridge(setup, options, terms, ranks, stack)
+        return MasterBridge(setup, model, options, terms, ranks, stack)

@@ -57,7 +57,7 @@ class _Unit:
         shard = self.flat._local_shard.detach()
         held = self.flat._params or [self.flat] * len(self.names)
         for names, parameter, part in zip(self.names, held, self._parts(), strict=True):
-            yield Master(names[0], parameter, shard[part])
+            yield Master(names[0], parameter, shard[part], self.forward is not None)
 
     def pieces(self) -> Iterator[Piece]:
         masters = self.flat._local_shard.detach()

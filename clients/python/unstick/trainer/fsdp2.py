@@ -167,7 +167,8 @@ class Fsdp2(ModelSetup):
 
     def _claimed_masters(self) -> Iterator[Master]:
         for param, weight in self._weights.items():
-            yield Master(weight.names[0], param.sharded_param, local_of(param.sharded_param))
+            master = param.sharded_param
+            yield Master(weight.names[0], master, local_of(master), weight.forward is not None)
 
     def _claimed_pieces(self) -> Iterator[Piece]:
         for param, weight in self._weights.items():

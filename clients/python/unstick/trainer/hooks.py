@@ -4,7 +4,6 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,21 +12,27 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
 from unstick.errors import RefusedError, UnstickWarning
-from unstick.trainer import optimizers, pretrained, refusals
-from unstick.trainer.bridge import Bridge, State
+from unstick.trainer import optimizers, refusals
+from unstick.trainer.bridge import Bridge
 from unstick.trainer.fsdp1 import Fsdp1
 from unstick.trainer.fsdp2 import Fsdp2
 from unstick.trainer.in_place import MastersInPlace
 from unstick.trainer.joining import Terms, terms_of
 from unstick.trainer.model import ModelSetup
-from unstick.trainer.options import Keywords, Options, check_count, options_of
-from unstick.trainer.passes import uncompiled
+from unstick.trainer.options import Keywords, Options, options_of
 from unstick.trainer.pieces import Piece
 from unstick.trainer.plain import Plain
+from unstick.trainer.progress import Duty, Moment
 from unstick.trainer.ranks import Ranks
+from unstick.trainer.steps import Steps
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_DRIFT = (
+    "a buffer was changed after the step had been published, so engines compute with its old "
+    "value: change it before optimizer.step(), or call publish() or wait_for_engines() afterwards"
+)
 
 _attached: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -46,16 +51,10 @@ class ModelBridge(Bridge):
         stack: contextlib.ExitStack,
     ) -> None:
         self._model, self._optimizers = setup, held_by
-        self._counts_steps = step is None
-        self._stepped: set[Optimizer] = set()
-        self._trained = False  # There has been a training forward pass since the last step.
+        self._steps = Steps(held_by, step)
         self._announced: int | None = None  # The last step that all ranks went to together.
-        self._layout_problem = ""
-
-        def current() -> int:
-            return optimizers.step_of(held_by) if step is None else check_count("step()", step())
-
-        super().__init__(setup, current, options, terms, ranks, stack)
+        self._warned_of_drift = ranks.rank != 0
+        super().__init__(setup, setup.model, self._steps.current, options, terms, ranks, stack)
         hooks = self._stack
         self._in_place = MastersInPlace(setup.pieces() if self._channel.reads_in_place else [])
         hooks.callback(self._in_place.end)
@@ -68,9 +67,7 @@ class ModelBridge(Bridge):
             inputs_as=inputs_as,
             kept_inputs=options.keep_inputs,
         )
-        for optimizer in held_by:
-            hooks.enter_context(optimizer.register_step_pre_hook(uncompiled(self._before_step)))
-            hooks.enter_context(optimizer.register_step_post_hook(uncompiled(self._after_step)))
+        self._steps.watch(hooks, before=self._before_step, after=self._after_step)
         if options.overlap:
             # Checkpoints are loaded through one or the other, into masters still being read.
             model: Any = setup.model
@@ -84,37 +81,11 @@ class ModelBridge(Bridge):
         with self._model.passes.one():
             yield
 
-    def _completed(self, options: Options, terms: Terms) -> Options:
-        if (model := pretrained.pretrained_in(self._model.model)) is None:
-            return options
-        if self._ranks.rank == 0:
-            options = replace(
-                options, files=pretrained.files_of(model, options, terms.rounding.dtype)
-            )
-        if options.layout is None:
-            try:
-                return replace(options, layout=pretrained.layout_of(model, self._entries))
-            except Exception as error:  # Training does not depend on it.
-                self._layout_problem = (
-                    f"transformers' conversion to a checkpoint cannot be followed: {error}"
-                )
-                message = (
-                    f"{self._layout_problem}. Files and engines will get the tensors as the live "
-                    "model has them. Give layout= to describe the checkpoint, "
-                    "or layout=[] to accept that"
-                )
-                warnings.warn(message, UnstickWarning, stacklevel=5)
-        return options
-
-    def _check_savable(self) -> None:
-        if self._layout_problem:
-            raise RefusedError(f"{self._layout_problem}: give attach a layout=")
-
-    def _observe(self) -> State:
-        state = super()._observe()
-        if state != self._filled:
+    def _moment(self) -> Moment:
+        moment = super()._moment()
+        if not moment.rounds_as(self._progress.forward):
             optimizers.check_holds(self._optimizers, self._model.parameters())
-        return state
+        return moment
 
     def _to_publish(self) -> Sequence[Piece]:
         return self._in_place.place(self._pieces())
@@ -127,36 +98,24 @@ class ModelBridge(Bridge):
         # Not at attach, which may come before a checkpoint is loaded, nor for an evaluation,
         # which one rank may run alone.
         if torch.is_grad_enabled():
-            self._trained = True
-            if self._stepped and self._rounding.dtype == torch.float16:
-                # A loss scaler has skipped the other optimizers. Left to catch up, they would
-                # from now on complete each step halfway through the next.
-                self._complete_step()
+            self._steps.note_training_pass(may_skip=self._rounding.dtype == torch.float16)
             if (step := self._step()) != self._announced:
                 self._announced = step
                 self._advance(resumed=True)
         self._refresh()
-        self._last_pass = self._forward_weights()
+        progress, last = self._progress, self._last_pass
+        # What a forward pass changes by itself, such as a running mean, cannot be published sooner.
+        if progress.has_drifted and progress.duty is Duty.NONE and not self._warned_of_drift:
+            self._warned_of_drift = last is None or last.version != progress.version
+            if self._warned_of_drift:
+                warnings.warn(_DRIFT, UnstickWarning, stacklevel=2)
+        self._last_pass = progress
 
-    def _before_step(self, *_: object) -> None:
+    def _before_step(self) -> None:
         self._model.passes.reset()
         self._settle()
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        # To make a fresh optimizer's state, PyTorch's checkpointing takes a step at rate 0.
-        rehearsal = not self._trained and optimizers.is_standing_still(optimizer)
-        if not rehearsal:
-            self._stepped.add(optimizer)
-        if len(self._stepped) == len(self._optimizers):
-            self._trained = False
-            self._complete_step()
-        elif rehearsal and self._counts_steps:
-            optimizers.count_step(self._optimizers, by=0)
-
-    def _complete_step(self) -> None:
-        if self._counts_steps:
-            optimizers.count_step(self._optimizers, by=1)
-        self._stepped.clear()
+    def _after_step(self) -> None:
         self._announced = self._step()
         self._advance()
 

@@ -11,11 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from unstick.errors import RefusedError
 from unstick.trainer.geometry import Cut, box_of
+from unstick.trainer.marks import bytes_of, mark_of_values, sample_of
 from unstick.trainer.passes import Passes
 from unstick.trainer.pieces import Piece, Rounding, matches, some, without_wrappers
 from unstick.trainer.substitution import Slot
-
-_SAMPLES = 64
 
 MARKER = -1.75 * 2.0**15
 """A value of both bf16 and fp16 that no tensor of masters is filled with, for probes."""
@@ -27,17 +26,18 @@ class Master(NamedTuple):
     """What an optimizer holds."""
     local: torch.Tensor
     """This rank's memory behind it."""
+    rounded: bool = False
+
+
+@torch.no_grad()
+def mark_of(masters: Sequence[Master]) -> object:
+    """Includes a sample of values, since `dcp.load` fires no hook and moves no counter."""
+    identities = [(id(m.parameter), m.parameter._version, m.local.data_ptr()) for m in masters]
+    return identities, bytes_of(sample_of(master.local) for master in masters)
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def sample_of(local: torch.Tensor) -> torch.Tensor:
-    count = min(local.numel(), _SAMPLES)
-    if not local.is_contiguous():
-        local = local.contiguous()
-    return local.as_strided((count,), (max((local.numel() - 1) // max(count - 1, 1), 1),))
 
 
 def forward_buffer(
@@ -170,16 +170,13 @@ class ModelSetup(abc.ABC):
                 pieces.append(piece_of(names, buffer.detach().to(device, copy=True)))
         return pieces
 
-    @torch.no_grad()
     def mark(self) -> object:
-        """Includes a sample of values, since `dcp.load` fires no hook and moves no counter."""
-        identities = []
-        samples: dict[object, list[torch.Tensor]] = {}
-        for _, parameter, local in self.masters():
-            identities.append((id(parameter), parameter._version, local.data_ptr()))
-            samples.setdefault((local.device, local.dtype), []).append(sample_of(local))
-        values = [torch.cat(group).view(torch.uint8).cpu() for group in samples.values()]
-        return identities, [value.numpy().tobytes() for value in values]
+        return mark_of(self.masters())
+
+    def unrounded_mark(self) -> object:
+        kept = (master.local for master in self.masters() if not master.rounded)
+        buffers = (local_of(getattr(*slot)) for slot, _ in self._buffers)
+        return mark_of_values([*kept, *buffers])
 
     def _tied_slots(self, registry: str) -> Iterator[list[Slot]]:
         """The slots of each tensor in the modules' `_parameters` or `_buffers`."""

@@ -8,9 +8,6 @@ from torch.optim import Optimizer
 from unstick.errors import RefusedError
 from unstick.trainer.pieces import some
 
-# For optimizers that keep no step, such as SGD. In a parameter group it is saved with the rest.
-_COUNT = "unstick_step"
-
 
 def unwrapped(given: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     optimizers = list(given) if isinstance(given, list | tuple) else [given]
@@ -28,7 +25,7 @@ def unwrapped(given: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     return found
 
 
-def _own_step(optimizers: Iterable[Optimizer]) -> int | None:
+def own_step(optimizers: Iterable[Optimizer]) -> int | None:
     """The largest, since a parameter with no gradient, such as an idle expert, falls behind."""
     steps: list[int] = []
     tensors: dict[torch.device, list[torch.Tensor]] = {}
@@ -41,16 +38,6 @@ def _own_step(optimizers: Iterable[Optimizer]) -> int | None:
                 steps.append(int(step))
     steps += [int(torch.stack(group).max()) for group in tensors.values()]
     return max(steps, default=None)
-
-
-def step_of(optimizers: Sequence[Optimizer]) -> int:
-    step = _own_step(optimizers)
-    return int(optimizers[0].param_groups[0].get(_COUNT, 0)) if step is None else step
-
-
-def count_step(optimizers: Sequence[Optimizer], *, by: int) -> None:
-    if _own_step(optimizers) is None:
-        optimizers[0].param_groups[0][_COUNT] = step_of(optimizers) + by
 
 
 def is_standing_still(optimizer: Optimizer) -> bool:

@@ -75,6 +75,9 @@ class Setup(Protocol):
     def mark(self) -> object:
         """A cheap value that changes when the masters do."""
 
+    def unrounded_mark(self) -> object:
+        """One that changes with the values of the tensors that travel as they are."""
+
     def release(self) -> None:
         """Drops whatever copies the trainer has made of the forward weights."""
 

@@ -76,7 +76,7 @@ class Plain(ModelSetup):
     def _claimed_masters(self) -> Iterator[Master]:
         for weight in self._weights:
             master = weight.master()
-            yield Master(weight.names[0], master, master)
+            yield Master(weight.names[0], master, master, rounded=True)
 
     def _claimed_pieces(self) -> Iterator[Piece]:
         for weight in self._weights:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -170,3 +170,35 @@ def files_of(model: Any, options: Options, served: torch.dtype) -> Mapping[str, 
     return {n: c for n, c in files.items() if not n.endswith(".jinja")} | dict(
         read_files(options.files)
     )
+
+
+class Described(NamedTuple):
+    options: Options
+    problem: str = ""
+    """Why the model's own class could not read what `save_pretrained` would write."""
+
+
+def describe(
+    model: nn.Module | None,
+    entries: Sequence[Entry],
+    options: Options,
+    served: torch.dtype,
+    *,
+    with_files: bool,
+) -> Described:
+    """Completes `options` with what the model itself can tell."""
+    if model is None or (found := pretrained_in(model)) is None:
+        return Described(options)
+    if with_files:
+        options = replace(options, files=files_of(found, options, served))
+    if options.layout is not None:
+        return Described(options)
+    try:
+        return Described(replace(options, layout=layout_of(found, entries)))
+    except Exception as error:  # Training does not depend on it.
+        problem = f"transformers' conversion to a checkpoint cannot be followed: {error}"
+        _warn(
+            f"{problem}. Files and engines will get the tensors as the live model has them. "
+            "Give layout= to describe the checkpoint, or layout=[] to accept that"
+        )
+        return Described(options, problem)

@@ -10,7 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.torch_version import TorchVersion
 
 from unstick.errors import RefusedError, UnstickWarning
-from unstick.trainer.model import Master, local_of, sample_of, unsupported_release
+from unstick.trainer.marks import sample_of
+from unstick.trainer.model import Master, local_of, unsupported_release
 from unstick.trainer.pieces import Piece, matches, some
 from unstick.trainer.whole_tensors import Entry
 
