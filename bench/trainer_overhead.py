@@ -1,4 +1,4 @@
-"""What attach adds to an FSDP2 training step of SmolLM2-135M's shape, in time and memory."""
+"""What attach and observe add to an FSDP2 training step of SmolLM2-135M's shape."""
 
 import argparse
 import ctypes
@@ -23,6 +23,7 @@ import unstick
 RANKS = 2
 ROW = 128  # Attention is emulated too, so longer rows would pad the step.
 TIME_TARGET = 0.03
+OBSERVE_TARGET = 0.01
 ALLOWANCE = 16 << 20  # For gRPC, threads and Python objects.
 MIB = 1 << 20
 
@@ -107,6 +108,32 @@ def report_time(rounds: list[tuple[Times, Times]]) -> bool:
     return met
 
 
+def observing_seconds(trainer: Trainer) -> float:
+    """All that observe does for a step, with what would otherwise go on beside the next."""
+    stepped, seconds = [], []
+
+    def note(*_: object) -> None:
+        dist.barrier()
+        stepped.append(time.perf_counter())
+
+    trainer.optimizer.register_step_post_hook(note)
+    with unstick.observe(trainer.model, trainer.optimizer) as watcher:
+        for _ in range(9):
+            trainer.optimizer.step()
+            watcher.stats()
+            seconds.append(time.perf_counter() - stepped[-1])
+    return statistics.median(seconds)
+
+
+def report_observing(seconds: float, rounds: list[tuple[Times, Times]]) -> bool:
+    share = seconds / statistics.median(plain.whole for plain, _ in rounds)
+    print(
+        f"observe: {1000 * seconds:.0f} ms until the figures are there, {share:.2%} of a step, "
+        f"target {OBSERVE_TARGET:.0%}: {verdict(share < OBSERVE_TARGET)}"
+    )
+    return share < OBSERVE_TARGET
+
+
 def report_memory(private: int, shared: int, copy: int) -> bool:
     print(f"the sidecar's buffers that rank 0 has mapped: {shared / MIB:.1f} MiB")
     met = private <= copy + ALLOWANCE
@@ -138,10 +165,12 @@ def measure(rank: int, store: str, arguments: argparse.Namespace) -> None:
             rounds.append((times[plain], times[attached]))
             if rank == 0:
                 print(f"round {number + 1} of {arguments.rounds} is done", file=sys.stderr)
+    observing = observing_seconds(plain)
     dist.destroy_process_group()
     if rank == 0:
         copy = 2 * sum(p.to_local().numel() for p in attached.model.parameters())
         met = [report_time(rounds), report_memory(private, shared, copy)]
+        met.append(report_observing(observing, rounds))
         if all(met):
             Path(f"{store}.met").touch()
 

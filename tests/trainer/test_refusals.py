@@ -71,15 +71,6 @@ def test_optimizers():
     refused("expected a torch.optim.Optimizer, not a str", model, "adam")
 
 
-def test_peft_adapters():
-    import peft
-
-    config = peft.LoraConfig(target_modules=["head"])
-    wrapped = peft.get_peft_model(nn.ModuleDict({"head": nn.Linear(4, 4)}), config)
-    refused("PEFT adapters are not supported", wrapped)
-    refused("PEFT adapters are not supported", wrapped.get_base_model())
-
-
 def test_attaching_twice(sidecar):
     model = toy.Toy()
     with unstick.attach(model, training.adam(model), address=sidecar.address):

@@ -1,20 +1,19 @@
 """The real GRPOTrainer, on a CPU. Only vLLM is a stand-in."""
 
 import json
-import os
 import runpy
 import sys
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 import unstick
 from support import language_model, training
 from support.job import run_job
 from support.sidecar import ROOT, succeeds
+from support.trl_trainers import grpo
 
 
 @pytest.fixture(scope="module")
@@ -24,32 +23,6 @@ def folder(tmp_path_factory):
 
 def generate(folder):
     return language_model.generate(folder)
-
-
-def make_trainer(folder, out, *, peft_config=None, **settings):
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    if dist.is_initialized():
-        rank, size = str(dist.get_rank()), str(dist.get_world_size())
-        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    defaults = {
-        "max_steps": 3,
-        "learning_rate": 1e-3,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "num_generations": 2,
-        "max_completion_length": 4,
-        "save_strategy": "no",
-    }
-    return GRPOTrainer(
-        model=folder,
-        reward_funcs=lambda completion_ids, **_: [sum(ids) / 100 for ids in completion_ids],
-        train_dataset=Dataset.from_dict({"prompt": ["a", "bc", "def", "g"] * 4}),
-        args=GRPOConfig(output_dir=str(out), use_cpu=True, **defaults | settings),
-        peft_config=peft_config,
-    )
 
 
 def checked(trainer, address):
@@ -75,7 +48,7 @@ def checked(trainer, address):
 def train(folder, out, address, resume=None, **settings):
     import unstick.integrations.trl
 
-    trainer = make_trainer(folder, out, **settings)
+    trainer = grpo(folder, out, **settings)
     callback = unstick.integrations.trl.attach(trainer, address=address, seed=2)
     expectations = checked(trainer, address)
     trainer.train(resume_from_checkpoint=resume)
@@ -149,7 +122,7 @@ def train_with_settings(folder, out, address):
         "default": {"temperature": 0.5, "num_iterations": 2, "top_k": 9},
         "overridden": {"generation_kwargs": {"temperature": 0.3}, "max_completion_length": 64},
     }.items():
-        trainer = make_trainer(folder, out, **settings)
+        trainer = grpo(folder, out, **settings)
         callback = unstick.integrations.trl.attach(trainer, address=address, run=run)
         trainer.train()
     return [alarm.name for alarm in callback.bridge.alarms()]
@@ -197,7 +170,7 @@ def train_with_vllm(folder, out, address, mode):
     # tests/engines/trl has the real one.
     unstick.integrations.trl._reloader = lambda llm, tensors: lambda weights: weights
     VLLMGeneration._init_vllm, VLLMGeneration.generate = start, generate
-    trainer = make_trainer(folder, out, use_vllm=True, vllm_mode=mode, temperature=0.7)
+    trainer = grpo(folder, out, use_vllm=True, vllm_mode=mode, temperature=0.7)
     unstick.integrations.trl.attach(trainer, address=address, seed=2)
     expectations = checked(trainer, address)
     trainer.train()
@@ -211,8 +184,8 @@ def train_with_vllm(folder, out, address, mode):
 @pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_trls_sync_carries_the_served_bits(mode, folder, sidecar, tmp_path):
     run_job(2, train_with_vllm, folder, tmp_path, sidecar.address, mode)
-    assert training.published_steps(sidecar.address) == [0, 1, 2]
-    assert_rollouts_agree(sidecar.address, [8, 8, 8])
+    assert training.published_steps(sidecar.address) == [0, 1, 2, 3]
+    assert_rollouts_agree(sidecar.address, [8, 8, 8, 0])
     with unstick.Client(sidecar.address) as client:
         figures = client.stats()
     names = ("tokens", "non_finite", "temperature")
@@ -231,10 +204,11 @@ def refusals(folder, out):
 
     import unstick.integrations.trl
 
-    lora = make_trainer(folder, out, peft_config=peft.LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(unstick.RefusedError, match="PEFT adapters are not supported"):
+    dora = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+    lora = grpo(folder, out, peft_config=dora)
+    with pytest.raises(unstick.RefusedError, match="only plain LoRA is served"):
         unstick.integrations.trl.attach(lora)
-    trainer = make_trainer(folder, out)
+    trainer = grpo(folder, out)
     trainer.use_transformers_continuous_batching = True
     with pytest.raises(unstick.RefusedError, match="casts the masters"):
         unstick.integrations.trl.attach(trainer)

@@ -42,12 +42,14 @@ from unstick.subscriber import Subscriber
 if TYPE_CHECKING:
     from unstick.trainer import Bridge as Bridge
     from unstick.trainer import MasterRange as MasterRange
+    from unstick.trainer import Watcher as Watcher
     from unstick.trainer import attach as attach
     from unstick.trainer import attach_masters as attach_masters
+    from unstick.trainer import observe as observe
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("Bridge", "MasterRange", "attach", "attach_masters"):
+        if name in ("Bridge", "MasterRange", "Watcher", "attach", "attach_masters", "observe"):
             return getattr(importlib.import_module("unstick.trainer"), name)
         raise AttributeError(f"module 'unstick' has no attribute {name!r}")
 

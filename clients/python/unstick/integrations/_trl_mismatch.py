@@ -8,7 +8,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from unstick.integrations._guard import Guard
-from unstick.trainer import Bridge
+from unstick.trainer.reporting import Reporting
 
 Batch = dict[str, Any]
 
@@ -61,7 +61,7 @@ class MismatchReporter:
     """It adds no forward pass, and reports each token once. It is idle until it has a bridge."""
 
     def __init__(self, trainer: Any) -> None:  # noqa: ANN401
-        self.bridge: Bridge | None = None
+        self.bridge: Reporting | None = None
         self._trainer = trainer
         self._guard = Guard()
         self._waiting: list[_Tokens] = []
@@ -70,13 +70,19 @@ class MismatchReporter:
         trainer._generate_and_score_completions = self._generate
         trainer._compute_loss = self._loss
 
+    @staticmethod
+    def of(trainer: object) -> "MismatchReporter | None":
+        """None for the trainers that keep no log-probability for each token."""
+        is_grpo = any(kind.__name__ == "GRPOTrainer" for kind in type(trainer).__mro__)
+        return MismatchReporter(trainer) if is_grpo else None
+
     def send(self) -> None:
         """All at once, so that the host does not wait for the GPU after each micro-batch."""
         waiting, self._waiting = self._waiting, []
         if waiting and (bridge := self.bridge) is not None and not bridge.closed:
             self._guard.run(lambda: self._report(bridge, waiting))
 
-    def _report(self, bridge: Bridge, waiting: list[_Tokens]) -> None:
+    def _report(self, bridge: Reporting, waiting: list[_Tokens]) -> None:
         bridge.report_mismatch(
             [row for one in waiting for row in one.trainer.cpu()],
             [row for one in waiting for row in one.rollout.cpu()],

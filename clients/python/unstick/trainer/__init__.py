@@ -4,6 +4,7 @@ from unstick.trainer.bridge import Bridge
 from unstick.trainer.flat import MasterBridge, MasterRange, attach_masters
 from unstick.trainer.hooks import ModelBridge, attach
 from unstick.trainer.options import Keywords
+from unstick.trainer.watcher import Watcher, observe
 
 __all__ = [
     "Bridge",
@@ -11,6 +12,8 @@ __all__ = [
     "MasterBridge",
     "MasterRange",
     "ModelBridge",
+    "Watcher",
     "attach",
     "attach_masters",
+    "observe",
 ]

@@ -69,7 +69,9 @@ class Bridge(Reporting):
         self._setup, self._step, self._ranks = setup, step, ranks
         self._entries = whole_tensors.entries_of(setup.pieces(), ranks)
         with ranks.together():
-            options, self._layout_problem = self._describe(model, options, terms)
+            options, self._layout_problem = pretrained.describe(
+                model, self._entries, options, terms.rounding.dtype, with_files=ranks.rank == 0
+            )
         self._options, self._rounding = options, terms.rounding
         self._channel = open_channel(setup.pieces(), options, terms, ranks, stack)
         self._monitor = Monitor(self._channel.address, options.run, options.credentials)
@@ -240,12 +242,6 @@ class Bridge(Reporting):
                     ended.moment, ended.version, read_back=ended.outage is None
                 )
 
-    def _describe(
-        self, model: nn.Module | None, options: Options, terms: Terms
-    ) -> pretrained.Described:
-        dtype, first = terms.rounding.dtype, self._ranks.rank == 0
-        return pretrained.describe(model, self._entries, options, dtype, with_files=first)
-
     def _served(self) -> saving.Served:
         self._check_open()
         return saving.Served(
@@ -293,14 +289,16 @@ class Bridge(Reporting):
             self._setup.release()
             self._written_aside = False
         moment, before = self._moment(), self._progress.forward
-        if moment.rounds_as(before):
-            self._progress = self._progress.rounded(moment)
-        else:
+        changed = not moment.rounds_as(before)
+        if self._ranks.any(changed)[0] if self._setup.derives_together else changed:
             self._fill(moment, loaded=before is not None)
+        else:
+            self._progress = self._progress.rounded(moment)
 
     def _fill(self, moment: Moment, *, loaded: bool) -> None:
         self._progress = (self._progress.loaded() if loaded else self._progress).rounded(None)
         self._setup.release()
+        self._setup.derive()
         self._rounding.fill(pieces := self._pieces(), moment.step)
         self._progress = progress = self._progress.rounded(moment)
         # The same masters may have come back, as from an offload.
@@ -319,6 +317,7 @@ class Bridge(Reporting):
         with self._ranks.together():
             moment = self._moment()
             self._setup.release()
+            self._setup.derive()
             pieces = self._to_publish()
         self._progress, self._written_aside = self._progress.publishing(), True
 

@@ -15,7 +15,7 @@ from unstick.trainer.geometry import boxes_of_range
 from unstick.trainer.joining import Terms, terms_of
 from unstick.trainer.marks import mark_of_values
 from unstick.trainer.options import Keywords, Options, check_count, options_of
-from unstick.trainer.pieces import Piece, matches, without_wrappers
+from unstick.trainer.pieces import Piece, Setup, matches, without_wrappers
 from unstick.trainer.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def _pieces_of(one: MasterRange) -> Iterator[Piece]:
         )
 
 
-class _Ranges:
+class _Ranges(Setup):
     """The caller says when masters change, and gathers the forward weights itself."""
 
     def __init__(self, ranges: Iterable[MasterRange], terms: Terms) -> None:
@@ -113,12 +113,6 @@ class _Ranges:
 
     def unrounded_mark(self) -> object:
         return mark_of_values(one.master for one in self._ranges if one.forward is None)
-
-    def release(self) -> None:
-        pass
-
-    def remove(self) -> None:
-        pass
 
 
 class MasterBridge(Bridge):
@@ -168,6 +162,8 @@ def attach_masters(
     options = options_of(keywords)
     if options.keep_inputs:
         raise RefusedError("attach_masters casts no inputs, so it takes no keep_inputs")
+    if options.lora is not None:
+        raise RefusedError("attach_masters serves the ranges as they are, so it takes no lora")
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(contextlib.closing(Ranks(options.process_group)))
         terms = terms_of(options, ranks)

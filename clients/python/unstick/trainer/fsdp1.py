@@ -109,7 +109,9 @@ class Fsdp1(ModelSetup):
             raise RefusedError(
                 f"FSDP1 holds {some(names)} as tensor-parallel or strided parameters: use FSDP2"
             )
-        if self._is_cast(names, flat._local_shard.dtype, handle._fwd_bwd_param_dtype):
+        if self._rounding and self._is_cast(
+            names, flat._local_shard.dtype, handle._fwd_bwd_param_dtype
+        ):
             if handle._use_full_prec_in_eval:
                 raise RefusedError("FSDP_USE_FULL_PREC_IN_EVAL would evaluate with the masters")
             unit.serve(self._rounding.dtype)

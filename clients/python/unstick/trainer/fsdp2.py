@@ -133,7 +133,9 @@ class Fsdp2(ModelSetup):
             raise RefusedError(f"{weight.names[0]} has an all-gather extension of its own")
         # Trainers replace parameters after sharding, and FSDP catches up only on first use.
         param.reset_sharded_param()
-        if self._is_cast(weight.names, param.sharded_param.dtype, param.mp_policy.param_dtype):
+        names, stored = weight.names, param.sharded_param.dtype
+        cast = self._is_cast(names, stored, param.mp_policy.param_dtype)
+        if self._rounding and (cast or self._is_adapted(names, stored)):
             weight.serve(self._rounding.dtype)
             self._undo.callback(weight.restore)
         return weight

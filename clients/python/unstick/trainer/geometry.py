@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-
-class Box(NamedTuple):
-    offset: tuple[int, ...]
-    extent: tuple[int, ...]
+from unstick.layout import Box
 
 
 class Cut(NamedTuple):

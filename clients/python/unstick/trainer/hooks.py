@@ -2,28 +2,29 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
 from unstick.errors import RefusedError, UnstickWarning
 from unstick.trainer import optimizers, refusals
 from unstick.trainer.bridge import Bridge
-from unstick.trainer.fsdp1 import Fsdp1
-from unstick.trainer.fsdp2 import Fsdp2
 from unstick.trainer.in_place import MastersInPlace
 from unstick.trainer.joining import Terms, terms_of
-from unstick.trainer.model import ModelSetup
+from unstick.trainer.lora.adapter import AdapterSetup
+from unstick.trainer.lora.merged import MergedSetup
+from unstick.trainer.lora.peft_model import lora_in
+from unstick.trainer.model import ModelSetup, Treatment
 from unstick.trainer.options import Keywords, Options, options_of
-from unstick.trainer.pieces import Piece
+from unstick.trainer.pieces import Piece, Setup
 from unstick.trainer.plain import Plain
 from unstick.trainer.progress import Duty, Moment
 from unstick.trainer.ranks import Ranks
+from unstick.trainer.reference import compute_as_at_step_zero
+from unstick.trainer.setups import claim, setup_for
 from unstick.trainer.steps import Steps
 
 if TYPE_CHECKING:
@@ -34,8 +35,6 @@ _DRIFT = (
     "value: change it before optimizer.step(), or call publish() or wait_for_engines() afterwards"
 )
 
-_attached: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-
 
 class ModelBridge(Bridge):
     """What `attach` returns."""
@@ -43,6 +42,8 @@ class ModelBridge(Bridge):
     def __init__(
         self,
         setup: ModelSetup,
+        served: Setup,
+        described: nn.Module | None,
         held_by: list[Optimizer],
         step: Callable[[], int] | None,
         options: Options,
@@ -54,12 +55,12 @@ class ModelBridge(Bridge):
         self._steps = Steps(held_by, step)
         self._announced: int | None = None  # The last step that all ranks went to together.
         self._warned_of_drift = ranks.rank != 0
-        super().__init__(setup, setup.model, self._steps.current, options, terms, ranks, stack)
+        super().__init__(served, described, self._steps.current, options, terms, ranks, stack)
         hooks = self._stack
-        self._in_place = MastersInPlace(setup.pieces() if self._channel.reads_in_place else [])
+        self._in_place = MastersInPlace(served.pieces() if self._channel.reads_in_place else [])
         hooks.callback(self._in_place.end)
         inputs_as = terms.rounding.dtype if isinstance(setup, Plain) else None
-        setup.passes.on_begin = self._before_forward
+        setup.passes.on_begin, setup.passes.on_end = self._before_forward, self._after_forward
         setup.passes.watch(
             setup.model,
             setup.entrances(),
@@ -80,6 +81,17 @@ class ModelBridge(Bridge):
         self._check_open()
         with self._model.passes.one():
             yield
+
+    def add_reference(self, model: nn.Module) -> None:
+        """Until `close`, a frozen float32 `model` computes as the attached one did at step 0.
+
+        A KL term against it then starts at 0, and not at the gap between two precisions.
+        """
+        self._check_open()
+        refusals.check_model(model)
+        claim(model, self._stack)
+        kept, inputs = self._channel.keep, self._options.keep_inputs
+        compute_as_at_step_zero(model, self._rounding, kept, inputs, self._stack)
 
     def _moment(self) -> Moment:
         moment = super()._moment()
@@ -110,6 +122,11 @@ class ModelBridge(Bridge):
             if self._warned_of_drift:
                 warnings.warn(_DRIFT, UnstickWarning, stacklevel=2)
         self._last_pass = progress
+        self._setup.begin_pass()
+
+    def _after_forward(self) -> None:
+        if (moment := self._progress.forward) is not None:
+            self._setup.end_pass(moment.step)
 
     def _before_step(self) -> None:
         self._model.passes.reset()
@@ -118,15 +135,6 @@ class ModelBridge(Bridge):
     def _after_step(self) -> None:
         self._announced = self._step()
         self._advance()
-
-
-def _setup_for(model: nn.Module, terms: Terms, rank: int) -> ModelSetup:
-    first = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
-    second = any(isinstance(module, FSDPModule) for module in model.modules())
-    if first and second:
-        raise RefusedError("the model mixes FSDP1 and FSDP2")
-    kind = Fsdp1 if first else Fsdp2 if second else Plain
-    return kind(model, terms.rounding, terms.keep, first_rank=rank == 0)
 
 
 def attach(
@@ -151,6 +159,8 @@ def attach(
             or processor in `files` is added.
         keep_inputs: Glob patterns of the arguments of `forward` that stay float32. Without FSDP
             the others are cast to the served dtype. With it, its own policy decides.
+        lora: For a PEFT model. With "adapter", the default, only the adapter is a version. With
+            "merged", the base plus the adapter is rounded and served as a whole model.
         publish_every: Which steps become versions. With None, only those of `Bridge.publish`.
         max_ahead: Makes a step wait until no engine is more than this many versions behind.
         overlap: Lets a step return while the masters are still being read. Until the next forward
@@ -167,16 +177,16 @@ def attach(
         ranks = stack.enter_context(contextlib.closing(Ranks(options.process_group)))
         with ranks.together():
             refusals.check_model(model)
+            lora = lora_in(model, options.lora)
             held_by = optimizers.unwrapped(optimizer)
-            modules = list(model.modules())
-            if any(module in _attached for module in modules):
-                raise RefusedError("the model is attached already: close that bridge first")
-        _attached.update(modules)
-        stack.callback(_attached.difference_update, modules)
+            claim(model, stack)
 
         terms = terms_of(options, ranks)
         with ranks.together():
-            setup = _setup_for(model, terms, ranks.rank)
+            treatment = Treatment() if lora is None else lora.treatment
+            setup = setup_for(
+                model, terms.rounding, terms.keep, treatment, first_rank=ranks.rank == 0
+            )
             if options.keep_inputs and not isinstance(setup, Plain):
                 raise RefusedError(
                     "under FSDP its own policy casts inputs: in place of keep_inputs, turn off "
@@ -192,4 +202,13 @@ def attach(
         if ranks.rank == 0:
             names = [name for piece in setup.pieces() for name in piece.names]
             refusals.warn_of_idle_patterns(options.keep or (), names)
-        return ModelBridge(setup, held_by, step, options, terms, ranks, stack)
+        served: Setup = setup
+        described: nn.Module | None = model
+        if lora is not None and lora.form == "merged":
+            served = MergedSetup(setup, lora, terms.rounding, ranks, stack)
+            described = lora.model.get_base_model()
+        elif lora is not None:
+            with ranks.together():
+                served = adapter = AdapterSetup(setup, lora, terms.rounding)
+            options, described = adapter.described(options, ranks), None
+        return ModelBridge(setup, served, described, held_by, step, options, terms, ranks, stack)

@@ -2,7 +2,8 @@
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from unstick.errors import RefusedError
 from unstick.trainer.geometry import Cut, box_of
 from unstick.trainer.marks import bytes_of, mark_of_values, sample_of
 from unstick.trainer.passes import Passes
-from unstick.trainer.pieces import Piece, Rounding, matches, some, without_wrappers
+from unstick.trainer.pieces import Piece, Rounding, Setup, matches, some, without_wrappers
 from unstick.trainer.substitution import Slot
 
 MARKER = -1.75 * 2.0**15
@@ -94,14 +95,34 @@ def unsupported_release(because: str) -> RefusedError:
     )
 
 
-class ModelSetup(abc.ABC):
-    """A subclass claims the parameters that it serves. The rest travel as they are."""
+@dataclass(frozen=True)
+class Treatment:
+    """How a model's tensors are taken, where that is not simply as they are named and typed."""
+
+    rename: Callable[[str], str] = str
+    adapted: Collection[str] = ()
+    """Weights that get forward memory of their own even if they are 16-bit."""
+    left_alone: Collection[nn.Module] = ()
+
+
+class ModelSetup(Setup):
+    """A subclass claims the parameters that it serves. The rest travel as they are.
+
+    With no `rounding` it serves none, and only tells where they are.
+    """
 
     def __init__(
-        self, model: nn.Module, rounding: Rounding, keep: Sequence[str], *, first_rank: bool
+        self,
+        model: nn.Module,
+        rounding: Rounding | None,
+        keep: Sequence[str],
+        treatment: Treatment,
+        *,
+        first_rank: bool,
     ) -> None:
         self.model, self.passes = model, Passes()
         self._rounding, self._keep, self._first_rank = rounding, keep, first_rank
+        self._treatment = treatment
         self._undo = contextlib.ExitStack()
         self._claimed: set[Slot] = set()
         self._paths: dict[nn.Module, list[tuple[int, str]]] = {}
@@ -124,9 +145,6 @@ class ModelSetup(abc.ABC):
     def entrances(self) -> Iterable[nn.Module]:
         """The modules at which a forward pass may begin."""
 
-    @abc.abstractmethod
-    def release(self) -> None: ...
-
     def install(self) -> None:
         self._claim()
         for slots in self._tied_slots("_parameters"):
@@ -138,7 +156,7 @@ class ModelSetup(abc.ABC):
             ]:
                 self._buffers.append((saved[0], self._names(saved)))
 
-    def probe(self) -> None:  # noqa: B027
+    def probe(self) -> None:
         """Collective. Refuses a PyTorch whose forward pass would not read our memory."""
 
     def remove(self) -> None:
@@ -155,12 +173,17 @@ class ModelSetup(abc.ABC):
         """What the optimizers should hold."""
         return [(master.name, master.parameter) for master in self.masters()]
 
-    def pieces(self) -> list[Piece]:
+    def parameter_pieces(self) -> list[Piece]:
+        """In the order of `masters`."""
         pieces = list(self._claimed_pieces())
         for piece in pieces:
-            if piece.forward is not None and piece.master.dtype != torch.float32:
+            narrow = piece.master.dtype != torch.float32
+            if narrow and piece.forward is not None and piece.name not in self._treatment.adapted:
                 raise RefusedError(f"{piece.name} has become {piece.master.dtype} since attach")
-        pieces += [piece_of(names, parameter_in(slot)) for slot, names in self._unclaimed]
+        return pieces + [piece_of(names, parameter_in(slot)) for slot, names in self._unclaimed]
+
+    def pieces(self) -> list[Piece]:
+        pieces = self.parameter_pieces()
         device = pieces[0].master.device
         for (module, attribute), names in self._buffers:
             buffer = getattr(module, attribute)
@@ -182,6 +205,8 @@ class ModelSetup(abc.ABC):
         """The slots of each tensor in the modules' `_parameters` or `_buffers`."""
         slots: dict[int, list[Slot]] = {}
         for module in self._paths:
+            if module in self._treatment.left_alone:
+                continue
             for attribute, tensor in getattr(module, registry).items():
                 if tensor is not None:
                     slots.setdefault(id(tensor), []).append((module, attribute))
@@ -189,11 +214,16 @@ class ModelSetup(abc.ABC):
 
     def _names(self, slots: Iterable[Slot]) -> tuple[str, ...]:
         found = sorted((order, path + name) for m, name in slots for order, path in self._paths[m])
-        return tuple({without_wrappers(name): None for _, name in found})
+        return tuple({self._treatment.rename(without_wrappers(name)): None for _, name in found})
+
+    def _is_adapted(self, names: Sequence[str], stored: torch.dtype) -> bool:
+        """Whether it is a 16-bit base weight, for which we supply the merge."""
+        served = self._rounding and self._rounding.dtype
+        return stored == served and any(name in self._treatment.adapted for name in names)
 
     def _is_cast(self, names: Sequence[str], stored: torch.dtype, used: torch.dtype | None) -> bool:
         """Whether FSDP's policy asks for a 16-bit copy of these, which we then supply."""
-        if used in (None, stored) or not stored.is_floating_point:
+        if self._rounding is None or used in (None, stored) or not stored.is_floating_point:
             return False
         mode, served = self._rounding.mode, self._rounding.dtype
         if (stored, used) != (torch.float32, served):

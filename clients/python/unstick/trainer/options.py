@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 from torch.distributed import ProcessGroup
 
@@ -12,6 +12,8 @@ from unstick.credentials import Credentials
 from unstick.errors import RefusedError
 from unstick.layout import SavedTensor
 from unstick.records import Mode
+
+LoraForm = Literal["adapter", "merged"]
 
 
 class Keywords(TypedDict, total=False):
@@ -27,6 +29,7 @@ class Keywords(TypedDict, total=False):
     files: Files | None
     layout: Sequence[SavedTensor] | None
     keep_inputs: Sequence[str]
+    lora: LoraForm | None
     publish_every: int | None
     max_ahead: int | None
     overlap: bool
@@ -59,6 +62,7 @@ class Options:
     credentials: Credentials | None = None
     layout: Sequence[SavedTensor] | None = None
     keep_inputs: Sequence[str] = ()
+    lora: LoraForm | None = None
 
     def __post_init__(self) -> None:
         for name, least in {
@@ -74,6 +78,8 @@ class Options:
             raise RefusedError(f"http must be HOST:PORT, not {self.http!r}")
         if self.mode not in (None, *get_args(Mode)):
             raise RefusedError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
+        if self.lora not in (None, *get_args(LoraForm)):
+            raise RefusedError(f"lora must be one of {get_args(LoraForm)}, not {self.lora!r}")
         for name, patterns in {"keep": self.keep, "keep_inputs": self.keep_inputs}.items():
             if (
                 not isinstance(patterns or (), Collection)

@@ -36,6 +36,7 @@ class Passes:
 
     def __init__(self) -> None:
         self.on_begin: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] = lambda: None
         self.in_forward = False
         self._outermost: object = None
 
@@ -59,7 +60,9 @@ class Passes:
 
     def reset(self) -> None:
         """Hooks do not run when a pass is interrupted by Ctrl-C."""
-        self.in_forward, self._outermost = False, None
+        was_in, self.in_forward, self._outermost = self.in_forward, False, None
+        if was_in:
+            self.on_end()
 
     def watch(
         self,

@@ -1,16 +1,19 @@
 """A rank's weights, in the one form that every training set-up is reduced to."""
 
+import abc
 import fnmatch
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
 from unstick.kernels import round_into
+from unstick.layout import Box
 from unstick.records import Mode
 from unstick.shard import Shard
+from unstick.trainer.geometry import boxes_of_range
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
@@ -54,10 +57,30 @@ class Piece:
         """The name that feeds the rounding."""
         return max(self.names, key=str.encode)
 
+    @property
+    def is_whole(self) -> bool:
+        return self.master.numel() == math.prod(self.shape)
+
+    @property
+    def served(self) -> torch.Tensor:
+        return self.master if self.forward is None else self.forward
+
     def shard(self, data: torch.Tensor) -> Shard:
         if self.offset is None:
             return Shard(data, self.shape, start=self.start)
         return Shard(data, self.shape, offset=self.offset)
+
+    def boxes(self, data: torch.Tensor) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Views of `data`, which is laid out as `master` is, and where each lies in the tensor."""
+        if not data.numel():
+            return
+        if self.offset is not None or not self.shape:
+            yield Box(self.offset or (), tuple(data.shape[: len(self.shape)])), data
+            return
+        boxes = list(boxes_of_range(self.shape, self.start, data.numel()))
+        parts = data.reshape(-1).split([math.prod(box.extent) for box in boxes])
+        for box, part in zip(boxes, parts, strict=True):
+            yield box, part.view(box.extent)
 
     def place_in(self, whole: torch.Tensor) -> torch.Tensor:
         if self.offset is None:
@@ -66,23 +89,35 @@ class Piece:
         return whole[tuple(slice(start, start + size) for start, size in ranges)]
 
 
-class Setup(Protocol):
+class Setup(abc.ABC):
     """How one kind of trainer holds its weights."""
 
+    derives_together = False
+    """Whether `derive` is collective."""
+
+    @abc.abstractmethod
     def pieces(self) -> list[Piece]:
         """Views of the memory in use now. Holding on to them would defeat offloading."""
 
+    @abc.abstractmethod
     def mark(self) -> object:
         """A cheap value that changes when the masters do."""
 
+    @abc.abstractmethod
     def unrounded_mark(self) -> object:
         """One that changes with the values of the tensors that travel as they are."""
 
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027
         """Drops whatever copies the trainer has made of the forward weights."""
 
-    def remove(self) -> None:
-        """Leaves the trainer as it was found."""
+    def derive(self) -> None:  # noqa: B027
+        """Makes what follows from the parameters, before `pieces` are rounded."""
+
+    def begin_pass(self) -> None:  # noqa: B027
+        """The forward weights are ready, and a forward pass is about to read them."""
+
+    def end_pass(self, step: int) -> None:  # noqa: B027
+        """Puts the bits of `step` back, if `begin_pass` has replaced them."""
 
 
 def masters_of(pieces: Iterable[Piece]) -> dict[str, list[Shard]]:

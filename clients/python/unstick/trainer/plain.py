@@ -56,6 +56,8 @@ class _Weight:
 class Plain(ModelSetup):
     def _claim(self) -> None:
         self._weights: list[_Weight] = []
+        if self._rounding is None:
+            return
         for slots in self._tied_slots("_parameters"):
             parameter, names = parameter_in(slots[0]), self._names(slots)
             if isinstance(parameter, DTensor):
@@ -63,7 +65,8 @@ class Plain(ModelSetup):
                     f"{names[0]} is a DTensor outside FSDP2: apply fully_shard over the tensor "
                     "parallelism, if need be on a mesh dimension of size 1"
                 )
-            if parameter.dtype == torch.float32 and not matches(names, self._keep):
+            rounded = parameter.dtype == torch.float32 and not matches(names, self._keep)
+            if rounded or self._is_adapted(names, parameter.dtype):
                 if not parameter.is_contiguous():
                     raise RefusedError(f"{names[0]} is not contiguous")
                 self._weights.append(_Weight(slots, names, self._rounding.dtype))
@@ -84,6 +87,3 @@ class Plain(ModelSetup):
 
     def entrances(self) -> Iterable[nn.Module]:
         return [module for module in self._paths if next(module.parameters(), None) is not None]
-
-    def release(self) -> None:
-        pass

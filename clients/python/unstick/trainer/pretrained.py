@@ -33,12 +33,14 @@ def _is_pretrained(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def outermost(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, and what it only wraps."""
+    return (m for path, m in model.named_modules() if not without_wrappers(f"{path}.").strip("."))
+
+
 def pretrained_in(model: nn.Module) -> Any:  # noqa: ANN401
     """The transformers model that `model` is or wraps, or None."""
-    outermost = (
-        one for path, one in model.named_modules() if not without_wrappers(f"{path}.").strip(".")
-    )
-    return next(filter(_is_pretrained, outermost), None)
+    return next(filter(_is_pretrained, outermost(model)), None)
 
 
 def _own_class(module: nn.Module) -> type:

@@ -33,8 +33,8 @@ def _kinds_under(base: type[UnstickError]) -> dict[str, type[UnstickError]]:
 class Ranks:
     """Talks over a Gloo group of its own, so it never comes between the trainer's collectives."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        running = dist.is_available() and dist.is_initialized()
+    def __init__(self, group: dist.ProcessGroup | None, *, alone: bool = False) -> None:
+        running = not alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank(group) if running else 0
         self.size = dist.get_world_size(group) if running else 1
         if self.rank < 0:

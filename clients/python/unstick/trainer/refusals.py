@@ -1,7 +1,7 @@
 """What `attach` will not serve, and what it serves only with a warning."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import nn
@@ -23,10 +23,10 @@ def check_model(model: nn.Module) -> None:
         raise unsupported_release(f"it is older than {_OLDEST}")
     if not isinstance(model, nn.Module):
         raise RefusedError(f"expected a torch.nn.Module, not a {type(model).__name__}")
-    parameters = dict(model.named_parameters())
-    if not parameters:
+    if next(model.parameters(), None) is None:
         raise RefusedError("the model has no parameters")
-    check_no_adapters(model)
+    if type(model).__module__.startswith("deepspeed."):
+        raise RefusedError("DeepSpeed keeps its own masters: use unstick.integrations.deepspeed")
     if vars(model).get("_is_fsdp_managed_module") and not isinstance(model, FSDPModule | FSDP1):
         raise RefusedError("this is a part of a model that FSDP wraps: give attach the whole")
     for module in model.modules():
@@ -34,35 +34,29 @@ def check_model(model: nn.Module) -> None:
             raise RefusedError("nn.DataParallel is not supported: use DistributedDataParallel")
         if isinstance(module, nn.parallel.DistributedDataParallel) and module.mixed_precision:
             raise RefusedError("DDP's mixed_precision casts the weights itself: leave it out")
-    for name, parameter in parameters.items():
-        if problem := _problem_with(parameter):
-            raise RefusedError(f"{name} {problem}")
 
 
-def check_no_adapters(model: nn.Module) -> None:
-    if any(
-        vars(module).get("peft_config")
-        or any(base.__module__.startswith("peft.") for base in type(module).__mro__)
-        or any(
-            name.lower() in ("lora_a", "lora_b") for name in (*module._modules, *module._parameters)
-        )
-        for module in model.modules()
-    ):
-        raise RefusedError(
-            "PEFT adapters are not supported: engines would get the base model without them. "
-            "Merge them and train the whole model"
-        )
+def check_parameters(model: nn.Module, left_alone: Collection[nn.Module]) -> None:
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            frozen_aside = module in left_alone and not parameter.requires_grad
+            if not frozen_aside and (problem := _problem_with(parameter)):
+                raise RefusedError(f"{name} {problem}")
+
+
+def is_plain(parameter: torch.Tensor) -> bool:
+    plain = type(local_of(parameter)) in (torch.Tensor, nn.Parameter)
+    return plain or hasattr(parameter, "_is_flat_param")
 
 
 def _problem_with(parameter: torch.Tensor) -> str | None:
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         return "has no values yet: attach after the model is initialized"
     if hasattr(parameter, "ds_id"):
-        return "belongs to DeepSpeed: use unstick.attach_masters"
-    if (kind := type(local_of(parameter))) not in (torch.Tensor, nn.Parameter) and not hasattr(
-        parameter, "_is_flat_param"
-    ):
-        return f"is a {kind.__name__}, and quantized or wrapped tensors are not supported"
+        return "belongs to DeepSpeed: use unstick.integrations.deepspeed.attach"
+    if not is_plain(parameter):
+        kind = type(local_of(parameter)).__name__
+        return f"is a {kind}, and quantized or wrapped tensors are supported only under an adapter"
     if parameter.device.type not in ("cpu", "cuda"):
         return f"is on {parameter.device}, and only cpu and cuda are supported"
     if parameter.requires_grad and parameter.dtype not in (torch.float32, torch.bfloat16):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 class Reporting(abc.ABC):
+    _KIND = "bridge"
     _monitor: Monitor
     _closed = False
 
@@ -104,7 +105,7 @@ class Reporting(abc.ABC):
 
     def _check_open(self) -> None:
         if self._closed:
-            raise errors.UnstickError("this bridge is closed")
+            raise errors.UnstickError(f"this {self._KIND} is closed")
 
     def _can_ask(self) -> bool:
         self._check_open()

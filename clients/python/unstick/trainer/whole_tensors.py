@@ -44,10 +44,7 @@ class Interruption(NamedTuple):
 
 def entries_of(pieces: Iterable[Piece], ranks: Ranks) -> list[Entry]:
     """Collective. All ranks' tensors as they are served, in the model's order."""
-    mine = [
-        (p.names, p.shape, str((p.master if p.forward is None else p.forward).dtype))
-        for p in pieces
-    ]
+    mine = [(p.names, p.shape, str(p.served.dtype)) for p in pieces]
     dtypes = {str(one): one for one in vars(torch).values() if type(one) is torch.dtype}
     entries = (
         Entry(tuple(names), tuple(shape), dtypes[dtype])
@@ -151,6 +148,6 @@ def from_ranks(
     for entry in entries:
         whole = torch.zeros(entry.shape, dtype=entry.dtype, device="cpu")
         for piece in by_names.get(entry.names, ()):
-            piece.place_in(whole).copy_(piece.master if piece.forward is None else piece.forward)
+            piece.place_in(whole).copy_(piece.served)
         ranks.combine(whole)
         yield entry, whole.to(device)

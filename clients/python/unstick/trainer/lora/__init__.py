@@ -1,0 +1,1 @@
+"""PEFT's LoRA, served as an adapter or merged into its base."""
