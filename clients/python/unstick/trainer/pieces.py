@@ -78,7 +78,7 @@ class Piece:
             yield Box(self.offset or (), tuple(data.shape[: len(self.shape)])), data
             return
         boxes = list(boxes_of_range(self.shape, self.start, data.numel()))
-        parts = data.reshape(-1).split([math.prod(box.extent) for box in boxes])
+        parts = torch.split(data.reshape(-1), [math.prod(box.extent) for box in boxes])
         for box, part in zip(boxes, parts, strict=True):
             yield box, part.view(box.extent)
 

@@ -62,7 +62,7 @@ class Sample:
         self._sharded = ranks.from_first(lambda: len(self._slots) < sum(self._counts))
 
     def by_name(self, values: torch.Tensor) -> Mapping[str, torch.Tensor]:
-        return dict(zip(self.indices, values.split(self._counts), strict=True))
+        return dict(zip(self.indices, torch.split(values, self._counts), strict=True))
 
     @torch.no_grad()
     def take(self, masters: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -37,10 +37,9 @@ class Update:
         left = _in_fixed_point(self.left[rows].to(base.device), 1)
         right = _in_fixed_point(self.right[:, columns].to(base.device), 0)
         count = max(_ELEMENTS_AT_ONCE // box.extent[1], 1)
-        for some_left, some_base, some_out in zip(
-            left.split(count), base.split(count), out.split(count), strict=True
-        ):
-            some_out.copy_((some_left @ right).mul_(self.scaling).add_(some_base))
+        for start in range(0, len(left), count):
+            some = slice(start, start + count)
+            out[some] = (left[some] @ right).mul_(self.scaling).add_(base[some])
 
     @torch.no_grad()
     def at(self, indices: torch.Tensor) -> torch.Tensor:

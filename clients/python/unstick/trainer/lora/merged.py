@@ -55,7 +55,9 @@ class Factors:
     def _gathered(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         sizes = [torch.Size(piece.shape).numel() for piece in pieces]
         flat = torch.zeros(sum(sizes), dtype=torch.float32, device="cpu")
-        wholes = [part.view(p.shape) for p, part in zip(pieces, flat.split(sizes), strict=True)]
+        wholes = [
+            part.view(p.shape) for p, part in zip(pieces, torch.split(flat, sizes), strict=True)
+        ]
         for piece, whole in zip(pieces, wholes, strict=True):
             piece.place_in(whole).copy_(piece.master)
         self._ranks.combine(flat)
