@@ -23,7 +23,7 @@ pytestmark = pytest.mark.timeout(3600)  # Without ccache's help, everything is c
 in_the_checkout = pytest.mark.xdist_group("checkout")
 
 RELEASE = re.search(r'kRelease\[\] = "(.+)"', (ROOT / "base/release.h").read_text())[1]
-README_EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+README_EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[-1]
 # The manylinux standard leaves zlib to the system too.
 RUNTIME = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z))\.so.*")
 

@@ -29,6 +29,7 @@ def test_the_readmes_python_example(sidecar):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     result = python("-c", "".join(examples), UNSTICK_ADDRESS=sidecar.address)
     assert result.returncode == 0, result.stderr
+    assert "updates_sticking" in result.stdout
     subscribers = [one for run in sidecar.json("status")["runs"] for one in run["subscribers"]]
     assert {one["verification"] for one in subscribers} == {"read-back"}
 
