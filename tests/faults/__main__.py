@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from faults import checker, history, sandbox
+from faults.attached import checker as attached
 from faults.harness import Harness
 from faults.limits import Demands
 from faults.mode import MODES
@@ -49,7 +50,13 @@ def play(options, mode):
         return "--sandboxed is for the harness's own sandbox"
     path = history_of(options, mode)
     record = history.History(path)
-    Harness(World(record, path.parent, mode), record, options.seed, demands_of(options, mode)).run()
+    demands = demands_of(options, mode)
+    if mode.attached:
+        from faults.attached.job import Job  # Only this needs PyTorch.
+
+        Job(record, path.parent, options.seed, demands).run()
+    else:
+        Harness(World(record, path.parent, mode), record, options.seed, demands).run()
     return 0
 
 
@@ -72,8 +79,11 @@ def judge(options, mode, code):
     if not path.exists():
         return f"FAILED: {path} is missing", False
     facts = checker.Facts(history.read(path))
-    verdicts = checker.check(facts, demands)
-    return report(facts, demands, verdicts), not any(verdicts.values())
+    check, describe = (
+        (attached.check, attached.report) if mode.attached else (checker.check, report)
+    )
+    verdicts = check(facts, demands)
+    return describe(facts, demands, verdicts), not any(verdicts.values())
 
 
 def main():

@@ -6,6 +6,7 @@ Each check yields a sentence for each violation.
 import bisect
 import collections
 import itertools
+import math
 import re
 import statistics
 from typing import NamedTuple
@@ -232,6 +233,17 @@ def records_survive(facts):
             yield f"version {after['version']} was on no disk after an orderly restart"
 
 
+def runs_come_and_go(facts):
+    for back in facts["rolled_back"]:
+        if back["bits"] != expected.visited_bits(1):
+            yield f"{back['run']} was rolled back to other bits than it had pinned"
+    deleted = {event["run"]: event["t"] for event in facts["deleted"]}
+    for seen in facts["listed"]:
+        for run in seen["runs"]:
+            if deleted.get(run, math.inf) < seen["began"]:
+                yield f"{run} was deleted, and is {'on disk' if seen.get('on_disk') else 'listed'}"
+
+
 class Life(NamedTuple):
     who: str
     versions: int
@@ -266,7 +278,9 @@ def _most_bytes(sidecar, rested):
     # A launch of replicas gives a holder the whole model. Its tensors are aligned.
     copy = expected.weight_bytes() + 256 * len(workload.SHAPES)
     stored = 0 if sidecar == workload.STREAMING else len(workload.loading_from(sidecar))
-    return copy * (buffers * (sidecar in workload.HOLDERS) + copies * stored)
+    return copy * (buffers * (sidecar in workload.HOLDERS) + copies * stored) + limits.VISITORS * (
+        not rested
+    )
 
 
 def memory_bounded(facts, demands):
@@ -306,11 +320,15 @@ def recoveries(facts):
 
 
 def no_hang_or_crash(facts):
-    for stuck in facts["stuck"]:
-        yield f"the harness waited in vain for {stuck['message']}"
     for one, seconds in recoveries(facts):
         if seconds is None or seconds > limits.LONGEST_RECOVERY:
             yield f"the job did not recover from the fault of {_at(one.faults[-1])}"
+    yield from hangs_and_crashes(facts)
+
+
+def hangs_and_crashes(facts):
+    for stuck in facts["stuck"]:
+        yield f"the harness waited in vain for {stuck['message']}"
     for ended in facts["exit"]:
         # A coordinator may refuse to start on a full disk, and takes a moment to say so.
         excused = (ended["who"], ended["code"]) == ("coordinator", 1) and any(
@@ -339,7 +357,7 @@ def proves_enough(facts, demands):
         "publishes": (len(facts.successes("publish")), demands.versions),
         **{
             f"`{kind}` events": (len(facts[kind]), 1)
-            for kind in ("shown", "memory", "links", "probe", "end")
+            for kind in ("shown", "memory", "links", "probe", "rolled_back", "deleted", "end")
         },
     }
     loads = collections.Counter(e["who"] for e in facts.successes("load") + facts.served())
@@ -353,7 +371,7 @@ def proves_enough(facts, demands):
         counts["sidecars measured after a rest"] = len(rested), len(named("sidecar"))
         seen = collections.Counter(schedule.kind_of(e["action"], e["who"]) for e in facts["fault"])
         seen.update(fault["at"] for fault in facts["fault"])
-        for name in (*map(" ".join, schedule.KINDS), *schedule.POINTS):
+        for name in (*map(" ".join, (*schedule.KINDS, *schedule.OUTAGES)), *schedule.POINTS):
             counts[f"faults of `{name}`"] = seen[name], 1
         lives = collections.Counter(role_of(life.who) for life in long_lives(facts, demands))
         for role in schedule.ROLES:
@@ -376,6 +394,7 @@ def check(facts, demands):
         "6. a slow engine or lost relay delays others by one deadline": others_go_on(facts),
         "7. a committed record survives": records_survive(facts),
         "8. memory is bounded": memory_bounded(facts, demands),
+        "runs go back and end when told to": runs_come_and_go(facts),
         "no hang and no crash": no_hang_or_crash(facts),
         "the history proves enough": proves_enough(facts, demands),
     }

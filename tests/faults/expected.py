@@ -57,3 +57,7 @@ def blank_bits(who):
 
 def weight_bytes():
     return sum(tensor.nbytes for tensor in _served(0, 0).values())
+
+
+def visited_bits(step):
+    return workload.fingerprint([_served(0, step)[workload.VISITED]])

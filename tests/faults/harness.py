@@ -6,12 +6,13 @@ without threads.
 
 import collections
 import contextlib
+import math
 import random
 import signal
 import sys
 import time
 
-from faults import observers, points, schedule, workload
+from faults import observers, points, power, schedule, workload
 from faults.limits import LONGEST_RECOVERY
 from faults.workload import named, role_of
 from faults.world import send
@@ -19,6 +20,7 @@ from faults.world import send
 _LOADERS = (*named("subscriber"), *named("engine"))
 _PATIENCE_AT_A_POINT = 5
 _PATIENCE_FOR_A_FULL_DISK = 4
+_BETWEEN_VISITS = 1
 _CALM = 0.15  # The share of the versions that comes after the last fault.
 
 
@@ -108,9 +110,14 @@ class Harness:
         world.observe(observers.wait_for_engines, world.awaited)
         yield from self._finish(world.add_engines(), "adding the engines")
         world.launch(1)
+        world.visit.set(_BETWEEN_VISITS)
+        world.start_visitor()
         yield from self._recover()
         for fault in schedule.relay_faults(demands):
             yield from self._insist(fault)
+        dice = random.Random(self._seed)
+        yield from self._round([self._outage(schedule.SERVERS, False, power_lost=dice)])
+        yield from self._round([self._remove_state(dice)])
         quota = 0
         for number, act in enumerate(acts):
             if number > 0:
@@ -124,9 +131,14 @@ class Harness:
         for fault in schedule.LONG_FAULTS if demands.thorough else ():
             yield from self._insist(fault)
         yield from self._calm()
+        world.visit.set(math.inf)
         if demands.thorough:
             yield from self._rest()
         yield from self._round([self._outage(schedule.SERVERS, True, orderly=True)])
+        yield from self._finish(
+            world.observe(observers.read_folders, world.disks["weights"].path),
+            "reading the folders",
+        )
         # Nothing may be acknowledged after the last reading.
         for who in (*named("trainer"), *_LOADERS):
             yield from self._end(who)
@@ -152,6 +164,10 @@ class Harness:
             if self._faults >= quota:
                 return
             yield from self._round([self._inject(fault) for fault in faults])
+            if number % 20 == 5 and "coordinator" in mortal:
+                yield from self._round([self._outage(mortal, act.weights_on_disk, power_lost=dice)])
+            if number % 20 == 15 and "coordinator" in mortal:
+                yield from self._round([self._remove_state(dice)])
             if number % 20 == 0:
                 victims = dice.sample(mortal, dice.randint(1, len(mortal)))
                 yield from self._round([self._outage(victims, act.weights_on_disk)])
@@ -251,21 +267,46 @@ class Harness:
         self._faults += 1
         self._note("fault", who, action=action, began=began, at=point, by=by, held=held)
 
-    def _outage(self, victims, weights_on_disk, orderly=False):
-        """Servers die together, and come back while no trainer can help them."""
+    def _outage(self, victims, weights_on_disk, orderly=False, power_lost=None):
+        """Servers die together, and come back while no trainer can help them.
+
+        With dice in `power_lost`, that is at any moment, and their disks keep only what was synced.
+        """
+        if power_lost:
+            self._hurry()
+            yield from _sleep(power_lost.uniform(0.1, 0.4))
         began = time.monotonic()
         with contextlib.ExitStack() as stack:
+            for who in victims if power_lost else ():
+                send(self._world.pid(who), signal.SIGSTOP)
             for who in named("trainer"):
                 stack.enter_context(self._frozen(self._world.pid(who), began))
             if orderly:
                 yield from self._finish(self._world.probe(), "a load before an outage")
             how = signal.SIGTERM if orderly else signal.SIGKILL
             yield from _together([self._end(who, how) for who in victims])
+            for disk, users in {"state": ["coordinator"], "weights": named("sidecar")}.items():
+                if power_lost and set(users) <= set(victims):
+                    self._world.lose_power(disk, power_lost)
             self._world.weights_on_disk = weights_on_disk
             for who in victims:
                 self._start(who)
             yield from self._finish(self._world.probe(orderly), "a load after an outage")
-        self._count("restart" if orderly else "kill", "servers", began)
+        self._count("power" if power_lost else "restart" if orderly else "kill", "servers", began)
+
+    def _remove_state(self, dice):
+        """It comes back from a copy of that moment, so a commit in between would be lost."""
+        world, began = self._world, time.monotonic()
+        path, pid = world.disks["state"].path, world.pid("coordinator")
+        with self._frozen(pid, began):
+            yield from _must(lambda: points.state_of(pid) in "TZ", "the coordinator to stop")
+            copy = power.contents(path)
+            power.empty(path)
+        yield from _sleep(dice.uniform(0.3, 1))
+        yield from self._end("coordinator")
+        world.synced.put(path, copy)
+        self._start("coordinator")
+        self._count("remove", "state", began)
 
     def _inject(self, fault):
         yield from _sleep(fault.delay)
@@ -350,6 +391,18 @@ class Harness:
         yield True
         yield from _sleep(fault.seconds)
         self._world.network.route(*ends, connected=True)
+
+    def _do_remove(self, fault, _pid):
+        power.empty(self._world.disks[fault.target].path)
+        yield True
+
+    def _do_exhaust(self, fault, pid):
+        if pid is None:
+            return
+        with contextlib.ExitStack() as stack:
+            self._world.crowd(fault.target, stack)
+            yield True
+            yield from _sleep(fault.seconds)
 
     def _do_fill(self, fault, _pid):
         """SQLite reuses its log's room, so it may be many commits before one is refused."""

@@ -9,6 +9,10 @@ shown      the status gave `name` as holding `version`, verified by read-back
 memory     the status gave sidecar `name` this many `bytes` of weights, perhaps when `rested`
 links      the sidecar `who` had this `count` of link processes
 probe      around an outage, the record said `held`, and a load gave `bits` or none
+rolled_back  a passing `run` has gone back to its step 1, and a load then gave these `bits`
+deleted    that `run` has been deleted
+listed     since `began`, these `runs` had versions in the ledger, or else `on_disk`
+forward    an attached rank computed `step` with these `bits`, as the version with `digest` or none
 fault      `action` hit `who` from `began` until now, perhaps `at` a point that was reached
            `by` a process, which may have been `held` there
 full       the disk `who` was full from `began` until now

@@ -19,6 +19,7 @@ MOST_BUFFERS = BUFFERS_AT_REST + len(workload.SIDECAR_OF)
 # Of one subscriber's slices. Those of its last connection stay until their rounds are over.
 COPIES_AT_REST = 3
 MOST_COPIES = 2 * COPIES_AT_REST
+VISITORS = 12 << 10  # The bytes of a few passing runs.
 
 # From the second quarter of a long life to its last, by the medians.
 GROWTH = {"memory": 2 << 20, "heap": 2 << 20, "descriptors": 4}

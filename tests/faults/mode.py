@@ -12,6 +12,8 @@ class Mode:
     coordinator_inside: bool = False
     """Then sidecar-a is also the coordinator, and host a is also the head."""
     on_double: bool = False
+    attached: bool = False
+    """Then it is the job of faults/attached."""
 
     def process(self, who):
         return "sidecar-a" if self.coordinator_inside and who == "coordinator" else who
@@ -28,5 +30,6 @@ MODES = {
         Mode("double", Demands(200, 1500), on_double=True),
         Mode("cpu-inside", Demands(150, 1500), coordinator_inside=True),
         Mode("double-inside", Demands(150, 1500), coordinator_inside=True, on_double=True),
+        Mode("attached", Demands(100, 200), attached=True),
     )
 }

@@ -7,11 +7,11 @@ import time
 import unstick
 from faults import workload
 from faults.clients import DEADLINES, blank_ranks
-from faults.limits import LONGEST_CALL
+from faults.limits import LONGEST_CALL, LONGEST_DELAY
 from unstick.v1 import control_pb2
 
 
-def _persist(attempt):
+def persist(attempt):
     """The harness has the deadline."""
     while True:
         with contextlib.suppress(unstick.UnstickError):
@@ -40,11 +40,14 @@ def _memory(client):
 
 
 def watch(note, address):
-    client = _persist(lambda: unstick.Client(address, **DEADLINES))
+    client = persist(lambda: unstick.Client(address, **DEADLINES))
     newest, shown, sizes = 0, set(), set()
     while True:
         with contextlib.suppress(unstick.UnstickError):
             newest = _note_records(note, client, newest)
+            began = time.monotonic()
+            if runs := [one.name for one in client.runs() if one.current and one.name != "default"]:
+                note("listed", began=began, runs=runs[:50])
             before, shown = shown, _verified(client.status())
             for name, version in shown - before:
                 note("shown", name=name, version=version)
@@ -55,15 +58,15 @@ def watch(note, address):
 
 
 def add_engines(note, address, engines):
-    client = _persist(lambda: unstick.Client(address, **DEADLINES))
+    client = persist(lambda: unstick.Client(address, **DEADLINES))
     for name, (url, sidecar) in engines.items():
         options = {"name": name, "sidecar": sidecar, "timeout": workload.ENGINE_TIMEOUT}
-        _persist(functools.partial(client.add_engine, url, **options))
+        persist(functools.partial(client.add_engine, url, **options))
 
 
 def wait_for_engines(note, address, awaited):
     """Lifts the spacing of updates, which after a stalled one is three times the stall."""
-    client = _persist(lambda: unstick.Client(address, **DEADLINES))
+    client = persist(lambda: unstick.Client(address, **DEADLINES))
     while True:
         if version := int(awaited[0]):
             with contextlib.suppress(unstick.UnstickError):
@@ -72,12 +75,23 @@ def wait_for_engines(note, address, awaited):
 
 
 def read_memory(note, address):
-    for name, size in _persist(lambda: _memory(unstick.Client(address))):
+    for name, size in persist(lambda: _memory(unstick.Client(address))):
         note("memory", name=name, bytes=size, rested=True)
 
 
+def read_folders(note, _address, disk):
+    """Sidecars remove a deleted run's files within moments of hearing of it."""
+    deadline = time.monotonic() + LONGEST_DELAY
+    while (
+        found := list(disk.glob("*/*/run-visit-*/**/*.weights"))
+    ) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    runs = {part.removeprefix("run-") for path in found for part in path.parts if "visit-" in part}
+    note("listed", began=deadline - LONGEST_DELAY, runs=sorted(runs)[:50], on_disk=True)
+
+
 def read_ledger(note, address):
-    _persist(lambda: _note_records(note, unstick.Client(address), 0, final=True))
+    persist(lambda: _note_records(note, unstick.Client(address), 0, final=True))
 
 
 def probe(note, address, sidecar, on_disk, orderly):
@@ -99,4 +113,4 @@ def probe(note, address, sidecar, on_disk, orderly):
                 return None
             return {"version": before.number, "held": before.weights_held, "bits": bits}
 
-    note("probe", orderly=orderly, **_persist(attempt))
+    note("probe", orderly=orderly, **persist(attempt))

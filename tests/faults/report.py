@@ -32,8 +32,13 @@ def _faults(facts):
     for one, seconds in checker.recoveries(facts):
         if seconds is not None:
             times[_kind(one.faults[0]) if len(one.faults) == 1 else None].append(seconds)
+    return recovery_table(counts, times)
+
+
+def recovery_table(counts, times):
     rows = [[kind, count, *_spread(times[kind])] for kind, count in sorted(counts.items())]
-    rows.append(["several at once", "", *_spread(times[None])])
+    if None in times:
+        rows.append(["several at once", "", *_spread(times[None])])
     return _table(["fault", "fired", "timed", "median s", "p95 s", "worst s"], rows)
 
 
@@ -70,13 +75,14 @@ def _totals(facts):
         f"{len(facts['fault'])} faults and {len(facts.records)} versions in "
         f"{facts.end - began:.0f} s: {len(facts.successes('load'))} loads by subscribers, "
         f"{len(facts.served())} updates of engines, and {failed} calls that failed, {late} of them "
-        f"for outliving a lease.\nThe weights were still held after {held} of "
+        f"for outliving a lease. {len(facts['deleted'])} other runs came and went.\n"
+        f"The weights were still held after {held} of "
         f"{len(facts['probe'])} outages. A faulty engine, subscriber or receiving sidecar held "
         f"another party up for {delay:.2f} s at most."
     )
 
 
-def _verdicts(verdicts):
+def verdict_lines(verdicts):
     for heading, violations in verdicts.items():
         yield f"{f'FAILED ({len(violations)})' if violations else 'ok'}: {heading}"
         yield from (f"    {violation}" for violation in violations[:_MOST_VIOLATIONS])
@@ -84,4 +90,4 @@ def _verdicts(verdicts):
 
 def report(facts, demands, verdicts):
     parts = _totals(facts), _faults(facts), _points(facts), _lives(facts, demands)
-    return "\n\n".join([*parts, "\n".join(_verdicts(verdicts))])
+    return "\n\n".join([*parts, "\n".join(verdict_lines(verdicts))])

@@ -19,7 +19,12 @@ KINDS = {
     ("cut", "route"): [f"route-{a}-{b}" for a, b in itertools.permutations(HOSTS, 2)],
     ("fill", "state"): ["state"],
     ("fill", "weights"): ["weights"],
+    ("remove", "weights"): ["weights"],
+    **{("exhaust", role): named(role) for role in ("coordinator", "sidecar")},
 }
+
+# These come alone, between the others.
+OUTAGES = (("power", "servers"), ("remove", "state"))
 
 # Each named point, and who can reach it.
 POINTS = {
@@ -144,7 +149,7 @@ def relay_faults(demands):
     return RELAY_FAULTS if demands.all_relay_faults else RELAY_FAULTS[:1]
 
 
-def _dealt(random, cards):
+def dealt(random, cards):
     """Every card comes once before any comes again."""
     while True:
         yield from random.sample(cards, len(cards))
@@ -161,9 +166,9 @@ def _faults(random, act, mode):
         return all(mode.host(word) == word for word in target.split("-"))
 
     allowed = {k: [t for t in KINDS[k] if exists(t) and act.allows(k[0], t)] for k in KINDS}
-    kinds = _dealt(random, [kind for kind, targets in allowed.items() if targets])
-    points = _dealt(random, [point for point in POINTS if act.reaches(point)])
-    for at_point in _dealt(random, [False, False, False, True, True]):
+    kinds = dealt(random, [kind for kind, targets in allowed.items() if targets])
+    points = dealt(random, [point for point in POINTS if act.reaches(point)])
+    for at_point in dealt(random, [False, False, False, True, True]):
         point = next(points) if at_point else ""
         reached_by = random.choice(POINTS[point]) if point else ""
         if point and random.random() < 0.7:
@@ -180,7 +185,7 @@ def _faults(random, act, mode):
 def rounds(random, act, mode):
     """Lists of faults that overlap: mostly one, so that its recovery can be timed."""
     faults = _faults(random, act, mode)
-    for size in _dealt(random, [1, 1, 1, 1, 1, 1, 3, 4, 4, 5]):
+    for size in dealt(random, [1, 1, 1, 1, 1, 1, 3, 4, 4, 5]):
         chosen, busy = [], set()
         while len(chosen) < size:
             fault = next(faults)

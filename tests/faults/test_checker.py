@@ -61,6 +61,9 @@ def sound():
             3, "probe", version=2, orderly=False, held=True, bits=expected.outcome(1, 2)[1]["probe"]
         ),
         event(4, "probe", version=3, orderly=False, held=False, bits=None),
+        event(5, "rolled_back", run="visit-0", bits=expected.visited_bits(1)),
+        event(6, "deleted", run="visit-0"),
+        event(6.1, "listed", began=5.9, runs=["visit-0"]),
         event(2, "links", "sidecar-a", count=3),
         *struck(schedule.RELAY_FAULTS[0], 4),
         *struck(schedule.Fault("stop", "engine-0", 0.1), 9),
@@ -184,6 +187,14 @@ BREAKS = {
     "8. the memory of sidecar-a grew": grow("memory", 1 << 20),
     "8. the heap of sidecar-a grew": grow("heap", 1 << 20),
     "8. the descriptors of sidecar-a grew": grow("descriptors", 1),
+    "runs visit-0 was rolled back to other": change(
+        {"kind": "rolled_back"}, bits=expected.visited_bits(2)
+    ),
+    "runs visit-0 was deleted, and is listed": change({"kind": "listed"}, began=6.05),
+    "runs visit-0 was deleted, and is on disk": change(
+        {"kind": "listed"}, began=6.05, on_disk=True
+    ),
+    "the it has 0 `deleted`": drop(kind="deleted"),
     "no the job did not recover": lambda history: [
         e for e in history if e["who"] != "engine-1" or e["t"] < 9
     ],
@@ -240,6 +251,8 @@ def test_a_soak_needs_every_kind_and_point_and_long_faults_and_lives():
     found = "\n".join(verdict(sound(), limits.Demands(1000, 10_000)))
     for missing in ("`kill link`", "`engine.paused`", "lives of a coordinator", "long faults"):
         assert missing in found
+    for kind in ("power servers", "remove state", "remove weights", "exhaust coordinator"):
+        assert f"0 faults of `{kind}`" in found
     assert "0 sidecars measured after a rest" in found
     assert "`unplug host-c` at `relay.passing`" in found
     assert "0 faults of `stop engine`" not in found

@@ -10,6 +10,7 @@ SEED = 3
 # passing one piece on while others are on their way. `frozen` never changes, so loads skip it.
 SHAPES = {"embed": (263, 64), "experts": (3, 7, 31), "router": (4, 8), "frozen": (4, 4)}
 KEPT = ("router", "frozen")
+VISITED = "experts"  # All that the runs which come and go have.
 CHUNK = 32768
 BUCKET = 4096
 
@@ -101,7 +102,10 @@ def cut_up(tensors, cuts):
     return [{name: cut(tensor) for name, tensor in tensors.items()} for cut in cuts]
 
 
+def fingerprint(arrays):
+    """It owes nothing to the product's digests."""
+    return xxhash.xxh3_64_hexdigest(b"".join(array.tobytes() for array in arrays))
+
+
 def bits_of(ranks):
-    """A fingerprint of the ranks' shards, which owes nothing to the product's digests."""
-    data = b"".join(shard.data.tobytes() for shards in ranks for shard in shards.values())
-    return xxhash.xxh3_64_hexdigest(data)
+    return fingerprint(shard.data for shards in ranks for shard in shards.values())

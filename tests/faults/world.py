@@ -4,11 +4,13 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import resource
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
-from faults import clients, engine, observers, points, workload
+from faults import clients, engine, observers, points, power, visitor, workload
 from faults.pace import Pause, shared
 from faults.sandbox import RUN, Disk
 from faults.schedule import HOSTS
@@ -27,7 +29,7 @@ def _socket(who):
     return f"unix:{RUN}/{who}.sock"
 
 
-def _children(parent):
+def children(parent):
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
             state, theirs = stat.read_text().rsplit(") ", 1)[1].split()[:2]
@@ -51,7 +53,7 @@ def send(pid, how):
         os.kill(pid, how)
 
 
-class _Fork(multiprocessing.get_context("fork").Process):
+class Fork(multiprocessing.get_context("fork").Process):
     """A restart then costs no imports."""
 
     def poll(self):
@@ -67,10 +69,11 @@ class World:
         self.network = Network()
         self.hosts = {host: self.network.add_host() for host in HOSTS if mode.host(host) == host}
         self.disks = {name: Disk(name, 96) for name in ("state", "weights")}
+        self.synced = power.Synced(RUN / "synced")
         self._secrets = Secrets(RUN, ",".join(f"IP:{self.ip(host)}" for host in self.hosts))
         os.environ.update(self._secrets.of_client("read,publish"))
         self.weights_on_disk, self.within_host = False, "map"
-        self.step, self.rollout = Pause(), Pause()
+        self.step, self.rollout, self.visit = Pause(), Pause(), Pause()
         self.awaited = shared(0)  # The version that the engines are wanted on now, if any.
         self.processes = {}
         self.superseded = []  # The ranks of earlier launches, with their names.
@@ -122,6 +125,31 @@ class World:
     def observe(self, job, *arguments):
         return self._fork(job.__name__, job, _socket(self.mode.process("coordinator")), *arguments)
 
+    def start_visitor(self):
+        sidecars = [_socket(who) for who in workload.named("sidecar")]
+        return self.observe(visitor.visit, sidecars, self.visit)
+
+    def lose_power(self, disk, dice):
+        path = self.disks[disk].path
+        self.synced.put(path, self.synced.survivors(path, dice))
+
+    def crowd(self, who, stack):
+        """Leaves it no descriptor, with clients waiting, until `stack` closes."""
+        pid = self.pid(who)
+        soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (len(os.listdir(f"/proc/{pid}/fd")), hard))
+
+        @stack.callback
+        def relieve():
+            for one in (pid, *children(pid)):  # A new link has inherited the limit.
+                with contextlib.suppress(ProcessLookupError):
+                    resource.prlimit(one, resource.RLIMIT_NOFILE, (soft, hard))
+
+        for _ in range(20):
+            client = stack.enter_context(socket.socket(socket.AF_UNIX))
+            client.setblocking(False)
+            client.connect_ex(_socket(self.mode.process(who)).removeprefix("unix:"))
+
     def probe(self, orderly=False):
         """Not at a sidecar that stores slices, which may outlast what the record speaks of."""
         sidecar = _socket(workload.STREAMING)
@@ -140,6 +168,7 @@ class World:
 
     def sample(self, version):
         """Returns the pids. Of a sidecar's links it takes the oldest, as the others come and go."""
+        self.synced.forget_what_has_gone([disk.path for disk in self.disks.values()])
         links = {who: self._links(who) for who in workload.named("sidecar")}
         pids = {who: self.pid(who) for who in HOST_OF if role_of(who) != "link"}
         for who, theirs in links.items():
@@ -160,7 +189,7 @@ class World:
         return pids
 
     def _links(self, sidecar):
-        return list(_children(pid)) if (pid := self.pid(sidecar)) else []
+        return list(children(pid)) if (pid := self.pid(sidecar)) else []
 
     def _tcp(self, who):
         return f"{self.ip(HOST_OF[who])}:{_PORT + (who == workload.NEIGHBOURS[1])}"
@@ -186,6 +215,7 @@ class World:
     def _spawn(self, who):
         command = [*self.hosts[HOST_OF[who]][1], EXECUTABLE, *self._command(who)]
         hooks = {"LD_PRELOAD": str(FAULT_POINTS), "FAULT_POINTS": str(points.folder_of(who))}
+        hooks["SYNCED_FILES"] = str(self.synced.path)
         if self.mode.on_double and role_of(who) == "sidecar":
             hooks |= _on_double(who)
         with self._log(who) as log:
@@ -203,7 +233,7 @@ class World:
             os.environ["FAULT_POINTS"] = str(points.folder_of(who))
             job(functools.partial(self._history.note, who=who), *arguments)
 
-        process = _Fork(target=main, daemon=True)
+        process = Fork(target=main, daemon=True)
         process.start()
         return process
 

@@ -33,7 +33,6 @@ class _Following(TrainerCallback):  # type: ignore[misc]
         self._stepping = False
         self._stepped_to = 0  # The trainer counts a step only some time after taking it.
         self._ended_at: int | None = None
-        trainer.add_callback(self)
         self._log_figures()
 
     def on_train_begin(self, *_: object, **__: object) -> None:

@@ -26,4 +26,6 @@ def observe(trainer: "Trainer", **keywords: Any) -> Observing:  # noqa: ANN401
     """
     if trl.merges_by_itself(trainer):
         keywords.setdefault("lora", "merged")
-    return Observing(trainer, keywords)
+    callback = Observing(trainer, keywords)
+    trainer.add_callback(callback)
+    return callback

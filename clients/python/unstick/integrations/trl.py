@@ -114,8 +114,8 @@ def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> Serving:
     """
     if hasattr(trainer, "weight_transfer"):
         raise RefusedError(f"{type(trainer).__name__} would send its engines the masters")
-    if not hasattr(trainer, "use_vllm"):
-        return Serving(trainer, keywords)
     if merges_by_itself(trainer) and keywords.get("lora") is None:
         keywords["lora"] = "merged"
-    return UnstickCallback(trainer, keywords)
+    callback = (UnstickCallback if hasattr(trainer, "use_vllm") else Serving)(trainer, keywords)
+    trainer.add_callback(callback)
+    return callback
