@@ -135,6 +135,27 @@ absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path,
   return content;
 }
 
+absl::Status SyncFolder(const std::filesystem::path& path) {
+  const Descriptor fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some file systems have no such thing.
+  if (fd.valid() && (fsync(fd.get()) == 0 || errno == EINVAL)) {
+    return absl::OkStatus();
+  }
+  return SystemError("cannot sync", path.native());
+}
+
+std::optional<FileId> FileId::Of(const std::filesystem::path& path) {
+  struct stat info = {};
+  if (stat(path.c_str(), &info) != 0) return std::nullopt;
+  return FileId{info.st_dev, info.st_ino};
+}
+
+std::optional<FileId> FileId::Of(const Descriptor& fd) {
+  struct stat info = {};
+  if (fstat(fd.get(), &info) != 0) return std::nullopt;
+  return FileId{info.st_dev, info.st_ino};
+}
+
 absl::StatusOr<Descriptor> LockFile(const std::filesystem::path& path) {
   Descriptor fd(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   if (!fd.valid()) return SystemError("cannot open", path.native());

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -83,6 +84,20 @@ class File {
 
 absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path,
                                           uint64_t largest);
+
+// Makes the names in it last.
+absl::Status SyncFolder(const std::filesystem::path& path);
+
+// Tells a file from another that has taken its name since.
+struct FileId {
+  uint64_t device = 0;
+  uint64_t inode = 0;
+
+  // Nothing if there is no such file.
+  static std::optional<FileId> Of(const std::filesystem::path& path);
+  static std::optional<FileId> Of(const Descriptor& fd);
+  bool operator==(const FileId&) const = default;
+};
 
 // Holds an exclusive lock on `path` until the descriptor is closed. Fails with
 // kAlreadyExists if another process has it.

@@ -11,7 +11,7 @@ add_library(unstick_cli STATIC
     cli/comparison.cc cli/console.cc cli/device.cc cli/doctor.cc cli/engines.cc
     cli/float_checkpoint.cc cli/forecast.cc cli/gpu_doctor/bandwidth.cc
     cli/gpu_doctor/cards.cc cli/gpu_doctor/finding.cc cli/gpu_doctor/gpu_doctor.cc
-    cli/gpu_doctor/network.cc cli/inspect.cc cli/json_output.cc cli/save.cc
+    cli/gpu_doctor/network.cc cli/inspect.cc cli/json_output.cc cli/runs.cc cli/save.cc
     cli/stats.cc cli/stats_csv.cc cli/stats_json.cc cli/stats_text.cc
     cli/sticking_text.cc cli/table.cc cli/text_output.cc cli/transfer.cc)
 target_link_libraries(unstick_cli

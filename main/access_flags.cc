@@ -41,7 +41,8 @@ std::vector<CLI::Option*> AddGateFlags(CLI::App& command,
           "admin (default: the text in UNSTICK_TOKENS)")),
       command
           .add_option("--max-clients", options.max_clients,
-                      "The most sessions at a time (default: 10000)")
+                      "The most sessions at a time (default: 10000, or fewer "
+                      "if `ulimit -n` is low)")
           ->transform(Whole(1))
           ->check(CLI::Range(1, 1'000'000).description(""))
           ->type_name("N")

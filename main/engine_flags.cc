@@ -125,8 +125,10 @@ void AddEngineFlags(CLI::App& command, const char* url, v1::EngineSpec& spec) {
           "The longest wait for a drain, a load or any other call (default: "
           "120)")
       ->type_name("SECONDS");
-  add("--api-key-file", "FILE", "Holds the server's API key",
-      [&](Text path) { spec.set_api_key(ReadKey(path)); });
+  add("--api-key-file", "FILE", "Holds the server's API key", [&](Text path) {
+    spec.set_api_key(ReadKey(path));
+    spec.set_api_key_file(Printable(std::filesystem::absolute(path).native()));
+  });
 }
 
 }  // namespace unstick

@@ -368,6 +368,43 @@ void AddEngineCommands(CLI::App& app, ClientCommand& client) {
   AddTimeout(wait, arguments, "The longest wait (default: 120)");
 }
 
+void AddRunCommands(CLI::App& app, ClientCommand& client) {
+  Arguments& arguments = client.arguments;
+  CLI::App& runs = *app.add_subcommand("runs", "List runs, and delete them");
+  runs.require_subcommand(1);
+  const auto add = CommandsOf(runs, client);
+  AddAddress(add("list", cli::ListRuns, "Show each run and who uses it", ""),
+             arguments);
+  CLI::App& remove = add(
+      "delete", cli::DeleteRun,
+      "Remove a run, with its versions, statistics and weights",
+      "Pinned versions go too. Stop its trainer and remove its engines first.");
+  remove.add_option("NAME", arguments.run, "The run")
+      ->required()
+      ->type_name("");
+  AddAddress(remove, arguments);
+}
+
+void AddVersionCommands(CLI::App& app, ClientCommand& client) {
+  Arguments& arguments = client.arguments;
+  const auto add = CommandsOf(app, client);
+  for (CLI::App* command :
+       {&add("pin", cli::Pin, "Keep a version loadable until it is unpinned",
+             "Only with --weights-dir does it outlast a restart."),
+        &add("unpin", cli::Unpin, "Let a pinned version go", ""),
+        &add(
+            "rollback", cli::RollBack,
+            "Commit an older version's bits as a new version",
+            "A trainer goes on as it was, and its next step replaces them.")}) {
+    AddNumber(*command, "VERSION", arguments.version,
+              "As `unstick versions` lists it", 1)
+        ->required()
+        ->type_name("");
+    AddSidecar(*command, arguments);
+    AddTimeout(*command, arguments, "The longest wait (default: 120)");
+  }
+}
+
 // "unstick engines add", as far as it was typed.
 std::string CommandLine(const CLI::App& app) {
   const auto used = app.get_subcommands();
@@ -414,10 +451,12 @@ void AddClientCommands(CLI::App& app, ClientCommand& client) {
   AddOutput(save, arguments);
   AddNumber(save, "--step", arguments.step, "");
 
-  AddAddress(
-      add("ping", cli::Ping, "Check that a sidecar or coordinator answers",
-          "Unlike `status`, it does not need a member's coordinator."),
-      arguments);
+  CLI::App& ping =
+      add("ping", cli::Ping, "Check that a sidecar or coordinator can serve",
+          "Unlike `status`, it does not need a member's coordinator.");
+  ping.add_flag("--alive", arguments.only_alive,
+                "Succeed if it answers at all, for a probe that restarts it");
+  AddAddress(ping, arguments);
   AddSidecar(
       add("status", cli::Status, "Show who publishes and who holds what", ""),
       arguments, "Only this run (default: all)");
@@ -465,6 +504,8 @@ Command ParseFlags(int argc, char** argv) {
   ClientCommand client;
   AddServiceCommands(app, service);
   AddClientCommands(app, client);
+  AddVersionCommands(app, client);
+  AddRunCommands(app, client);
   AddStats(app, client);
   AddDoctor(app, client);
   AddEngineCommands(app, client);

@@ -2,8 +2,6 @@
 #include <absl/synchronization/mutex.h>
 #include <grpc/support/log.h>
 #include <malloc.h>
-#include <spdlog/cfg/env.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -20,6 +18,7 @@
 #include "checkpoint/staged_output.h"
 #include "clients/engine_link/engine_link_process.h"
 #include "main/flags.h"
+#include "main/server_log.h"
 
 namespace unstick {
 namespace {
@@ -52,9 +51,7 @@ absl::StatusOr<int> Serve(const ServiceCommand& command,
   std::signal(SIGPIPE, SIG_IGN);
   // Each session has a thread, and each arena keeps its last large message.
   mallopt(M_ARENA_MAX, 8);
-  spdlog::set_default_logger(spdlog::stderr_color_mt("unstick"));
-  spdlog::set_pattern("%Y-%m-%d %T.%e %^%l%$ %v");
-  spdlog::cfg::load_env_levels();
+  StartServerLog();
 
   ASSIGN_OR_RETURN(const auto service, command.start(command.options));
   bool announced = false;
@@ -109,10 +106,14 @@ int Main(int argc, char** argv) {
       service != nullptr
           ? Serve(*service, stop_signals)
           : RunClient(*std::get_if<ClientCommand>(&command), stop_signals);
-  if (code.ok()) return *code;
-  std::fprintf(stderr, "unstick: %s\n",
-               Printable(MessageOf(code.status())).c_str());
-  return 1;
+  const std::string message =
+      code.ok() ? "" : "unstick: " + Printable(MessageOf(code.status())) + "\n";
+  if (service != nullptr) {
+    FinishServerLog(message);
+  } else {
+    std::fputs(message.c_str(), stderr);
+  }
+  return code.value_or(1);
 }
 
 }  // namespace

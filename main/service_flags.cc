@@ -41,7 +41,16 @@ Flags AddCoordinatorFlags(CLI::App& command, ServerOptions& options) {
                       "~/.local/state/unstick)")
           ->type_name("DIR"),
       AddSeconds(command, "--peer-timeout", options.peer_timeout,
-                 "How long a sidecar or a transfer may stall (default: 10)")};
+                 "How long a sidecar or a transfer may stall (default: 10)"),
+      AddSeconds(command, "--idle-after", options.idle_after,
+                 "After this long unused, a run gives way to others even if "
+                 "its weights are only in memory (default: 600)"),
+      command
+          .add_option("--history", options.history,
+                      "How many versions of each run keep their records and "
+                      "figures (default: 0, for all)")
+          ->transform(Whole())
+          ->type_name("N")};
   for (CLI::Option* flag : AddGateFlags(command, options.access)) {
     flags.push_back(flag);
   }
@@ -55,7 +64,7 @@ Flags AddSidecarFlags(CLI::App& command, ServerOptions& options) {
       .add_option("--join", options.join,
                   "Be a member of the coordinator at this address")
       ->type_name("ADDR")
-      ->excludes("--peer-timeout");
+      ->excludes("--peer-timeout", "--idle-after", "--history");
   return {
       AddSeconds(
           command, "--join-timeout", options.join_timeout,
@@ -154,6 +163,7 @@ void AddServiceCommands(CLI::App& app, ServiceCommand& command) {
       .add_option("--name", options.name,
                   "As `status` shows it (default: HOST/DEVICE)")
       ->type_name("NAME");
+  serve.add_option("--place", options.place)->group("");  // For `host`.
   AddSidecarFlags(serve, options);
   AddStatsFlags(serve, options.stats);
   serve.callback([&, start_server] {

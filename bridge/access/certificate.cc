@@ -9,6 +9,11 @@
 
 namespace unstick {
 
+bool Certificate::HasExpired() const {
+  const X509* own = SSL_CTX_get0_certificate(context.get());
+  return X509_cmp_current_time(X509_get0_notAfter(own)) < 0;
+}
+
 absl::StatusOr<Certificate> Certificate::Read(const std::string& chain_file,
                                               const std::string& key_file) {
   Certificate read;
@@ -27,8 +32,7 @@ absl::StatusOr<Certificate> Certificate::Read(const std::string& chain_file,
     return Invalid("--tls-cert: {} holds no usable certificate in PEM",
                    Printable(chain_file));
   }
-  const X509* own = SSL_CTX_get0_certificate(context);
-  if (X509_cmp_current_time(X509_get0_notAfter(own)) < 0) {
+  if (read.HasExpired()) {
     return Invalid("--tls-cert: {} has expired", Printable(chain_file));
   }
   if (SSL_CTX_use_PrivateKey_file(context, key_file.c_str(),

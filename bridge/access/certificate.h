@@ -16,6 +16,8 @@ struct Certificate {
   static absl::StatusOr<Certificate> Read(const std::string& chain_file,
                                           const std::string& key_file);
 
+  bool HasExpired() const;
+
   std::string chain;  // PEM, as is the key.
   std::string key;
   std::shared_ptr<SSL_CTX> context;

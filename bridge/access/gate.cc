@@ -21,10 +21,7 @@ constexpr double kSecondsBetweenWarnings = 10;
 absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(AccessOptions options) {
   std::unique_ptr<Gate> gate(new Gate(std::move(options)));
   const AccessOptions& given = gate->options_;
-  if (given.has_tls()) {
-    ASSIGN_OR_RETURN(gate->certificate_,
-                     Certificate::Read(given.tls_cert, given.tls_key));
-  }
+  RETURN_IF_ERROR(gate->TakeCertificate());
   if (given.has_tokens()) RETURN_IF_ERROR(gate->TakeTokens().status());
   return gate;
 }
@@ -54,9 +51,39 @@ absl::StatusOr<bool> Gate::TakeTokens() {
   return true;
 }
 
+std::shared_ptr<const Certificate> Gate::certificate() {
+  const std::lock_guard lock(mutex_);
+  return certificate_;
+}
+
+absl::Status Gate::TakeCertificate() {
+  if (!options_.has_tls()) return absl::OkStatus();
+  const std::shared_ptr<const Certificate> old = certificate();
+  if (old != nullptr) {
+    ASSIGN_OR_RETURN(const std::string chain,
+                     ReadSecretFile(options_.tls_cert));
+    ASSIGN_OR_RETURN(const std::string key, ReadSecretFile(options_.tls_key));
+    if (chain == old->chain && key == old->key) return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(Certificate read,
+                   Certificate::Read(options_.tls_cert, options_.tls_key));
+  if (old != nullptr)
+    spdlog::info("a new certificate from {}", Printable(options_.tls_cert));
+  const std::lock_guard lock(mutex_);
+  certificate_ = std::make_shared<const Certificate>(std::move(read));
+  return absl::OkStatus();
+}
+
 bool Gate::Refresh(Clock::time_point now) {
-  if (options_.tokens_file.empty() || now < next_refresh_) return false;
+  if (now < next_refresh_) return false;
   next_refresh_ = now + kRefreshEvery;
+  const absl::Status renewed = TakeCertificate();
+  if (std::exchange(certificate_problem_, renewed) != renewed &&
+      !renewed.ok()) {
+    spdlog::warn("the earlier certificate stays in force: {}",
+                 MessageOf(renewed));
+  }
+  if (options_.tokens_file.empty()) return false;
   const absl::StatusOr<bool> changed = TakeTokens();
   const absl::Status& status = changed.status();
   if (std::exchange(tokens_problem_, status) != status && !status.ok()) {

@@ -21,16 +21,14 @@ class Gate {
 
   const AccessOptions& options() const { return options_; }
   // Null for no TLS.
-  const Certificate* certificate() const {
-    return certificate_ ? &*certificate_ : nullptr;
-  }
+  std::shared_ptr<const Certificate> certificate();
 
   // Where callers come in, which is needed to find out their user.
   void SetAddresses(std::vector<Address> addresses);
 
-  // Takes up changes to the file of tokens. Call it often, from one thread.
-  // Returns true once a change has stood for a second, and so was not a file
-  // that was caught half written.
+  // Takes up changes to the certificate and to the file of tokens. Call it
+  // often, from one thread. Returns true once a change of tokens has stood for
+  // a second, and so was not a file that was caught half written.
   bool Refresh(Clock::time_point now = Clock::now());
 
   // For a caller over TCP, whose address need not be known for kSeeStats.
@@ -43,18 +41,20 @@ class Gate {
 
   // False if they are as they were.
   absl::StatusOr<bool> TakeTokens();
+  absl::Status TakeCertificate();
   bool IsOpen() const;
   absl::Status CheckUser(const Address& caller) const;
   absl::Status CheckScopes(std::string_view authorization, Right right) const;
 
   const AccessOptions options_;
-  std::optional<Certificate> certificate_;
+  absl::Status certificate_problem_;
   std::optional<std::string> tokens_text_;
   absl::Status tokens_problem_;
   Clock::time_point next_refresh_;
   bool just_changed_ = false;
 
   std::mutex mutex_;
+  std::shared_ptr<const Certificate> certificate_;
   Tokens tokens_;
   std::vector<Address> addresses_;
   Clock::time_point next_warning_;

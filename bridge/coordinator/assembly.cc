@@ -87,7 +87,7 @@ absl::StatusOr<Assembly> AssembleFrom(
       return Conflict(tensor);
     }
   }
-  if (ToHex(ModelDigest(manifest, digests)) != digest) {
+  if (!digest.empty() && ToHex(ModelDigest(manifest, digests)) != digest) {
     return WrongBits("what was read does not have the ledger's digest");
   }
   return Assembly{std::move(chosen), std::move(digests)};

@@ -24,7 +24,8 @@ struct Assembly {
   std::vector<Digest> tensor_digests;
 };
 
-// kNotFound while elements are missing. `digest` is the ledger's.
+// kNotFound while elements are missing. `digest` is the ledger's, or empty for
+// parts that have not been read, whose digests are all zero.
 absl::StatusOr<Assembly> Assemble(const Manifest& manifest,
                                   const std::string& digest,
                                   std::span<const RestoredPart* const> parts);

@@ -78,6 +78,20 @@ class CoordinatorChannel {
   virtual absl::Status AwaitEngines(const v1::AwaitEnginesRequest& request,
                                     v1::AwaitEnginesResponse& response,
                                     const Cancelled& cancelled) = 0;
+  virtual absl::Status ListRuns(const v1::ListRunsRequest& request,
+                                v1::ListRunsResponse& response) = 0;
+  virtual absl::Status DeleteRun(const v1::DeleteRunRequest& request,
+                                 v1::DeleteRunResponse& response,
+                                 const Cancelled& cancelled) = 0;
+  virtual absl::Status PinVersion(const v1::PinVersionRequest& request,
+                                  v1::PinVersionResponse& response,
+                                  const Cancelled& cancelled) = 0;
+  virtual absl::Status UnpinVersion(const v1::UnpinVersionRequest& request,
+                                    v1::UnpinVersionResponse& response,
+                                    const Cancelled& cancelled) = 0;
+  virtual absl::Status RollBack(const v1::RollBackRequest& request,
+                                v1::RollBackResponse& response,
+                                const Cancelled& cancelled) = 0;
   // Returns only when the caller has gone, or on an error.
   virtual absl::Status WatchVersions(const v1::WatchVersionsRequest& request,
                                      const OnVersion& send,

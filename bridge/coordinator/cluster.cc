@@ -28,6 +28,13 @@ v1::Holder HolderOf(const std::string& id, const v1::Hello& hello) {
   return holder;
 }
 
+v1::Deletion DeletionOf(const std::string& run, uint64_t incarnation) {
+  v1::Deletion deletion;
+  deletion.set_run(run);
+  deletion.set_incarnation(incarnation);
+  return deletion;
+}
+
 // A client on its host can share memory through a Unix socket.
 std::string BestAddress(const v1::MemberStatus& member) {
   for (const std::string& address : member.addresses()) {
@@ -38,10 +45,12 @@ std::string BestAddress(const v1::MemberStatus& member) {
 
 }  // namespace
 
-Cluster::Cluster(std::string ledger_id, double peer_timeout)
+Cluster::Cluster(std::string ledger_id, double peer_timeout,
+                 std::map<std::string, uint64_t> deletions)
     : ledger_id_(std::move(ledger_id)),
       peer_timeout_(peer_timeout),
-      number_(uint64_t{std::random_device()() >> 1} << 32) {}
+      number_(uint64_t{std::random_device()() >> 1} << 32),
+      deletions_(std::move(deletions)) {}
 
 Cluster::Member* Cluster::Live(const std::string& id) {
   const auto member = members_.find(id);
@@ -129,6 +138,8 @@ absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
   welcome.set_ledger_id(ledger_id_);
   welcome.set_name(name);
   welcome.set_peer_timeout_seconds(peer_timeout_);
+  for (const auto& [run, incarnation] : deletions_)
+    *welcome.add_deletions() = DeletionOf(run, incarnation);
   orders->Push(std::move(order));
   news_.Push(std::move(joined));
   return absl::OkStatus();
@@ -155,8 +166,42 @@ void Cluster::Take(const std::string& id, const Orders& orders,
     ++messages_;
   }
   Hear(*member);
-  if (!request.has_heartbeat() || !request.progress().empty())
+  if (request.has_surveyed()) {
+    const auto asked = surveys_.find(request.surveyed().id());
+    if (asked == surveys_.end()) return;
+    if (const auto answers = asked->second.lock())
+      answers->Push({id, std::move(*request.mutable_surveyed())});
+  } else if (!request.has_heartbeat() || !request.progress().empty()) {
     news_.Push({id, std::move(request)});
+  }
+}
+
+std::shared_ptr<Cluster::Answers> Cluster::Expect(uint64_t survey) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(surveys_, [](const auto& one) { return one.second.expired(); });
+  auto answers = std::make_shared<Answers>();
+  surveys_[survey] = answers;
+  return answers;
+}
+
+uint64_t Cluster::IncarnationOf(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  const auto found = deletions_.find(run);
+  return found == deletions_.end() ? 0 : found->second;
+}
+
+void Cluster::NoteDeletion(const std::string& run, uint64_t next_incarnation,
+                           const std::vector<std::string>& forgotten) {
+  const std::lock_guard lock(mutex_);
+  for (const std::string& name : forgotten) deletions_.erase(name);
+  deletions_[run] = next_incarnation;
+  v1::AttendResponse order;
+  *order.mutable_deletion() = DeletionOf(run, next_incarnation);
+  for (const auto& [id, member] : members_) {
+    if (member.orders == nullptr) continue;
+    ++messages_;
+    member.orders->Push(order);
+  }
 }
 
 void Cluster::Leave(const std::string& id, const Orders& orders) {

@@ -11,6 +11,8 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "base/mailbox.h"
 #include "unstick/v1/cluster.pb.h"
@@ -46,7 +48,12 @@ class Cluster {
     uint64_t admission = 0;  // New each time that it joins.
   };
 
-  Cluster(std::string ledger_id, double peer_timeout);
+  // What members have answered to one survey, each with its id.
+  using Answers = Mailbox<std::pair<std::string, v1::Surveyed>>;
+
+  // `deletions` has, by name, the incarnation that follows a deleted run.
+  Cluster(std::string ledger_id, double peer_timeout,
+          std::map<std::string, uint64_t> deletions);
 
   const std::string& ledger_id() const { return ledger_id_; }
 
@@ -70,6 +77,15 @@ class Cluster {
   uint64_t changes() const { return changes_; }
   // Only a member gets it.
   void Post(const std::string& id, v1::AttendResponse order);
+
+  // The answers to the surveys with this id arrive while the result lives.
+  std::shared_ptr<Answers> Expect(uint64_t survey);
+
+  // That of the run that has this name now, or else of the next one.
+  uint64_t IncarnationOf(const std::string& run);
+  // Tells all members, and those that join until it is forgotten.
+  void NoteDeletion(const std::string& run, uint64_t next_incarnation,
+                    const std::vector<std::string>& forgotten);
 
   Mailbox<MemberNews>& news() { return news_; }
   void Show(LinkState links);
@@ -110,6 +126,8 @@ class Cluster {
   std::mutex mutex_;
   std::map<std::string, Member> members_;  // By id.
   std::list<std::pair<std::string, HangUp>> tethers_;
+  std::map<std::string, uint64_t> deletions_;
+  std::map<uint64_t, std::weak_ptr<Answers>> surveys_;
   LinkState links_;
   Clock::time_point last_tick_ = Clock::now();
   Clock::duration paused_ = {};

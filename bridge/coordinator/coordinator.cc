@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "bridge/coordinator/lag.h"
+#include "bridge/stats/statistics.h"
 
 namespace unstick {
 namespace {
@@ -24,7 +25,8 @@ bool IsLastToArrive(const Place& place) {
 }  // namespace
 
 Coordinator::Rank::~Rank() {
-  const std::lock_guard lock(coordinator_.mutex_);
+  std::unique_lock lock(coordinator_.mutex_);
+  coordinator_.AwaitTurn(lock, run_.record().name);
   run_.Leave(place_);
   coordinator_.changed_.notify_all();
 }
@@ -46,6 +48,8 @@ absl::Status Coordinator::Rank::AwaitLeaving(std::unique_lock<std::mutex>& lock,
   const auto gone = [&] { return Clock::now() >= patience && cancelled(); };
   if (!Await(lock, coordinator_.changed_, After(timeout), gone, answered)) {
     if (cancelled()) return absl::CancelledError("the publisher has gone");
+    coordinator_.AwaitTurn(lock, run_.record().name);
+    if (answered()) return absl::OkStatus();
     run_.TimeOut(place_, timeout);
     coordinator_.changed_.notify_all();
   }
@@ -55,6 +59,7 @@ absl::Status Coordinator::Rank::AwaitLeaving(std::unique_lock<std::mutex>& lock,
 absl::StatusOr<Draft> Coordinator::Rank::Begin(Arrival arrival, double timeout,
                                                const Cancelled& cancelled) {
   std::unique_lock lock(coordinator_.mutex_);
+  coordinator_.AwaitTurn(lock, run_.record().name);
   run_.Arrive(place_, std::move(arrival));
   // It may have turned latecomers away, and now wait for them.
   if (IsLastToArrive(place_)) coordinator_.changed_.notify_all();
@@ -66,6 +71,7 @@ absl::StatusOr<Draft> Coordinator::Rank::Begin(Arrival arrival, double timeout,
 absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
     Report report, double timeout, const Cancelled& cancelled) {
   std::unique_lock lock(coordinator_.mutex_);
+  coordinator_.AwaitTurn(lock, run_.record().name);
   // This step may bring them back, under a record that is old.
   if (place_.seat->rank == 0) coordinator_.NoteIfGone(run_.record().name);
   run_.TakeReport(place_, std::move(report));
@@ -77,34 +83,65 @@ absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
   return version;
 }
 
-Coordinator::Coordinator(Ledger ledger, Statistics& statistics,
-                         double peer_timeout)
+Coordinator::Coordinator(Ledger ledger, Deletions deletions,
+                         Statistics& statistics, const Options& options)
     : ledger_(std::move(ledger)),
       statistics_(statistics),
-      cluster_(ledger_.id(), peer_timeout),
-      rounds_(
-          peer_timeout, std::bind_front(&Cluster::Post, &cluster_),
-          [this](const std::string& run) {
-            return runs_.contains(run) ? &runs_.at(run).holdings() : nullptr;
-          },
-          [](const std::string& warning) { spdlog::warn("{}", warning); }) {}
+      cluster_(ledger_.id(), options.peer_timeout, std::move(deletions)),
+      idle_after_(options.idle_after),
+      rounds_(options.peer_timeout, std::bind_front(&Cluster::Post, &cluster_),
+              std::bind_front(&Coordinator::HoldingsOf, this),
+              [](const std::string& warning) { spdlog::warn("{}", warning); }) {
+}
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
-    Ledger ledger, Statistics& statistics, double peer_timeout) {
+    Ledger ledger, Statistics& statistics, const Options& options) {
   ASSIGN_OR_RETURN(auto records, ledger.ReadRuns());
-  std::unique_ptr<Coordinator> self(
-      new Coordinator(std::move(ledger), statistics, peer_timeout));
-  for (auto& [name, record] : records) {
-    self->runs_.try_emplace(name, std::move(record), self->ledger_,
-                            self->cluster_, statistics);
+  ASSIGN_OR_RETURN(Deletions deletions, ledger.ReadDeletions());
+  // A crash may have come between the two.
+  for (const auto& [name, incarnation] : deletions) {
+    if (!records.contains(name) || records.at(name).definition == nullptr)
+      statistics.ForgetRun(name);
   }
+  std::unique_ptr<Coordinator> self(new Coordinator(
+      std::move(ledger), std::move(deletions), statistics, options));
+  for (auto& [name, record] : records) self->AddRun(std::move(record));
+  self->TendUsage();
   self->timekeeper_ =
-      std::jthread([self = self.get()](const std::stop_token& stop) {
-        self->KeepTime(stop);
-      });
+      std::jthread(std::bind_front(&Coordinator::KeepTime, self.get()));
   self->round_leader_ =
       std::jthread(std::bind_front(&Coordinator::LeadRounds, self.get()));
+  self->disk_watcher_ =
+      std::jthread(std::bind_front(&Coordinator::WatchDisks, self.get()));
   return self;
+}
+
+RunState& Coordinator::AddRun(RunRecord record) {
+  const std::string name = record.name;
+  return runs_
+      .try_emplace(name, std::move(record), ledger_, cluster_, statistics_,
+                   std::bind_front(&Coordinator::Unlocked, this))
+      .first->second;
+}
+
+absl::Status Coordinator::Unlocked(const RunState::Work& work) {
+  mutex_.unlock();
+  absl::Status outcome = work();
+  mutex_.lock();
+  changed_.notify_all();
+  return outcome;
+}
+
+RunState* Coordinator::AwaitTurn(Lock& lock, const std::string& run) {
+  changed_.wait(lock, [&] {
+    return runs_.contains(run) ? !runs_.at(run).is_writing()
+                               : !deleting_.contains(run);
+  });
+  return runs_.contains(run) ? &runs_.at(run) : nullptr;
+}
+
+Holdings* Coordinator::HoldingsOf(const std::string& run) {
+  return runs_.contains(run) ? &runs_.at(run).holdings() : nullptr;
 }
 
 void Coordinator::WakeRounds() {
@@ -152,12 +189,17 @@ void Coordinator::LeadRounds(const std::stop_token& stop) {
 }
 
 void Coordinator::KeepTime(const std::stop_token& stop) {
+  Clock::time_point usage_due;
   while (!stop.stop_requested()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     cluster_.Tick();
     // Planning a large model must not hold up the next tick.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock.owns_lock()) continue;
+    if (Clock::now() >= usage_due) {
+      usage_due = After(0.2);
+      TendUsage();
+    }
     for (auto& [name, run] : runs_) {
       run.holdings().EndLeases(0);
       run.restorer().Tend();
@@ -167,15 +209,29 @@ void Coordinator::KeepTime(const std::stop_token& stop) {
 
 absl::StatusOr<std::unique_ptr<Coordinator::Rank>> Coordinator::Join(
     Joiner joiner) {
-  const std::lock_guard lock(mutex_);
-  RunRecord record;
-  record.name = joiner.run;
-  RunState& run =
-      runs_.try_emplace(record.name, record, ledger_, cluster_, statistics_)
-          .first->second;
-  ASSIGN_OR_RETURN(Place place, run.Join(std::move(joiner)));
+  std::unique_lock lock(mutex_);
+  const std::string name = joiner.run;
+  RunState* run = AwaitTurn(lock, name);
+  const uint64_t incarnation =
+      run != nullptr ? run->record().incarnation : cluster_.IncarnationOf(name);
+  if (joiner.resumed_epoch > 0 && joiner.resumed_epoch <= incarnation) {
+    return ShutOut("this publisher is shut out: run {} has been deleted",
+                   Quoted(name));
+  }
+  if (run == nullptr) {
+    RunRecord record;
+    record.name = name;
+    record.incarnation = incarnation;
+    run = &AddRun(std::move(record));
+    // The disk may have been full when that was deleted.
+    if (incarnation > 0) statistics_.ForgetRun(name);
+  }
+  absl::StatusOr<Place> place = run->Join(std::move(joiner));
   changed_.notify_all();
-  return std::make_unique<Rank>(*this, run, std::move(place));
+  if (place.ok()) return std::make_unique<Rank>(*this, *run, *std::move(place));
+  if (run->record().launches.empty() && run->record().definition == nullptr)
+    runs_.erase(name);
+  return place.status();
 }
 
 uint64_t Coordinator::CurrentNumber(const std::string& run) const {
@@ -200,8 +256,10 @@ const HeldVersion* Coordinator::FindHeld(const std::string& run,
 }
 
 void Coordinator::MarkHeld(v1::Version& version) {
-  version.set_weights_held(FindHeld(version.run(), version.number()) !=
-                           nullptr);
+  const RunState& run = runs_.at(version.run());
+  version.set_weights_held(run.holdings().Find(version.number()) != nullptr);
+  version.set_on_disk(run.usage().IsOnDisk(version.number()));
+  version.set_pinned(run.record().pins.contains(version.number()));
   if (!version.weights_held() &&
       version.number() == CurrentNumber(version.run())) {
     found_gone_[version.run()] = Clock::now();
@@ -240,7 +298,10 @@ void Coordinator::NoteEviction(const std::string& member,
   const std::lock_guard lock(mutex_);
   const auto run = runs_.find(eviction.run());
   if (run == runs_.end()) return;
-  run->second.holdings().NoteEviction(member, eviction.draft());
+  Holdings& holdings = run->second.holdings();
+  const uint64_t current = holdings.retain().current();
+  holdings.NoteEviction(member, eviction);
+  if (holdings.retain().current() != current) run->second.restorer().Yield();
 }
 
 void Coordinator::TakeRestored(const std::string& member,
@@ -261,8 +322,10 @@ bool Coordinator::AwaitCommit(const std::string& run, uint64_t after,
                               Clock::time_point deadline,
                               const Cancelled& cancelled) {
   std::unique_lock lock(mutex_);
-  return Await(lock, changed_, deadline, cancelled,
-               [&] { return CurrentNumber(run) > after; });
+  return Await(lock, changed_, deadline, cancelled, [&] {
+    if (runs_.contains(run)) runs_.at(run).usage().Touch();
+    return CurrentNumber(run) > after;
+  });
 }
 
 void Coordinator::Nudge() {
@@ -287,19 +350,9 @@ absl::StatusOr<std::vector<v1::Version>> Coordinator::ListVersions(
       std::vector<v1::Version> versions,
       ledger_.ReadVersions(
           run, after.value_or(current - std::min(current, limit)), limit));
+  std::erase_if(versions, [&](auto& one) { return one.number() > current; });
   for (v1::Version& version : versions) MarkHeld(version);
   return versions;
-}
-
-absl::StatusOr<std::vector<v1::EngineSpec>> Coordinator::ReadEngines() {
-  const std::lock_guard lock(mutex_);
-  return ledger_.ReadEngines();
-}
-
-absl::Status Coordinator::WriteEngine(const std::string& name,
-                                      const v1::EngineSpec* spec) {
-  const std::lock_guard lock(mutex_);
-  return ledger_.WriteEngine(name, spec);
 }
 
 absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
@@ -325,7 +378,7 @@ absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
     }
     subscriber.clear_report();
     if (auto lag = Lag(name, subscriber.lag_from(), since);
-        lag && !subscriber.left()) {
+        lag && !subscriber.left() && !subscriber.by_number()) {
       *subscriber.mutable_lag() = *std::move(lag);
     }
     all[name].set_name(name);

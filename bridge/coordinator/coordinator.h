@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "base/wait.h"
+#include "bridge/coordinator/disk_survey.h"
 #include "bridge/coordinator/run.h"
 #include "bridge/coordinator/subscribers.h"
 #include "bridge/rounds/rounds.h"
@@ -73,13 +74,20 @@ class Coordinator {
     std::vector<bool> usable;  // For each holder.
     std::shared_ptr<const std::string> digests;
     uint64_t definition_number;
+    uint64_t incarnation;
+  };
+
+  struct Options {
+    double peer_timeout;
+    double idle_after;
   };
 
   static absl::StatusOr<std::unique_ptr<Coordinator>> Create(
-      Ledger ledger, Statistics& statistics, double peer_timeout);
+      Ledger ledger, Statistics& statistics, const Options& options);
 
   Cluster& cluster() { return cluster_; }
   const std::string& ledger_id() const { return ledger_.id(); }
+  Ledger& ledger() { return ledger_; }
   Subscribers& subscribers() { return subscribers_; }
   Statistics& statistics() { return statistics_; }
 
@@ -104,7 +112,8 @@ class Coordinator {
   // Tells a member that has just joined what to keep.
   void Remind(const std::string& member);
 
-  // Whether a version above `after` came before the deadline.
+  // Whether a version above `after` came before the deadline. The run counts as
+  // in use meanwhile.
   bool AwaitCommit(const std::string& run, uint64_t after,
                    Clock::time_point deadline, const Cancelled& cancelled);
   // Has all waits ask at once whether they are cancelled.
@@ -129,21 +138,56 @@ class Coordinator {
   absl::StatusOr<std::vector<v1::Version>> ListVersions(
       const std::string& run, std::optional<uint64_t> after, uint64_t limit);
 
-  // As the ledger's.
-  absl::StatusOr<std::vector<v1::EngineSpec>> ReadEngines();
-  absl::Status WriteEngine(const std::string& name, const v1::EngineSpec* spec);
+  // Looks at the sidecars' files, for Version.on_disk from then on.
+  DiskSurvey CheckDisk(const std::string& run, const Pinning& pinning = {});
+
+  // As the calls of ControlService. They know nothing of engines.
+  std::vector<v1::RunSummary> ListRuns();
+  absl::StatusOr<v1::RunSummary> DeleteRun(const std::string& run);
+  absl::StatusOr<v1::PinVersionResponse> Pin(const v1::VersionName& name,
+                                             double timeout,
+                                             const Cancelled& cancelled);
+  absl::StatusOr<v1::Version> Unpin(const v1::VersionName& name);
+  absl::StatusOr<v1::RollBackResponse> RollBack(const v1::VersionName& name,
+                                                double timeout,
+                                                const Cancelled& cancelled);
 
   // Empty `run` means all. Each of `engines` goes to its run.
   absl::StatusOr<std::vector<v1::RunStatus>> Describe(
       const std::string& run, const std::vector<v1::EngineStatus>& engines);
 
  private:
-  Coordinator(Ledger ledger, Statistics& statistics, double peer_timeout);
+  using Lock = std::unique_lock<std::mutex>;
+
+  // A lease that ends with this. The run cannot be deleted until then.
+  struct Kept {
+    std::string run;
+    Leased leased;
+    std::shared_ptr<void> lease;
+  };
+
+  Coordinator(Ledger ledger, Deletions deletions, Statistics& statistics,
+              const Options& options);
 
   void KeepTime(const std::stop_token& stop);
   void LeadRounds(const std::stop_token& stop);
+  void WatchDisks(const std::stop_token& stop);
+  // Returns the run's name.
+  absl::StatusOr<std::string> CheckNamed(const v1::VersionName& name);
+  absl::StatusOr<Kept> Keep(const v1::VersionName& name, double timeout,
+                            const Cancelled& cancelled);
 
   // These need the lock.
+  RunState& AddRun(RunRecord record);
+  absl::Status Unlocked(const RunState::Work& work);
+  // Waits until the run is not writing the ledger. Null if there is no such
+  // run.
+  RunState* AwaitTurn(Lock& lock, const std::string& run);
+  Holdings* HoldingsOf(const std::string& run);
+  VersionLease* FindLease(const std::string& run, uint64_t lease);
+  void TendUsage();
+  v1::RunSummary SummaryOf(const RunState& run,
+                           const std::map<std::string, uint32_t>& subscribers);
   uint64_t CurrentNumber(const std::string& run) const;
   const HeldVersion* FindHeld(const std::string& run, uint64_t version) const;
   // The same, or else one of which the readers have copies.
@@ -165,13 +209,17 @@ class Coordinator {
   Ledger ledger_;
   Statistics& statistics_;
   Cluster cluster_;
+  const double idle_after_;
   std::map<std::string, RunState> runs_;
+  std::set<std::string> deleting_;  // They have been taken out of `runs_`.
+  std::set<std::string> pinning_;   // Runs. Each has one pin made at a time.
   // When each run's current weights were last found to be gone.
   std::map<std::string, Clock::time_point> found_gone_;
   Subscribers subscribers_;
   Rounds rounds_;
   std::jthread timekeeper_;
   std::jthread round_leader_;
+  std::jthread disk_watcher_;
 };
 
 }  // namespace unstick

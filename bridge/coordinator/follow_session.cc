@@ -63,6 +63,12 @@ class FollowSession final : public FollowDialogue {
     }
     const uint64_t was_loading = status_.loading();
     status_ = request.status();
+    // The run may have been deleted since it joined, or since it loaded.
+    const uint64_t incarnation = coordinator_.cluster().IncarnationOf(run_);
+    if (std::exchange(incarnation_, incarnation) < incarnation && id_ != 0)
+      joined_after_ = 0;
+    if (request.has_incarnation() && request.incarnation() < incarnation)
+      ForgetHeld(status_);
     coordinator_.DropForeignClaim(run_, status_);
     if (status_.lag_from() == 0) status_.set_lag_from(joined_after_);
     if (!status_.waiting()) wait_ends_.reset();
@@ -137,6 +143,7 @@ class FollowSession final : public FollowDialogue {
     if (!leased_) return absl::OkStatus();
     *response.mutable_version() = leased_->record;
     response.set_draft(leased_->draft);
+    response.set_incarnation(leased_->incarnation);
     response.set_definition_number(leased_->definition_number);
     const std::vector<v1::Holder>& holders = leased_->placed->holders;
     for (size_t i = 0; i < holders.size(); ++i) {
@@ -167,6 +174,7 @@ class FollowSession final : public FollowDialogue {
   Readers readers_;
   std::optional<Coordinator::Leased> leased_;
   uint64_t joined_after_ = 0;  // Its lag counts from here until it has loaded.
+  uint64_t incarnation_ = 0;
   std::optional<Clock::time_point> wait_ends_;
   uint64_t current_when_asked_ = 0;
 };

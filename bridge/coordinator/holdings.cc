@@ -7,9 +7,17 @@
 
 namespace unstick {
 
-Holdings::Holdings(const std::string& run, Cluster& cluster)
+const v1::Version* HeldVersion::RecordOf(uint64_t number) const {
+  if (record.number() == number) return &record;
+  const auto found = std::ranges::find(earlier, number, &v1::Version::number);
+  return found == earlier.end() ? nullptr : &*found;
+}
+
+Holdings::Holdings(const std::string& run, uint64_t incarnation,
+                   Cluster& cluster)
     : cluster_(cluster) {
   retain_.set_run(run);
+  retain_.set_incarnation(incarnation);
   retain_.set_revision(cluster.NextNumber());
 }
 
@@ -34,11 +42,82 @@ void Holdings::InstallDraft(const v1::Version& record, std::string digests) {
                   std::make_shared<const std::string>(std::move(digests)),
                   NumberOf(open_->plan->definition)};
   held_[draft].record.set_weights_held(true);
-  retain_.set_current(draft);
+  MakeCurrent(draft);
   *retain_.mutable_label() = LabelOf(record);
+  // A step that is published again may bring a pinned version back.
+  if (pins_.contains(record.number()))
+    pins_.at(record.number()).set_draft(draft);
   // Its holders learn of it with their ranks' verdicts.
   for (const v1::Holder& holder : open_->holders) told_.erase(holder.id());
   DiscardDraft();
+}
+
+void Holdings::MakeCurrent(uint64_t draft) {
+  retain_.set_current(draft);
+  retain_.clear_idle();
+  retain_.clear_on_disk();
+  gave_way_.clear();
+}
+
+void Holdings::InstallRollback(
+    uint64_t draft, const v1::Version& record,
+    const std::shared_ptr<const Definition>& definition) {
+  HeldVersion& held = held_.at(draft);
+  held.earlier.push_back(std::exchange(held.record, record));
+  held.record.set_weights_held(true);
+  // The run's files may have changed since.
+  if (*held.placed->plan->definition != *definition) {
+    auto placed = std::make_shared<Placed>(*held.placed);
+    placed->plan = std::make_shared<const Plan>(Plan{definition, {}, {}});
+    held.placed = std::move(placed);
+    held.definition_number = NumberOf(definition);
+  }
+  MakeCurrent(draft);
+  *retain_.mutable_label() = LabelOf(record);
+  Announce();
+}
+
+void Holdings::Pin(const v1::Version& record, uint64_t draft) {
+  v1::Retain::Pin& pin = pins_[record.number()];
+  *pin.mutable_label() = LabelOf(record);
+  pin.set_draft(draft);
+  Announce();
+}
+
+void Holdings::Unpin(uint64_t version) {
+  pins_.erase(version);
+  Announce();
+}
+
+void Holdings::NoteOnDisk(const std::set<uint64_t>& versions) {
+  bool freed = false;
+  for (auto& [number, pin] : pins_) {
+    if (pin.draft() == 0 || !versions.contains(number)) continue;
+    pin.clear_draft();
+    freed = true;
+  }
+  if (freed) Announce();
+}
+
+bool Holdings::IsPinned(uint64_t draft) const {
+  return std::ranges::any_of(
+      pins_, [&](const auto& one) { return one.second.draft() == draft; });
+}
+
+bool Holdings::HasPinsInMemory() const {
+  return std::ranges::any_of(
+      pins_, [](const auto& one) { return one.second.draft() != 0; });
+}
+
+void Holdings::SetUse(bool unused, bool idle, bool on_disk) {
+  if (retain_.unused() == unused && retain_.idle() == idle &&
+      retain_.on_disk() == on_disk) {
+    return;
+  }
+  retain_.set_unused(unused);
+  retain_.set_idle(idle);
+  retain_.set_on_disk(on_disk);
+  Announce();
 }
 
 uint64_t Holdings::NumberOf(
@@ -54,6 +133,7 @@ v1::WeightsLabel Holdings::LabelOf(const v1::Version& record) const {
   label.set_run(record.run());
   label.set_number(record.number());
   label.set_digest(record.digest());
+  label.set_incarnation(retain_.incarnation());
   return label;
 }
 
@@ -80,7 +160,7 @@ void Holdings::InstallRestored(HeldVersion version, bool current) {
   held_.try_emplace(version.draft, version).first->second.placed =
       version.placed;
   if (!current || retain_.current() == version.draft) return;
-  retain_.set_current(version.draft);
+  MakeCurrent(version.draft);
   retain_.clear_label();
   Announce();
 }
@@ -92,11 +172,12 @@ void Holdings::EndRestore(uint64_t draft) {
 
 bool Holdings::IsWanted(const HeldVersion& held) const {
   return held.draft == retain_.current() || !held.leases.empty() ||
-         restoring_.contains(held.draft);
+         restoring_.contains(held.draft) || IsPinned(held.draft);
 }
 
 bool Holdings::NeedsHolders(const HeldVersion& held) const {
   return held.draft == retain_.current() || restoring_.contains(held.draft) ||
+         IsPinned(held.draft) ||
          std::ranges::any_of(held.leases, [](const auto& one) {
            return one.second.needs_holders;
          });
@@ -109,6 +190,8 @@ void Holdings::Announce() {
     return !held_.contains(entry.first) && !restoring_.contains(entry.first);
   });
   retain_.set_revision(cluster_.NextNumber());
+  retain_.clear_pins();
+  for (const auto& [number, pin] : pins_) *retain_.add_pins() = pin;
   retain_.clear_leased();
   std::set<const Placed*> in_use = {open_.get()};
   for (auto& [draft, held] : held_) {
@@ -149,7 +232,7 @@ const HeldVersion* Holdings::Find(uint64_t version) const {
   // A step that was published again has several drafts.
   for (auto entry = held_.rbegin(); entry != held_.rend(); ++entry) {
     const HeldVersion& held = entry->second;
-    if (held.record.number() == version &&
+    if (held.RecordOf(version) != nullptr &&
         Covers(held.placed->plan->definition->manifest,
                held.placed->placement.holdings, Usable(held))) {
       return &held;
@@ -168,8 +251,9 @@ std::vector<std::string> Holdings::LostHolders() const {
 }
 
 uint64_t Holdings::Lease(uint64_t draft, Clock::time_point end) {
-  held_.at(draft).leases[++last_lease_] = {end};
-  return last_lease_;
+  const uint64_t lease = cluster_.NextNumber();
+  held_.at(draft).leases[lease] = {end};
+  return lease;
 }
 
 VersionLease* Holdings::FindLease(uint64_t lease) {
@@ -216,9 +300,25 @@ void Holdings::EndLeases(uint64_t lease) {
   if (freed) Announce();
 }
 
-void Holdings::NoteEviction(const std::string& member, uint64_t draft) {
-  const auto held = held_.find(draft);
-  if (held != held_.end()) held->second.evicted_by.insert(member);
+bool Holdings::HasLeases() const {
+  return std::ranges::any_of(
+      held_, [](const auto& one) { return !one.second.leases.empty(); });
+}
+
+void Holdings::NoteEviction(const std::string& member,
+                            const v1::Eviction& eviction) {
+  const auto held = held_.find(eviction.draft());
+  if (held == held_.end()) return;
+  held->second.evicted_by.insert(member);
+  if (eviction.gave_way().empty() || eviction.draft() != retain_.current() ||
+      Find(held->second.record.number()) != nullptr) {
+    return;
+  }
+  // The other holders' parts are of no use now.
+  MakeCurrent(0);
+  retain_.clear_label();
+  gave_way_ = Printable(eviction.gave_way());
+  Announce();
 }
 
 }  // namespace unstick

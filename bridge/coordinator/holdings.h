@@ -1,6 +1,6 @@
 // Where one run's weights are: the open draft, the current version, and older
-// versions that are leased or come from disk. The sidecars keep what this tells
-// them to. The coordinator's lock guards it.
+// versions that are leased, are pinned or come from disk. The sidecars keep
+// what this tells them to. The coordinator's lock guards it.
 #ifndef UNSTICK_BRIDGE_COORDINATOR_HOLDINGS_H_
 #define UNSTICK_BRIDGE_COORDINATOR_HOLDINGS_H_
 
@@ -36,6 +36,9 @@ struct VersionLease {
 };
 
 struct HeldVersion {
+  // Null unless these are the bits of that version.
+  const v1::Version* RecordOf(uint64_t number) const;
+
   uint64_t draft = 0;
   v1::Version record;
   std::shared_ptr<const Placed> placed;
@@ -44,16 +47,32 @@ struct HeldVersion {
   std::set<std::string> evicted_by = {};
   bool only_copies = false;  // Its holders have been told to let go of it.
   std::map<uint64_t, VersionLease> leases = {};
+  std::vector<v1::Version> earlier = {};  // What it was before a rollback.
 };
 
 class Holdings {
  public:
-  Holdings(const std::string& run, Cluster& cluster);
+  Holdings(const std::string& run, uint64_t incarnation, Cluster& cluster);
 
   // A run has one draft at most, which ends in Discard or Install.
   uint64_t OpenDraft(std::shared_ptr<const Placed> placed);
   void DiscardDraft();
   void InstallDraft(const v1::Version& record, std::string digests);
+  // Makes a draft that is held the current version too. None may be open.
+  void InstallRollback(uint64_t draft, const v1::Version& record,
+                       const std::shared_ptr<const Definition>& definition);
+
+  // Its files stay, and so does `draft` in memory, unless that is 0.
+  void Pin(const v1::Version& record, uint64_t draft);
+  void Unpin(uint64_t version);
+  // Lets go of the pinned drafts that these versions' files can stand in for.
+  void NoteOnDisk(const std::set<uint64_t>& versions);
+  bool HasPinsInMemory() const;
+
+  // As in v1::Retain.
+  void SetUse(bool unused, bool idle, bool on_disk);
+  // How the current version left memory, if it did so to make room.
+  const std::string& gave_way() const { return gave_way_; }
 
   // A draft that sidecars fill from disk. It is kept until EndRestore, and then
   // like any other. It may be installed again, as its holders change.
@@ -84,7 +103,8 @@ class Holdings {
   void RelieveHolders(const HaveWhole& have_whole);
   // Ends that lease, if it is not 0, and any that have run out.
   void EndLeases(uint64_t lease);
-  void NoteEviction(const std::string& member, uint64_t draft);
+  bool HasLeases() const;
+  void NoteEviction(const std::string& member, const v1::Eviction& eviction);
 
   Cluster& cluster() const { return cluster_; }
   const std::map<uint64_t, HeldVersion>& held() const { return held_; }
@@ -93,6 +113,8 @@ class Holdings {
 
  private:
   void Announce();
+  void MakeCurrent(uint64_t draft);
+  bool IsPinned(uint64_t draft) const;
   bool IsWanted(const HeldVersion& held) const;
   bool NeedsHolders(const HeldVersion& held) const;
   uint64_t NumberOf(const std::shared_ptr<const Definition>& definition);
@@ -105,7 +127,8 @@ class Holdings {
   std::set<uint64_t> restoring_;          // Drafts.
   // By draft, the members that were ordered to restore it. Any may have a part.
   std::map<uint64_t, std::set<std::string>> readers_;
-  uint64_t last_lease_ = 0;
+  std::map<uint64_t, v1::Retain::Pin> pins_;  // By version.
+  std::string gave_way_;
   std::weak_ptr<const Definition> definition_;  // The last to be numbered.
   uint64_t definition_number_ = 0;
 };

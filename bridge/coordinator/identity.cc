@@ -28,9 +28,10 @@ bool Coordinator::IsOwn(const std::string& run, uint64_t number,
   if (number == current) {
     return runs_.at(run).record().current.digest() == identity.digest();
   }
-  const auto records = ledger_.ReadVersions(run, number - 1, 1);
-  return records.ok() && !records->empty() &&
-         records->front().digest() == identity.digest();
+  // Of one that has left the history, only the ledger can be compared.
+  const auto record = ledger_.ReadVersion(run, number);
+  return record.ok() ? record->digest() == identity.digest()
+                     : absl::IsNotFound(record.status());
 }
 
 absl::StatusOr<Wanted> Coordinator::WantedBy(const std::string& run,
@@ -52,10 +53,7 @@ void Coordinator::DropForeignClaim(const std::string& run,
   }
   status.mutable_report()->clear_version();
   status.mutable_report()->clear_step();
-  status.clear_held();
-  status.clear_held_step();
-  status.clear_lag_from();
-  status.set_verification(v1::VERIFICATION_UNVERIFIED);
+  ForgetHeld(status);
 }
 
 }  // namespace unstick

@@ -13,10 +13,11 @@ absl::StatusOr<v1::Lag> MeasureLag(Ledger& ledger, const v1::Version& current,
   v1::Lag lag;
   lag.set_wanted(current.number());
   if (from >= current.number()) return lag;
-  // The one that was taken, if any, and the one after it.
-  ASSIGN_OR_RETURN(const std::vector<v1::Version> records,
-                   ledger.ReadVersions(current.run(), BeforeCurrent(from),
-                                       from > 0 ? 2 : 1));
+  // The one that was taken, if any, and the one after it. If those have left
+  // the history, the oldest that are left give the least that the lag can be.
+  ASSIGN_OR_RETURN(std::vector<v1::Version> records,
+                   ledger.ReadVersions(current.run(), BeforeCurrent(from), 2));
+  if (records.size() > 1 && records[0].number() > from) records.pop_back();
   if (records.empty()) {
     return Internal("the ledger lacks version {} of run {}", from + 1,
                     Quoted(current.run()));

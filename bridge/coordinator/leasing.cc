@@ -15,7 +15,10 @@ absl::Status Coordinator::Gone(const std::string& run, uint64_t version) const {
   const uint64_t current = CurrentNumber(run);
   const std::vector<std::string> lost = runs_.at(run).holdings().LostHolders();
   std::string why = fmt::format("the current version is {}", current);
-  if (version == current) {
+  if (const std::string& gave_way = runs_.at(run).holdings().gave_way();
+      version == current && !gave_way.empty()) {
+    why = gave_way;
+  } else if (version == current) {
     why = lost.empty()
               ? "the coordinator has restarted"
               : fmt::format("sidecar {} held some and is lost", JoinSome(lost));
@@ -64,7 +67,7 @@ const HeldVersion* Coordinator::FindFor(const std::string& run,
   if (const HeldVersion* held = FindHeld(run, version)) return held;
   if (!readers.copies_suffice || !runs_.contains(run)) return nullptr;
   for (const auto& [draft, held] : runs_.at(run).holdings().held()) {
-    if (held.record.number() == version &&
+    if (held.RecordOf(version) != nullptr &&
         rounds_.HaveWhole(run, readers.subscriptions, draft))
       return &held;
   }
@@ -83,6 +86,7 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
   // that reconnects. Those of an older one can come only from disk.
   const auto settled = [&] {
     const uint64_t current = CurrentNumber(run);
+    if (current > 0) runs_.at(run).usage().Touch();
     number = wanted.version > 0 ? wanted.version : current;
     exists = number <= current && number > wanted.newer_than;
     if (exists && FindHeld(run, number) == nullptr &&
@@ -103,11 +107,13 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
   if (wanted.version == 0 && !readers.subscriptions.empty()) {
     std::optional<uint64_t> in_step;
     Await(lock, changed_, wanted.step_by, cancelled, [&] {
+      if (CurrentNumber(run) == 0) return true;  // It has been deleted.
       in_step =
           rounds_.InStep(run, readers.subscriptions,
                          std::max(wanted.at_least, wanted.newer_than + 1));
       return in_step.has_value();
     });
+    if (CurrentNumber(run) == 0) return NotCommitted(run, wanted, timeout);
     if (!in_step && Clock::now() < wanted.step_by)
       return absl::CancelledError("the wait for a round was broken off");
     number = in_step.value_or(0);
@@ -122,24 +128,29 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
   WakeRounds();
   return Leased{lease,
                 held->draft,
-                held->record,
+                *held->RecordOf(number),
                 held->placed,
                 holdings.Usable(*held),
                 held->digests,
-                held->definition_number};
+                held->definition_number,
+                holdings.retain().incarnation()};
+}
+
+VersionLease* Coordinator::FindLease(const std::string& run, uint64_t lease) {
+  Holdings* holdings = HoldingsOf(run);
+  return holdings != nullptr ? holdings->FindLease(lease) : nullptr;
 }
 
 void Coordinator::RenewLease(const std::string& run, uint64_t lease,
                              double seconds) {
   const std::lock_guard lock(mutex_);
-  if (VersionLease* found = runs_.at(run).holdings().FindLease(lease))
-    found->end = After(seconds);
+  if (VersionLease* found = FindLease(run, lease)) found->end = After(seconds);
 }
 
 void Coordinator::SetReaders(const std::string& run, uint64_t lease,
                              Readers readers) {
   const std::lock_guard lock(mutex_);
-  VersionLease* found = runs_.at(run).holdings().FindLease(lease);
+  VersionLease* found = FindLease(run, lease);
   if (found == nullptr || !found->failure.ok()) return;
   found->readers = std::move(readers);
   found->needs_holders = true;
@@ -150,15 +161,14 @@ absl::Status Coordinator::AwaitCopies(const std::string& run,
                                       const Leased& leased, double timeout,
                                       const Cancelled& cancelled) {
   std::unique_lock lock(mutex_);
-  Holdings& holdings = runs_.at(run).holdings();
   absl::Status failure;
   std::vector<std::string> awaited;
   const bool settled = Await(lock, changed_, After(timeout), cancelled, [&] {
-    const VersionLease* lease = holdings.FindLease(leased.lease);
+    const VersionLease* lease = FindLease(run, leased.lease);
     failure = lease != nullptr ? lease->failure : TimedOut("its lease ran out");
     if (failure.ok())
       awaited = rounds_.Awaiting(run, lease->readers.subscriptions,
-                                 holdings.held().at(leased.draft));
+                                 HoldingsOf(run)->held().at(leased.draft));
     return !failure.ok() || awaited.empty();
   });
   if (settled) return failure;
@@ -170,6 +180,7 @@ std::set<uint64_t> Coordinator::VersionsAtHand(const std::string& run,
                                                const Readers& readers) {
   const std::lock_guard lock(mutex_);
   std::set<uint64_t> numbers;
+  if (!runs_.contains(run)) return numbers;
   for (const auto& [draft, held] : runs_.at(run).holdings().held()) {
     if (FindFor(run, held.record.number(), readers) == &held &&
         rounds_.Awaiting(run, readers.subscriptions, held).empty()) {
@@ -181,7 +192,7 @@ std::set<uint64_t> Coordinator::VersionsAtHand(const std::string& run,
 
 void Coordinator::EndLease(const std::string& run, uint64_t lease) {
   const std::lock_guard lock(mutex_);
-  runs_.at(run).holdings().EndLeases(lease);
+  if (Holdings* holdings = HoldingsOf(run)) holdings->EndLeases(lease);
   WakeRounds();
 }
 

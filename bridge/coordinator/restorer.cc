@@ -187,7 +187,8 @@ void Restorer::TendCurrent() {
   Cluster& cluster = holdings_.cluster();
   const std::pair now(cluster.changes(), holdings_.retain().revision());
   if (std::exchange(seen_, now) == now || run_.current.number() == 0 ||
-      holdings_.retain().open() != 0) {
+      holdings_.retain().open() != 0 ||
+      (holdings_.retain().unused() && !holdings_.gave_way().empty())) {
     return;
   }
   const auto held = [&] {
@@ -198,6 +199,11 @@ void Restorer::TendCurrent() {
   if (!current_ && !cluster.KeepingMembers().empty() && !held()) {
     current_.emplace(holdings_, run_.current, run_.definition, true);
   }
+}
+
+void Restorer::Retry() {
+  if (current_ && !current_->installed() && !IsReading(*current_))
+    End(current_);
 }
 
 void Restorer::Tend() {
@@ -219,11 +225,14 @@ bool Restorer::Seek(uint64_t number) {
     // One at a time. Whoever waits for the other one gets a moment to lease it.
     if (older_ && SecondsSince(older_wanted_) < 1) return true;
     if (holdings_.cluster().KeepingMembers().empty()) return false;
-    const auto records = ledger_.ReadVersions(run_.name, number - 1, 1);
-    if (!records.ok()) spdlog::warn("{}", MessageOf(records.status()));
-    if (!records.ok() || records->empty()) return false;
+    const auto record = ledger_.ReadVersion(run_.name, number);
+    if (!record.ok()) {
+      if (!absl::IsNotFound(record.status()))
+        spdlog::warn("{}", MessageOf(record.status()));
+      return false;
+    }
     End(older_);
-    older_.emplace(holdings_, records->front(), run_.definition, false);
+    older_.emplace(holdings_, *record, run_.DefinitionOf(number), false);
     older_->Advance();
   }
   const Restoration* restoration = Find(number);

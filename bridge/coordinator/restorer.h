@@ -1,6 +1,7 @@
 // Brings one run's versions back from the sidecars' disks: the current one
-// whenever it is not in memory and no step is under way, and an older one while
-// somebody asks for it. The coordinator's lock guards it.
+// whenever it is not in memory and no step is under way, unless it has given
+// way and nobody uses it, and an older one while somebody asks for it. The
+// coordinator's lock guards it.
 #ifndef UNSTICK_BRIDGE_COORDINATOR_RESTORER_H_
 #define UNSTICK_BRIDGE_COORDINATOR_RESTORER_H_
 
@@ -80,6 +81,8 @@ class Restorer {
   void Take(const std::string& member, const v1::Restored& answer);
   // A step begins, and needs the buffers.
   void Yield() { End(current_); }
+  // Gives up a try at the current version that has failed, for a new one.
+  void Retry();
 
   // Null unless that version is being tried, or has just been.
   const Restoration* Find(uint64_t number) const;

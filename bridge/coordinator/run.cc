@@ -83,6 +83,35 @@ bool IsLeftBehind(const std::map<uint64_t, std::shared_ptr<Launch>>& launches,
 
 }  // namespace
 
+RunState::RunState(RunRecord record, Ledger& ledger, Cluster& cluster,
+                   Statistics& statistics, Unlocked unlocked)
+    : record_(std::move(record)),
+      ledger_(ledger),
+      statistics_(statistics),
+      unlocked_(std::move(unlocked)),
+      holdings_(record_.name, record_.incarnation, cluster),
+      restorer_(record_, ledger, holdings_),
+      usage_(record_, holdings_, restorer_) {
+  v1::Version pinned;
+  pinned.set_run(record_.name);
+  for (const auto& [number, definition] : record_.pins) {
+    pinned.set_number(number);
+    holdings_.Pin(pinned, /*draft=*/0);
+  }
+}
+
+absl::Status RunState::Write(const Work& work) {
+  writing_ = true;
+  absl::Status outcome = unlocked_(work);
+  writing_ = false;
+  return outcome;
+}
+
+uint64_t RunState::NewestEpoch() const {
+  return record_.launches.empty() ? record_.incarnation
+                                  : record_.launches.rbegin()->first;
+}
+
 v1::RunStatus RunState::Describe() const {
   v1::RunStatus status;
   status.set_name(record_.name);
@@ -93,6 +122,7 @@ v1::RunStatus RunState::Describe() const {
   }
   status.set_last_refusal(last_refusal_);
   status.set_disagreement(disagreement_);
+  status.set_gave_way(holdings_.gave_way());
   return status;
 }
 
@@ -135,15 +165,14 @@ absl::StatusOr<std::shared_ptr<Launch>> RunState::Enrol(const Joiner& joiner) {
     }
   }
   if (launch == nullptr || !launch->HasRoomFor(joiner.rank)) {
-    const uint64_t newest =
-        record_.launches.empty() ? 0 : record_.launches.rbegin()->first;
-    launch = std::make_shared<Launch>(newest + 1, joiner.launch,
+    launch = std::make_shared<Launch>(NewestEpoch() + 1, joiner.launch,
                                       joiner.world_size, /*resumed=*/false);
   }
   const bool complete = launch->seats().size() + 1 == joiner.world_size;
   if (complete || launch->seats().empty()) {
-    RETURN_IF_ERROR(
-        ledger_.WriteLaunch(record_.name, launch->epoch(), complete));
+    RETURN_IF_ERROR(Write([&] {
+      return ledger_.WriteLaunch(record_, launch->epoch(), complete);
+    }));
     record_.launches[launch->epoch()] = complete;
   }
   return launches_[launch->epoch()] = launch;
@@ -169,11 +198,15 @@ absl::StatusOr<Place> RunState::Join(Joiner joiner) {
     seat->arrival = earlier->second->arrival;  // It has still begun.
   }
   launch->Add(seat);
+  ++ranks_;
+  usage_.Touch();
   OpenNextDraft();
   return Place{std::move(launch), std::move(seat)};
 }
 
 void RunState::Leave(const Place& place) {
+  --ranks_;
+  usage_.Touch();
   if (place.seat->state == State::kSending ||
       place.seat->state == State::kReported) {
     const Seat& seat = *place.seat;
@@ -287,18 +320,20 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   version.set_ingest_seconds(SecondsSince(draft_opened_));
   *version.mutable_commit_time() = TimestampNow();
   const bool first_commit = record_.epoch != launch.epoch();
-  FaultPoint("coordinator.before_ledger");
-  const Clock::time_point writing = Clock::now();
-  RETURN_IF_ERROR(ledger_.WriteCommit(
-      record_.name, launch.epoch(), repeated ? nullptr : &version,
-      same_definition ? nullptr : plan.definition.get()));
-  FaultPoint("coordinator.after_ledger");
+  v1::Stages stages;
+  RETURN_IF_ERROR(Write([&]() -> absl::Status {
+    FaultPoint("coordinator.before_ledger");
+    const Clock::time_point start = Clock::now();
+    RETURN_IF_ERROR(ledger_.WriteCommit(
+        record_.name, launch.epoch(), repeated ? nullptr : &version,
+        same_definition ? nullptr : plan.definition.get()));
+    stages.set_commit(SecondsSince(start));
+    FaultPoint("coordinator.after_ledger");
+    return absl::OkStatus();
+  }));
   if (!repeated) {
-    v1::Stages stages;
-    stages.set_commit(SecondsSince(writing));
     statistics_.NoteStages(record_.name, version.number(), stages);
-    record_.current = std::move(version);
-    record_.current.set_ledger_id(ledger_.id());  // It is not stored.
+    Advance(std::move(version));
   }
   record_.epoch = launch.epoch();
   record_.definition = plan.definition;
@@ -309,6 +344,77 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
                record_.current.step(), record_.current.number(),
                repeated ? " again" : "");
   return record_.current;
+}
+
+void RunState::Advance(v1::Version version) {
+  record_.current = std::move(version);
+  record_.current.set_ledger_id(ledger_.id());  // It is not stored.
+  const uint64_t first = ledger_.FirstKept(record_.current.number());
+  if (first > 1) statistics_.ForgetBefore(record_.name, first);
+}
+
+absl::Status RunState::RecordPin(const v1::Version& version,
+                                 std::shared_ptr<const Definition> definition) {
+  RETURN_IF_ERROR(Write([&] {
+    return ledger_.WritePin(version, *definition == *record_.definition
+                                         ? nullptr
+                                         : definition.get());
+  }));
+  record_.pins[version.number()] = std::move(definition);
+  return absl::OkStatus();
+}
+
+absl::Status RunState::ErasePin(uint64_t version) {
+  RETURN_IF_ERROR(
+      Write([&] { return ledger_.ErasePin(record_.name, version); }));
+  record_.pins.erase(version);
+  holdings_.Unpin(version);
+  return absl::OkStatus();
+}
+
+absl::Status RunState::RollBack(uint64_t number) {
+  const HeldVersion* held = holdings_.Find(number);
+  if (held == nullptr) {
+    return NotFound("the weights of version {} of run {} have just gone",
+                    number, Quoted(record_.name));
+  }
+  const Definition& then = *held->placed->plan->definition;
+  const Definition& now = *record_.definition;
+  if (then.rounding != now.rounding || then.keep != now.keep ||
+      then.manifest != now.manifest) {
+    return Refused(
+        "run {} has other tensors or another rounding than at version {}: pull "
+        "that, and push it to another run",
+        Quoted(record_.name), number);
+  }
+  v1::Version version = *held->RecordOf(number);
+  if (version.digest() == record_.current.digest() &&
+      holdings_.Find(record_.current.number()) != nullptr) {
+    return absl::OkStatus();
+  }
+  version.set_number(record_.current.number() + 1);
+  version.set_rollback_of(number);
+  version.set_epoch(record_.epoch);
+  *version.mutable_commit_time() = TimestampNow();
+  version.mutable_counts()->clear_changed();
+  version.clear_ingest_seconds();
+  version.clear_round_seconds();
+  version.clear_weights_held();
+  version.clear_ledger_id();
+  const uint64_t draft = held->draft;
+  const uint64_t lease = holdings_.Lease(draft, Clock::time_point::max());
+  absl::Status written = Write([&] {
+    return ledger_.WriteCommit(record_.name, record_.epoch, &version, nullptr);
+  });
+  if (written.ok()) {
+    Advance(std::move(version));
+    holdings_.InstallRollback(draft, record_.current, record_.definition);
+    restorer_.Yield();
+    spdlog::info("run {}: version {} is a rollback to version {}",
+                 Quoted(record_.name), record_.current.number(), number);
+  }
+  holdings_.EndLeases(lease);
+  return written;
 }
 
 void RunState::TimeOut(const Place& place, double seconds) {

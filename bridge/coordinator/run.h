@@ -1,5 +1,7 @@
 // One run: which launch may publish, and the commit of its versions.
-// The coordinator's lock guards it.
+// The coordinator's lock guards it, but is let go while it writes the ledger.
+// Whoever would change its launches or its record must first wait until it is
+// not writing.
 //
 // A launch shuts out the older ones only by committing, so one with bad input
 // changes nothing. Until then it merely has the first turn.
@@ -7,6 +9,7 @@
 #define UNSTICK_BRIDGE_COORDINATOR_RUN_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -15,7 +18,7 @@
 #include "base/wait.h"
 #include "bridge/coordinator/launch.h"
 #include "bridge/coordinator/ledger.h"
-#include "bridge/coordinator/restorer.h"
+#include "bridge/coordinator/usage.h"
 
 namespace unstick {
 
@@ -38,20 +41,26 @@ struct Place {
 
 class RunState {
  public:
+  using Work = std::function<absl::Status()>;
+  // Does the work without the coordinator's lock, and then wakes all waits.
+  using Unlocked = std::function<absl::Status(const Work&)>;
+
   RunState(RunRecord record, Ledger& ledger, Cluster& cluster,
-           Statistics& statistics)
-      : record_(std::move(record)),
-        ledger_(ledger),
-        statistics_(statistics),
-        holdings_(record_.name, cluster),
-        restorer_(record_, ledger, holdings_) {}
+           Statistics& statistics, Unlocked unlocked);
 
   Holdings& holdings() { return holdings_; }
   const Holdings& holdings() const { return holdings_; }
   Restorer& restorer() { return restorer_; }
   const Restorer& restorer() const { return restorer_; }
+  Usage& usage() { return usage_; }
+  const Usage& usage() const { return usage_; }
   const RunRecord& record() const { return record_; }
   bool HasPublishers() const { return !launches_.empty(); }
+  // That are connected, also if they are shut out.
+  uint32_t ranks() const { return ranks_; }
+  bool is_writing() const { return writing_; }
+  // The highest epoch that it has given out, or else its incarnation.
+  uint64_t NewestEpoch() const;
   v1::RunStatus Describe() const;
 
   absl::StatusOr<Place> Join(Joiner joiner);
@@ -64,7 +73,15 @@ class RunState {
   // Refuses the step that this rank is waiting in, naming who is missing.
   void TimeOut(const Place& place, double seconds);
 
+  absl::Status RecordPin(const v1::Version& version,
+                         std::shared_ptr<const Definition> definition);
+  absl::Status ErasePin(uint64_t version);
+  // No draft may be open. The current version then has those bits.
+  absl::Status RollBack(uint64_t number);
+
  private:
+  absl::Status Write(const Work& work);
+  void Advance(v1::Version version);
   absl::StatusOr<std::shared_ptr<Launch>> ReturnTo(const Joiner& joiner);
   absl::StatusOr<std::shared_ptr<Launch>> Enrol(const Joiner& joiner);
   absl::Status ShutOutError() const;
@@ -78,8 +95,12 @@ class RunState {
   RunRecord record_;
   Ledger& ledger_;
   Statistics& statistics_;
+  const Unlocked unlocked_;
   Holdings holdings_;
   Restorer restorer_;
+  Usage usage_;
+  bool writing_ = false;
+  uint32_t ranks_ = 0;
   std::map<uint64_t, std::shared_ptr<Launch>> launches_;  // By epoch.
 
   Clock::time_point draft_opened_;

@@ -72,6 +72,10 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& path,
   return database;
 }
 
+std::string Database::path() const {
+  return sqlite3_db_filename(handle_.get(), "main");
+}
+
 absl::Status Database::Run(
     const std::string& sql, std::initializer_list<Value> values,
     const std::function<absl::Status(const Row&)>& on_row) {

@@ -39,6 +39,9 @@ class Database {
   static absl::StatusOr<Database> Open(const std::filesystem::path& path,
                                        std::string_view what);
 
+  // Where SQLite has it, with links followed.
+  std::string path() const;
+
   // The last row's first column, or 0.
   absl::StatusOr<uint64_t> ReadNumber(const std::string& sql);
 

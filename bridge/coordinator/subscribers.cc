@@ -23,6 +23,13 @@ bool IsNamed(const Subscribers::Row& row, const std::string& run,
 
 }  // namespace
 
+void ForgetHeld(v1::SubscriberStatus& status) {
+  status.clear_held();
+  status.clear_held_step();
+  status.clear_lag_from();
+  status.set_verification(v1::VERIFICATION_UNVERIFIED);
+}
+
 uint64_t Subscribers::Add(const std::string& run,
                           const v1::SubscriberStatus& status) {
   uint64_t id = 0;
@@ -78,6 +85,27 @@ void Subscribers::Dismiss(const std::string& run, const std::string& name) {
   for (const auto& [id, row] : rows_) {
     if (IsNamed(row, run, name)) dismissed_.insert(id);
   }
+}
+
+void Subscribers::ForgetRun(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(rows_, [&](const auto& item) {
+    return item.second.run == run && !item.second.status.connected();
+  });
+  for (auto& [id, row] : rows_) {
+    if (row.run != run) continue;
+    ForgetHeld(row.status);
+    dismissed_.insert(id);
+  }
+}
+
+std::map<std::string, uint32_t> Subscribers::Connected() const {
+  const std::lock_guard lock(mutex_);
+  std::map<std::string, uint32_t> counts;
+  for (const auto& [id, row] : rows_) {
+    if (row.status.connected()) ++counts[row.run];
+  }
+  return counts;
 }
 
 std::vector<Subscribers::Row> Subscribers::Snapshot() const {

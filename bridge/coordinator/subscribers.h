@@ -16,6 +16,9 @@
 
 namespace unstick {
 
+// Takes out of a status what it says of versions that mean nothing now.
+void ForgetHeld(v1::SubscriberStatus& status);
+
 class Subscribers {
  public:
   using Entry = std::pair<std::string, v1::SubscriberStatus>;  // With its run.
@@ -37,7 +40,11 @@ class Subscribers {
   void Leave(uint64_t id);
   // Those that have this name now are not listed once they are disconnected.
   void Dismiss(const std::string& run, const std::string& name);
+  // The run has been deleted, so nobody holds a version of it.
+  void ForgetRun(const std::string& run);
 
+  // By run, how many ranks are connected.
+  std::map<std::string, uint32_t> Connected() const;
   // Sorted by name and rank.
   std::vector<Row> Snapshot() const;
   // One subscriber's ranks.

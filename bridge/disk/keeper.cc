@@ -4,11 +4,14 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <functional>
+#include <set>
 #include <utility>
 #include <vector>
 
 #include "base/text.h"
 #include "bridge/disk/weights_file.h"
+#include "bridge/sidecar/giving_way.h"
 #include "proto/convert_cluster.h"
 
 namespace unstick {
@@ -57,12 +60,12 @@ absl::StatusOr<std::vector<Digest>> DigestExtents(Device& device,
 absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(
     const std::string& directory, uint64_t kept, Device& device,
     Staging& staging, WeightStore& store) {
-  absl::StatusOr<WeightsDir> opened = WeightsDir::Open(directory, kept);
+  auto opened = WeightsDir::Open(directory, kept);
   RETURN_IF_ERROR(WithContext("--weights-dir", opened.status()));
   std::unique_ptr<Keeper> self(
       new Keeper(*std::move(opened), device, staging, store));
   store.TrackUnsaved();
-  self->thread_ = std::thread(&Keeper::Run, self.get());
+  self->thread_ = std::thread(&Keeper::Watch, self.get());
   spdlog::info("weights in {}", directory);
   return self;
 }
@@ -73,10 +76,17 @@ Keeper::~Keeper() {
   thread_.join();
 }
 
-void Keeper::NoteLedger(std::string id) {
-  errands_.Push([this, id = std::move(id)] {
-    if (std::exchange(ledger_id_, id) == id) return;
-    for (const std::string& folder : directory_.Foreign(id)) {
+void Keeper::TakeWelcome(const v1::Welcome& welcome) {
+  const MutexLock lock(mutex_);
+  const std::string& id = welcome.ledger_id();
+  const bool is_new = std::exchange(ledger_id_, id) != id;
+  const std::vector deletions(welcome.deletions().begin(),
+                              welcome.deletions().end());
+  // No run has this name.
+  queues_.Post("", [this, id, is_new, deletions] {
+    Remove(id, deletions);
+    if (!is_new) return;
+    for (const std::string& folder : directory_->Foreign(id)) {
       spdlog::warn("{} belongs to another ledger: it is not served or removed",
                    folder);
     }
@@ -84,44 +94,127 @@ void Keeper::NoteLedger(std::string id) {
 }
 
 void Keeper::Restore(v1::Restore order, Send answer) {
-  errands_.Push([this, order = std::move(order), answer = std::move(answer)] {
-    v1::AttendRequest news;
-    *news.mutable_restored() = Answer(order);
-    answer(std::move(news));
+  const std::string run = order.label().run();
+  queues_.Post(
+      run, [this, run, order = std::move(order), answer = std::move(answer)] {
+        SaveAll(run, /*last=*/false);  // The order may be to read that.
+        if (stopping_) return;
+        v1::AttendRequest news;
+        *news.mutable_restored() = Answer(order, answer);
+        answer(std::move(news));
+      });
+}
+
+void Keeper::Delete(const v1::Deletion& deletion) {
+  const MutexLock lock(mutex_);
+  queues_.Post(deletion.run(),
+               [this, id = ledger_id_, deletion] { Remove(id, {deletion}); });
+}
+
+void Keeper::Remove(const std::string& ledger_id,
+                    const std::vector<v1::Deletion>& deletions) {
+  const absl::Status removed = directory_->Remove(ledger_id, deletions);
+  if (removed.ok()) return;
+  spdlog::error("a deleted run has files left: {}", MessageOf(removed));
+}
+
+void Keeper::Prune(v1::Prune order) {
+  const std::string run = order.current().run();
+  queues_.Post(run, [this, run, order = std::move(order)] {
+    directory_->PruneParts(order.current(), [&](uint64_t version) {
+      return std::ranges::count(order.pinned(), version) > 0 ||
+             store_.IsPinned(run, version);
+    });
   });
 }
 
-void Keeper::Run() {
+void Keeper::Survey(v1::WeightsLabel run, v1::AttendRequest answer, Send send) {
+  surveys_.Post("", [this, run = std::move(run), answer = std::move(answer),
+                     send = std::move(send)]() mutable {
+    if (stopping_) return;
+    directory_->Survey(run, *answer.mutable_surveyed());
+    send(std::move(answer));
+  });
+}
+
+void Keeper::Watch() {
   while (!stopping_) {
-    const auto errand =
-        errands_.Pop(After(kLookSeconds)).value_or(std::nullopt);
-    SaveAll(/*last=*/false);  // First, since the errand may be to read that.
-    if (errand && !stopping_) (*errand)();
+    std::this_thread::sleep_for(Seconds(kLookSeconds));
+    StartWrites(/*last=*/false);
   }
-  SaveAll(/*last=*/true);
+  StartWrites(/*last=*/true);
 }
 
-std::string Keeper::Failure() const {
-  const std::lock_guard lock(mutex_);
-  return failure_;
+void Keeper::StartWrites(bool last) {
+  std::set<std::string> owed;
+  for (const WeightStore::Unsaved& version : store_.ListUnsaved())
+    owed.insert(version.label.run());
+  const MutexLock lock(mutex_);
+  for (const std::string& run : owed) {
+    const bool is_due = Clock::now() >= runs_[run].setback.retry_at;
+    if (last || (is_due && queues_.IsIdle(run)))
+      queues_.Post(run, [this, run, last] { SaveAll(run, last); });
+  }
+  for (auto next = runs_.begin(); next != runs_.end();) {
+    const auto run = next++;
+    if (owed.contains(run->first) || !queues_.IsIdle(run->first)) continue;
+    run->second.setback = {};
+    if (store_.Knows(run->first)) continue;
+    directory_->Release(run->first);
+    runs_.erase(run);
+  }
 }
 
-void Keeper::SaveAll(bool last) {
-  std::string failure;
+std::string Keeper::Failure() {
+  const MutexLock lock(mutex_);
+  for (const auto& [name, run] : runs_) {
+    if (!run.setback.failure.empty()) return run.setback.failure;
+  }
+  return "";
+}
+
+Keeper::Setback Keeper::SetbackOf(const std::string& run) {
+  const MutexLock lock(mutex_);
+  return runs_[run].setback;
+}
+
+absl::StatusOr<std::shared_ptr<SharedBuffer>> Keeper::TakeWindow() {
+  std::shared_ptr<Staging::Area> area;
+  {
+    const MutexLock lock(mutex_);
+    if (windows_.empty())
+      windows_.push_back(std::make_shared<Staging::Area>(staging_));
+    area = std::move(windows_.back());
+    windows_.pop_back();
+  }
+  ASSIGN_OR_RETURN(const auto window, area->Get(kWindow, Location::kHost));
+  return std::shared_ptr<SharedBuffer>(window.get(),
+                                       [this, area, window](SharedBuffer*) {
+                                         const MutexLock lock(mutex_);
+                                         windows_.push_back(area);
+                                       });
+}
+
+void Keeper::SaveAll(const std::string& run, bool last) {
+  if (!last && Clock::now() < SetbackOf(run).retry_at) return;
   for (const WeightStore::Unsaved& version : store_.ListUnsaved()) {
-    Setback& setback = setbacks_[version.label.run()];
-    if (last || Clock::now() >= setback.retry_at) TrySave(version, setback);
-    if (failure.empty()) failure = setback.failure;
+    if (version.label.run() == run) TrySave(version);
   }
-  const std::lock_guard lock(mutex_);
-  failure_ = std::move(failure);
 }
 
-void Keeper::TrySave(const WeightStore::Unsaved& version, Setback& setback) {
+bool Keeper::HasFile(const WeightStore::Unsaved& version) {
+  return WeightsFile::Open(directory_->OwnFile(version.label), version.label,
+                           version.storage->definition)
+      .ok();
+}
+
+void Keeper::TrySave(const WeightStore::Unsaved& version) {
+  if (version.for_pin && HasFile(version)) return store_.Settle(version);
   const std::string& run = version.label.run();
   const std::string what =
       fmt::format("run {}: version {}", Quoted(run), version.label.number());
   const absl::Status saved = Save(version);
+  Setback setback;
   if (saved.ok()) {
     spdlog::info("{} is on disk", what);
   } else if (absl::IsAborted(saved)) {
@@ -131,12 +224,13 @@ void Keeper::TrySave(const WeightStore::Unsaved& version, Setback& setback) {
         fmt::format("{} is NOT on disk, and a restart loses it: {}", what,
                     Printable(MessageOf(saved)));
     spdlog::error("{}", setback.failure);
-    setback.pause = std::clamp(2 * setback.pause, 0.5, kLongestRetrySeconds);
+    setback.pause =
+        std::clamp(2 * SetbackOf(run).pause, 0.5, kLongestRetrySeconds);
     setback.retry_at = After(setback.pause);
-    return;
   }
-  setback = {};
-  store_.Settle(run, version.draft);
+  if (setback.failure.empty()) store_.Settle(version);
+  const MutexLock lock(mutex_);
+  runs_[run].setback = std::move(setback);
 }
 
 absl::Status Keeper::CheckWorthSaving(const WeightStore::Unsaved& version) {
@@ -155,12 +249,12 @@ absl::Status Keeper::CheckWorthSaving(const WeightStore::Unsaved& version) {
 absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
   const std::string& run = version.label.run();
   const std::shared_ptr<const void> saving = store_.Saving(run, version.draft);
-  ASSIGN_OR_RETURN(const auto window, window_.Get(kWindow, Location::kHost));
+  ASSIGN_OR_RETURN(const auto window, TakeWindow());
   const auto fill = [&](uint64_t offset, uint64_t size) -> absl::Status {
     RETURN_IF_ERROR(CheckWorthSaving(version));
     // Each time, since other sidecars may be filling the same disk.
     RETURN_IF_ERROR(
-        directory_.CheckRoom(version.storage->holding.size - offset));
+        directory_->CheckRoom(version.storage->holding.size - offset));
     const auto pin = store_.Access(run, version.draft);
     if (!pin.ok()) {
       return absl::AbortedError("its buffer was needed before it was written");
@@ -168,27 +262,33 @@ absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
     return CopyOn(device_, (*pin)->buffer->data() + offset, window->data(),
                   size);
   };
-  RETURN_IF_ERROR(directory_.CheckRoom(0));
-  return directory_.Put(version.label, version.draft, [&](const File& file) {
-    return WriteWeightsFile(file, version.label, version.draft,
-                            *version.storage,
-                            {{window->host_data(), kWindow}, fill});
-  });
+  RETURN_IF_ERROR(directory_->CheckRoom(0));
+  return directory_->Put(
+      version.label, version.draft,
+      [&](const File& file) {
+        return WriteWeightsFile(file, version.label, version.draft,
+                                *version.storage,
+                                {{window->host_data(), kWindow}, fill});
+      },
+      std::bind_front(&WeightStore::IsPinned, &store_, run));
 }
 
-v1::Restored Keeper::Answer(const v1::Restore& order) {
-  std::erase_if(answers_, [&](const auto& entry) {
-    return !store_.Access(entry.second.run(), entry.first).ok();
-  });
-  if (answers_.contains(order.draft())) return answers_[order.draft()];
-
+v1::Restored Keeper::Answer(const v1::Restore& order, const Send& tell) {
   const v1::WeightsLabel& label = order.label();
+  {
+    const MutexLock lock(mutex_);
+    auto& answers = runs_[label.run()].answers;
+    std::erase_if(answers, [&](const auto& entry) {
+      return !store_.Access(label.run(), entry.first).ok();
+    });
+    if (answers.contains(order.draft())) return answers[order.draft()];
+  }
   v1::Restored answer;
   answer.set_run(label.run());
   answer.set_draft(order.draft());
   const absl::Status outcome =
-      directory_.Get(label, [&](const std::filesystem::path& path) {
-        absl::Status read = Read(path, order, answer);
+      directory_->Get(label, [&](const std::filesystem::path& path) {
+        absl::Status read = Read(path, order, tell, answer);
         if (read.ok()) {
           spdlog::info("run {}: read {}", Quoted(label.run()), path.native());
         } else if (!absl::IsAborted(read) && !absl::IsUnavailable(read)) {
@@ -197,23 +297,28 @@ v1::Restored Keeper::Answer(const v1::Restore& order) {
         }
         return read;
       });
-  if (outcome.ok()) return answers_[order.draft()] = answer;
+  if (outcome.ok()) {
+    const MutexLock lock(mutex_);
+    return runs_[label.run()].answers[order.draft()] = answer;
+  }
   *answer.mutable_failure() = ToProto(outcome);
-  for (const uint64_t number : directory_.Older(label)) {
+  for (const uint64_t number : directory_->Older(label)) {
     answer.add_older(number);
   }
   return answer;
 }
 
 absl::Status Keeper::Read(const std::filesystem::path& path,
-                          const v1::Restore& order, v1::Restored& answer) {
+                          const v1::Restore& order, const Send& tell,
+                          v1::Restored& answer) {
   const std::string& run = order.label().run();
   ASSIGN_OR_RETURN(const Definition definition, FromProto(order.definition()));
   ASSIGN_OR_RETURN(const WeightsFile file,
                    WeightsFile::Open(path, order.label(), definition));
-  ASSIGN_OR_RETURN(const auto window, window_.Get(kWindow, Location::kHost));
+  ASSIGN_OR_RETURN(const auto window, TakeWindow());
   bool whole = false;
   const absl::Cleanup end = [&] { store_.EndRestore(run, whole); };
+  MakeRoomFor(store_, run, file.storage()->holding.size, tell);
   RETURN_IF_ERROR(store_.BeginRestore(run, order.draft(), file.storage()));
   const auto take = [&](uint64_t offset, uint64_t size) -> absl::Status {
     if (stopping_) return absl::AbortedError("the sidecar is stopping");

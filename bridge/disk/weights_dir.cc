@@ -1,9 +1,8 @@
 #include "bridge/disk/weights_dir.h"
 
 #include <absl/cleanup/cleanup.h>
-#include <fcntl.h>
+#include <absl/strings/numbers.h>
 #include <spdlog/spdlog.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -15,6 +14,7 @@
 #include "base/text.h"
 #include "bridge/disk/weights_file.h"
 #include "bridge/fault_point.h"
+#include "proto/convert_cluster.h"
 
 namespace unstick {
 namespace {
@@ -73,45 +73,61 @@ absl::Status MakeFolder(const fs::path& path) {
   return Refused("cannot create {}: {}", path.native(), error.message());
 }
 
-absl::Status SyncFolder(const fs::path& path) {
-  const Descriptor fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some file systems have no such thing.
-  if (fd.valid() && (fsync(fd.get()) == 0 || errno == EINVAL)) {
-    return absl::OkStatus();
-  }
-  return SystemError("cannot sync", path.native());
-}
-
-bool IsStillAt(const Descriptor& fd, const fs::path& path) {
-  struct stat held = {};
-  struct stat named = {};
-  return fstat(fd.get(), &held) == 0 && stat(path.c_str(), &named) == 0 &&
-         held.st_ino == named.st_ino && held.st_dev == named.st_dev;
+// Other sidecars may be removing it too, or still be writing there.
+absl::Status RemoveFolder(const fs::path& folder) {
+  constexpr int kAttempts = 20;
+  std::error_code error;
+  for (int i = 0; i < kAttempts && FileId::Of(folder); ++i)
+    fs::remove_all(folder, error);
+  if (!error || !FileId::Of(folder)) return absl::OkStatus();
+  return Refused("cannot remove {}: {}", folder.native(), error.message());
 }
 
 }  // namespace
 
-absl::StatusOr<WeightsDir> WeightsDir::Open(const fs::path& root,
-                                            uint64_t kept) {
+absl::StatusOr<std::unique_ptr<WeightsDir>> WeightsDir::Open(
+    const fs::path& root, uint64_t kept) {
   RETURN_IF_ERROR(MakeFolder(root));
   if (access(root.c_str(), R_OK | W_OK | X_OK) != 0) {
     return SystemError("cannot write to", root.native());
   }
-  return WeightsDir(root, kept);
+  return std::unique_ptr<WeightsDir>(new WeightsDir(root, kept));
 }
 
+// So the removal of a deleted run cannot touch a later one of its name.
 fs::path WeightsDir::FolderOf(const v1::WeightsLabel& label) const {
-  return root_ / FolderName("ledger", label.ledger_id()) /
-         FolderName("run", label.run());
+  std::string run = FolderName("run", label.run());
+  if (label.incarnation() > 0) run += fmt::format("@{}", label.incarnation());
+  return root_ / FolderName("ledger", label.ledger_id()) / run;
 }
 
-fs::path WeightsDir::OwnPart(const fs::path& run) {
-  const auto claim = claims_.find(run);
-  if (claim == claims_.end()) return {};
-  const auto& [part, lock] = claim->second;
-  if (IsStillAt(lock, part / kLockName)) return part;
-  claims_.erase(claim);  // Someone has removed the folder.
-  return {};
+fs::path WeightsDir::OwnPart(const v1::WeightsLabel& label) {
+  std::shared_ptr<Claim> claim;
+  {
+    const MutexLock lock(mutex_);
+    if (!claims_.contains(label.run())) return {};
+    claim = claims_.at(label.run());
+  }
+  // Someone may have removed the folder.
+  const bool stands =
+      claim->part.parent_path() == FolderOf(label) &&
+      FileId::Of(claim->lock) == FileId::Of(claim->part / kLockName);
+  return stands ? claim->part : fs::path();
+}
+
+fs::path WeightsDir::OwnFile(const v1::WeightsLabel& label) {
+  const fs::path own = OwnPart(label);
+  return own.empty() ? own : VersionPath(own, label.number());
+}
+
+void WeightsDir::TakePart(const std::string& run, Claim claim) {
+  const MutexLock lock(mutex_);
+  claims_[run] = std::make_shared<Claim>(std::move(claim));
+}
+
+void WeightsDir::Release(const std::string& run) {
+  const MutexLock lock(mutex_);
+  claims_.erase(run);
 }
 
 absl::StatusOr<fs::path> WeightsDir::ClaimPart(const v1::WeightsLabel& label,
@@ -121,7 +137,7 @@ absl::StatusOr<fs::path> WeightsDir::ClaimPart(const v1::WeightsLabel& label,
   const auto is_used = [&](const fs::path& part) {
     return HasOrigin(VersionPath(part, label.number()), origin);
   };
-  if (fs::path own = OwnPart(run); !own.empty() && !is_used(own)) return own;
+  if (fs::path own = OwnPart(label); !own.empty() && !is_used(own)) return own;
   for (uint64_t number = 0;; ++number) {
     fs::path part = PartPath(run, number);
     RETURN_IF_ERROR(MakeFolder(part));
@@ -132,7 +148,7 @@ absl::StatusOr<fs::path> WeightsDir::ClaimPart(const v1::WeightsLabel& label,
     for (const fs::path& folder : {run, run.parent_path(), root_}) {
       RETURN_IF_ERROR(SyncFolder(folder));
     }
-    claims_[run] = {part, *std::move(lock)};
+    TakePart(label.run(), {part, *std::move(lock)});
     return part;
   }
 }
@@ -153,7 +169,8 @@ absl::Status WeightsDir::CheckRoom(uint64_t bytes) const {
 
 absl::Status WeightsDir::Put(
     const v1::WeightsLabel& label, uint64_t origin,
-    const std::function<absl::Status(const File&)>& write) {
+    const std::function<absl::Status(const File&)>& write,
+    const IsPinned& is_pinned) {
   ASSIGN_OR_RETURN(const fs::path part, ClaimPart(label, origin));
   const fs::path partial = part / "partial";
   const fs::path path = VersionPath(part, label.number());
@@ -166,19 +183,104 @@ absl::Status WeightsDir::Put(
     return SystemError("cannot create", path.native());
   }
   RETURN_IF_ERROR(SyncFolder(part));
-  Prune(part, label.number());
+  Prune(part, label.number(), is_pinned);
   return absl::OkStatus();
 }
 
+void WeightsDir::SetDoomed(const fs::path& file, bool doomed) {
+  const MutexLock lock(mutex_);
+  if (doomed) {
+    doomed_.insert(file);
+  } else {
+    doomed_.erase(file);
+  }
+}
+
+bool WeightsDir::IsDoomed(const fs::path& file) {
+  const MutexLock lock(mutex_);
+  return doomed_.contains(file);
+}
+
 // Files above `newest` do not count: the ledger may be back from a backup.
-void WeightsDir::Prune(const fs::path& part, uint64_t newest) const {
+void WeightsDir::Prune(const fs::path& part, uint64_t newest,
+                       const IsPinned& is_pinned) {
   const std::set<uint64_t> numbers = NumbersIn(part, VersionPath);
   uint64_t kept = 0;
   for (auto number = numbers.rbegin(); number != numbers.rend(); ++number) {
-    if (*number > newest || ++kept <= kept_) continue;
+    if (*number > newest || ++kept <= kept_ || is_pinned(*number)) continue;
     const fs::path path = VersionPath(part, *number);
-    if (unlink(path.c_str()) == 0) continue;
-    spdlog::warn("{}", MessageOf(SystemError("cannot remove", path.native())));
+    // A survey that follows a later pin must not count on it.
+    SetDoomed(path, true);
+    if (!is_pinned(*number) && unlink(path.c_str()) != 0) {
+      spdlog::warn("{}",
+                   MessageOf(SystemError("cannot remove", path.native())));
+    }
+    SetDoomed(path, false);
+  }
+}
+
+void WeightsDir::PruneParts(const v1::WeightsLabel& newest,
+                            const IsPinned& is_pinned) {
+  const fs::path run = FolderOf(newest);
+  const fs::path own = OwnPart(newest);
+  for (const uint64_t number : NumbersIn(run, PartPath)) {
+    const fs::path part = PartPath(run, number);
+    const auto lock = part == own ? Descriptor() : LockFile(part / kLockName);
+    if (lock.ok()) Prune(part, newest.number(), is_pinned);
+  }
+}
+
+absl::Status WeightsDir::Remove(const std::string& ledger_id,
+                                std::span<const v1::Deletion> deletions) const {
+  std::map<std::string, uint64_t> next;  // Incarnations, by folder.
+  for (const v1::Deletion& deletion : deletions)
+    next[FolderName("run", deletion.run())] = deletion.incarnation();
+  absl::Status outcome;
+  for (const fs::path& folder :
+       EntriesOf(root_ / FolderName("ledger", ledger_id))) {
+    const std::string name = folder.filename();
+    const size_t at = name.find('@');
+    const auto deleted = next.find(name.substr(0, at));
+    uint64_t incarnation = 0;
+    if (deleted != next.end() &&
+        (at == std::string::npos ||
+         absl::SimpleAtoi(name.substr(at + 1), &incarnation)) &&
+        incarnation < deleted->second) {
+      outcome.Update(RemoveFolder(folder));
+    }
+  }
+  return outcome;
+}
+
+void WeightsDir::Survey(v1::WeightsLabel label, v1::Surveyed& answer) {
+  const fs::path run = FolderOf(label);
+  const fs::path own = OwnPart(label);
+  std::map<uint64_t, std::vector<fs::path>> files;  // By version.
+  for (const uint64_t number : NumbersIn(run, PartPath)) {
+    const fs::path part = PartPath(run, number);
+    for (const uint64_t version : NumbersIn(part, VersionPath))
+      files[version].push_back(VersionPath(part, version));
+  }
+  std::vector<Holding> holdings;
+  for (auto& [version, paths] : files) {
+    label.set_number(version);
+    if (std::ranges::count(paths, VersionPath(own, version)) > 0)
+      paths = {VersionPath(own, version)};
+    for (const fs::path& path : paths) {
+      if (IsDoomed(path)) continue;
+      const auto file = WeightsFile::Inspect(path, label);
+      if (!file.ok()) continue;
+      const Storage& storage = *file->storage();
+      v1::Surveyed::File& found = *answer.add_files();
+      found.set_number(version);
+      found.set_digest(Printable(file->digest()));
+      found.set_origin(file->origin());
+      found.set_definition(StoredFingerprint(storage.definition));
+      found.set_holding(std::ranges::find(holdings, storage.holding) -
+                        holdings.begin());
+      if (found.holding() < holdings.size()) continue;
+      *answer.add_holdings() = ToProto(holdings.emplace_back(storage.holding));
+    }
   }
 }
 
@@ -186,7 +288,7 @@ absl::Status WeightsDir::Get(
     const v1::WeightsLabel& label,
     const std::function<absl::Status(const fs::path&)>& read) {
   const fs::path run = FolderOf(label);
-  const fs::path own = OwnPart(run);
+  const fs::path own = OwnPart(label);
   std::vector<fs::path> parts;
   for (const uint64_t number : NumbersIn(run, PartPath)) {
     parts.push_back(PartPath(run, number));
@@ -207,7 +309,7 @@ absl::Status WeightsDir::Get(
     const absl::Status outcome = lock.ok() ? read(path) : lock.status();
     problem.Update(outcome);
     if (!outcome.ok()) continue;
-    if (part != own) claims_[run] = {part, *std::move(lock)};
+    if (part != own) TakePart(label.run(), {part, *std::move(lock)});
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(problem);

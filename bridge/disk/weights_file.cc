@@ -89,17 +89,17 @@ absl::Status CheckLabel(const v1::WeightsLabel& found,
 
 absl::StatusOr<Storage> StorageOf(const v1::WeightsHeader& header,
                                   const v1::WeightsLabel& label,
-                                  const Definition& definition) {
+                                  const Definition* definition) {
   RETURN_IF_ERROR(CheckLabel(header.label(), label));
   Storage storage;
   ASSIGN_OR_RETURN(storage.definition, FromProto(header.definition()));
-  if (storage.definition != definition) {
+  if (definition != nullptr && storage.definition != *definition) {
     return Refused(
         "the run has been started afresh since, with other tensors or another "
         "rounding");
   }
   ASSIGN_OR_RETURN(storage.holding,
-                   FromProto(header.holding(), definition.manifest));
+                   FromProto(header.holding(), storage.definition.manifest));
   if (!std::ranges::equal(header.offsets(), storage.holding.extents, {}, {},
                           &Extent::offset)) {
     return Refused("its data is not laid out as this release lays it out");
@@ -154,13 +154,32 @@ bool HasOrigin(const std::filesystem::path& path, uint64_t origin) {
          header.origin() == origin;
 }
 
+uint64_t StoredFingerprint(const Definition& definition) {
+  const std::string bytes =
+      ToProto(definition, /*with_files=*/false).SerializeAsString();
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
 absl::StatusOr<WeightsFile> WeightsFile::Open(const std::filesystem::path& path,
                                               const v1::WeightsLabel& label,
                                               const Definition& definition) {
+  return Check(path, label, &definition);
+}
+
+absl::StatusOr<WeightsFile> WeightsFile::Inspect(
+    const std::filesystem::path& path, const v1::WeightsLabel& label) {
+  return Check(path, label, nullptr);
+}
+
+absl::StatusOr<WeightsFile> WeightsFile::Check(
+    const std::filesystem::path& path, v1::WeightsLabel label,
+    const Definition* definition) {
   WeightsFile self;
   ASSIGN_OR_RETURN(self.file_, File::OpenToRead(path));
   v1::WeightsHeader header;
   ASSIGN_OR_RETURN(self.data_start_, ReadHeader(self.file_, header));
+  self.digest_ = header.label().digest();
+  if (definition == nullptr) label.set_digest(self.digest_);
   absl::StatusOr<Storage> storage = StorageOf(header, label, definition);
   RETURN_IF_ERROR(
       WithContext(self.file_.name() + " is refused", storage.status()));

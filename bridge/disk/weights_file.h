@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "base/file.h"
 #include "bridge/sidecar/storage.h"
@@ -29,6 +30,9 @@ absl::Status WriteWeightsFile(const File& file, const v1::WeightsLabel& label,
 // Whether there is a file with a sound header that has this origin.
 bool HasOrigin(const std::filesystem::path& path, uint64_t origin);
 
+// Equal for the definitions that a file cannot tell apart.
+uint64_t StoredFingerprint(const Definition& definition);
+
 class WeightsFile {
  public:
   // Checks all but the data. `definition` has no files.
@@ -36,6 +40,11 @@ class WeightsFile {
                                           const v1::WeightsLabel& label,
                                           const Definition& definition);
 
+  // The same, but takes the file's word for the digest and the definition.
+  static absl::StatusOr<WeightsFile> Inspect(const std::filesystem::path& path,
+                                             const v1::WeightsLabel& label);
+
+  const std::string& digest() const { return digest_; }
   const std::shared_ptr<const Storage>& storage() const { return storage_; }
   uint64_t origin() const { return origin_; }
 
@@ -43,7 +52,13 @@ class WeightsFile {
   absl::Status Read(const Pieces& pieces) const;
 
  private:
+  // With no definition, it inspects.
+  static absl::StatusOr<WeightsFile> Check(const std::filesystem::path& path,
+                                           v1::WeightsLabel label,
+                                           const Definition* definition);
+
   File file_;
+  std::string digest_;
   uint64_t data_start_ = 0;
   uint64_t origin_ = 0;
   std::shared_ptr<const Storage> storage_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "bridge/engines/api_keys.h"
 #include "bridge/engines/spec.h"
 #include "bridge/stats/statistics.h"
 #include "proto/engine_words.h"
@@ -68,6 +69,7 @@ class WaitRecord {
 absl::StatusOr<std::shared_ptr<Driver>> Fleet::MakeDriver(
     const v1::EngineSpec& given) {
   ASSIGN_OR_RETURN(v1::EngineSpec spec, CompleteSpec(given));
+  spec.clear_api_key_file();  // It is not listed.
   ASSIGN_OR_RETURN(Url url, ParseUrl(spec.url()));
   return std::make_shared<Driver>(setting_, turns_, std::move(spec),
                                   std::move(url));
@@ -79,7 +81,13 @@ absl::Status Fleet::Start(std::string address, std::string nccl,
   setting_.address = std::move(address);
   setting_.nccl = std::move(nccl);
   ASSIGN_OR_RETURN(std::vector<v1::EngineSpec> specs,
-                   setting_.coordinator.ReadEngines());
+                   setting_.coordinator.ledger().ReadEngines());
+  for (v1::EngineSpec& spec : specs) {
+    const absl::Status read = ReadApiKey(spec);
+    if (read.ok()) continue;
+    spdlog::error("engine {} has no API key until it is added again: {}",
+                  Quoted(spec.name()), Printable(MessageOf(read)));
+  }
   specs.insert(specs.begin(), configured.begin(), configured.end());
   for (size_t i = 0; i < specs.size(); ++i) {
     ASSIGN_OR_RETURN(const auto driver, MakeDriver(specs[i]));
@@ -141,7 +149,10 @@ absl::StatusOr<v1::EngineStatus> Fleet::Add(const v1::EngineSpec& given,
     return Refused("the coordinator is starting or stopping");
   }
   RETURN_IF_ERROR(CheckFree(spec));
-  RETURN_IF_ERROR(setting_.coordinator.WriteEngine(spec.name(), &spec));
+  v1::EngineSpec stored = spec;
+  stored.set_api_key_file(given.api_key_file());
+  RETURN_IF_ERROR(
+      StoreEngine(setting_.coordinator.ledger(), std::move(stored)));
   if (const auto old = drivers_.find(spec.name()); old != drivers_.end()) {
     if (old->second->spec().SerializeAsString() == spec.SerializeAsString()) {
       return old->second->status();
@@ -170,7 +181,7 @@ absl::StatusOr<v1::EngineStatus> Fleet::Remove(const std::string& name_or_url) {
     return NotFound("there is no engine {}{}", Quoted(name_or_url),
                     names.empty() ? "" : "; there are: " + JoinSome(names));
   }
-  RETURN_IF_ERROR(setting_.coordinator.WriteEngine(found->first, nullptr));
+  RETURN_IF_ERROR(EraseEngine(setting_.coordinator.ledger(), found->first));
   const std::shared_ptr<Driver> driver = found->second;
   driver->Stop(After(kRemovalGrace));
   setting_.coordinator.subscribers().Dismiss(driver->spec().run(),

@@ -13,6 +13,8 @@
 
 namespace unstick {
 
+constexpr double kIdleLoanSeconds = 300;
+
 // Abstract sockets belong to a network namespace of one running kernel.
 absl::StatusOr<std::string> HostIdentity() {
   std::string boot;
@@ -110,15 +112,15 @@ absl::StatusOr<Loans::Loan> Loans::Ask(const v1::Duties::Peer& lender,
   Loan loan = {nullptr, {answer.buffer().id(), answer.round()}};
   if (map) {
     ASSIGN_OR_RETURN(loan.buffer,
-                     Map(lender.socket(), answer.buffer(),
+                     Map(lender.socket(), request.run(), answer.buffer(),
                          packet->attached.get(), std::move(socket)));
   }
   return loan;
 }
 
 absl::StatusOr<std::shared_ptr<const SharedBuffer>> Loans::Map(
-    const std::string& lender, const v1::SharedBuffer& buffer, int fd,
-    Descriptor socket) {
+    const std::string& lender, const std::string& run,
+    const v1::SharedBuffer& buffer, int fd, Descriptor socket) {
   const std::pair key(lender, buffer.id());
   {
     const MutexLock lock(mutex_);
@@ -137,12 +139,18 @@ absl::StatusOr<std::shared_ptr<const SharedBuffer>> Loans::Map(
           *std::move(imported));
   std::shared_ptr<const SharedBuffer> shared(both, both->second.get());
   const MutexLock lock(mutex_);
-  mapped_[key] = {shared, Clock::now()};
+  mapped_[key] = {shared, Clock::now(), run};
   return shared;
 }
 
+void Loans::ForgetRun(const std::string& run) {
+  const MutexLock lock(mutex_);
+  for (auto& [key, mapped] : mapped_) {
+    if (mapped.run == run) mapped.used = After(-kIdleLoanSeconds);
+  }
+}
+
 void Loans::FreeIdle() {
-  constexpr double kIdleSeconds = 300;
   constexpr double kBriefSeconds = 0.3;
   constexpr size_t kMostMapped = 64;
   HasLentGpuMemory();        // It closes the sockets of those that are done.
@@ -155,7 +163,7 @@ void Loans::FreeIdle() {
     const bool is_brief =
         too_many || entry.second.buffer->location() == Location::kGpu;
     if (SecondsSince(entry.second.used) <
-        (is_brief ? kBriefSeconds : kIdleSeconds))
+        (is_brief ? kBriefSeconds : kIdleLoanSeconds))
       return false;
     idle.push_back(entry.second);
     return true;

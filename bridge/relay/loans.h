@@ -48,19 +48,22 @@ class Loans {
                               const Loan* earlier = nullptr);
 
   void FreeIdle();
+  // Makes what it has mapped of that run idle.
+  void ForgetRun(const std::string& run);
 
  private:
   struct Mapped {
     std::shared_ptr<const SharedBuffer> buffer;
     Clock::time_point used;
+    std::string run;
   };
 
   absl::StatusOr<Loan> Find(const v1::LoanRequest& request);
   absl::StatusOr<Loan> Ask(const v1::Duties::Peer& lender,
                            const v1::LoanRequest& request, bool map);
   absl::StatusOr<std::shared_ptr<const SharedBuffer>> Map(
-      const std::string& lender, const v1::SharedBuffer& buffer, int fd,
-      Descriptor socket);
+      const std::string& lender, const std::string& run,
+      const v1::SharedBuffer& buffer, int fd, Descriptor socket);
 
   Device& device_;
   WeightStore& store_;

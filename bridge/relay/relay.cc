@@ -52,6 +52,11 @@ void Relay::Obey(v1::AttendResponse order) {
     if (running != running_.end()) running->second->thread.request_stop();
   } else if (order.has_undelivered() || order.has_forget()) {
     parts_.subscriptions.Obey(order);
+  } else if (order.has_deletion()) {
+    const std::string& run = order.deletion().run();
+    schedules_.erase(run);
+    parts_.subscriptions.EndRun(run);
+    parts_.loans.ForgetRun(run);
   } else {
     links_.Obey(order);
   }

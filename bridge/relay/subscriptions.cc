@@ -293,6 +293,13 @@ absl::StatusOr<std::shared_ptr<const Definition>> Subscriptions::DefinitionOf(
   return entry->second->definition;
 }
 
+void Subscriptions::EndRun(const std::string& run) {
+  const MutexLock lock(mutex_);
+  for (const auto& [number, entry] : entries_) {
+    if (entry->run == run) End(*entry, Unavailable("the run has been deleted"));
+  }
+}
+
 void Subscriptions::YieldToTrainers() {
   if (!store_.IsOverdrawn()) return;
   const MutexLock lock(mutex_);

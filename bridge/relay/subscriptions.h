@@ -84,6 +84,7 @@ class Subscriptions {
   absl::StatusOr<std::shared_ptr<const Definition>> DefinitionOf(
       uint64_t subscription);
 
+  void EndRun(const std::string& run);
   // Ends the newest subscription if the budget no longer has room for all.
   void YieldToTrainers();
   uint64_t BytesInUse();

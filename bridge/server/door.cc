@@ -2,13 +2,14 @@
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
-#include <grpcpp/security/auth_metadata_processor.h>
 #include <spdlog/spdlog.h>
+
+#include "bridge/access/open_files.h"
 
 namespace unstick {
 namespace {
 
-using Metadata = grpc::AuthMetadataProcessor::InputMetadata;
+using Metadata = std::multimap<grpc::string_ref, grpc::string_ref>;
 
 std::string_view ValueOf(const Metadata& metadata, const char* key) {
   const auto found = metadata.find(key);
@@ -23,40 +24,7 @@ Address CallerOf(const std::string& peer) {
       .value_or(Address());
 }
 
-// Turns strangers away before a message is read, also from health and
-// reflection. gRPC offers this only under TLS.
-class Porter final : public grpc::AuthMetadataProcessor {
- public:
-  explicit Porter(Gate& gate) : gate_(gate) {}
-
-  bool IsBlocking() const override { return false; }
-
-  grpc::Status Process(const InputMetadata& metadata,
-                       grpc::AuthContext* /*context*/,
-                       OutputMetadata* /*consumed*/,
-                       OutputMetadata* /*response*/) override {
-    return ToGrpc(
-        gate_.Check({}, ValueOf(metadata, "authorization"), Right::kSeeStats));
-  }
-
- private:
-  Gate& gate_;
-};
-
 }  // namespace
-
-std::shared_ptr<grpc::ServerCredentials> Door::CredentialsFor(
-    const Address& address) const {
-  const Certificate* certificate = gate_.certificate();
-  if (address.is_unix() || certificate == nullptr) {
-    return grpc::InsecureServerCredentials();
-  }
-  grpc::SslServerCredentialsOptions options;
-  options.pem_key_cert_pairs.push_back({certificate->key, certificate->chain});
-  auto credentials = grpc::SslServerCredentials(options);
-  credentials->SetAuthMetadataProcessor(std::make_shared<Porter>(gate_));
-  return credentials;
-}
 
 std::optional<Door::Pass> Door::PassOf(const grpc::ServerContext& context,
                                        Right right) {
@@ -94,13 +62,30 @@ grpc::Status Door::Stay(grpc::ServerContext* context, Right right,
   std::atomic<uint64_t>& count =
       right == Right::kSeeStats ? watchers_ : clients_;
   return Call(context, right, [&] {
-    const uint64_t most = gate_.options().max_clients;
-    const absl::Cleanup leave = [&] { --count; };
-    if (++count <= most) return handler();
-    return Exhausted("the server has {} already, which is its --max-clients",
-                     Counted(most, "client"));
+    const uint64_t cost = right == Right::kJoin ? 0 : 1;
+    const absl::Cleanup leave = [&] {
+      --count;
+      connected_ -= cost;
+    };
+    RETURN_IF_ERROR(CheckRoom(count++, cost * connected_.fetch_add(cost)));
+    return handler();
   });
 }
+
+absl::Status Door::CheckRoom(uint64_t count, uint64_t connections) const {
+  if (const uint64_t most = gate_.options().max_clients; count >= most) {
+    return Exhausted("the server has {} already, which is its --max-clients",
+                     Counted(most, "client"));
+  }
+  const OpenFiles files = OpenFiles::Now();
+  if (connections < files.MostSessions()) return absl::OkStatus();
+  return Exhausted(
+      "the server has {} already, which is all that its limit of {} open files "
+      "allows: raise `ulimit -n`",
+      Counted(files.MostSessions(), "client"), files.limit);
+}
+
+absl::Status Door::Health() const { return CheckRoom(clients_, connected_); }
 
 void Door::Recheck() {
   const std::lock_guard lock(mutex_);

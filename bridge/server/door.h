@@ -2,12 +2,9 @@
 #ifndef UNSTICK_BRIDGE_SERVER_DOOR_H_
 #define UNSTICK_BRIDGE_SERVER_DOOR_H_
 
-#include <grpcpp/security/server_credentials.h>
-
 #include <atomic>
 #include <functional>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -23,9 +20,6 @@ class Door {
 
   explicit Door(Gate& gate) : gate_(gate) {}
 
-  std::shared_ptr<grpc::ServerCredentials> CredentialsFor(
-      const Address& address) const;
-
   // Runs `handler` if the caller has `right`.
   grpc::Status Call(const grpc::ServerContext* context, Right right,
                     const Handler& handler) const;
@@ -36,6 +30,8 @@ class Door {
   // Hangs up on those who stay and would not be let in now. A client that has
   // a new token comes back with it, and the others learn why they cannot.
   void Recheck();
+  // Why another client could not stay.
+  absl::Status Health() const;
 
  private:
   // For a caller over TCP.
@@ -48,12 +44,16 @@ class Door {
   static std::optional<Pass> PassOf(const grpc::ServerContext& context,
                                     Right right);
   absl::Status Check(const Pass& pass) const;
+  // For that many, and one more.
+  absl::Status CheckRoom(uint64_t count, uint64_t connections) const;
 
   Gate& gate_;
   std::mutex mutex_;
   std::map<grpc::ServerContext*, Pass> staying_;
   std::atomic<uint64_t> clients_ = 0;
   std::atomic<uint64_t> watchers_ = 0;
+  // Those of both that cost descriptors: a member's streams share a connection.
+  std::atomic<uint64_t> connected_ = 0;
 };
 
 }  // namespace unstick

@@ -7,10 +7,12 @@
 #include <grpcpp/server_builder.h>
 
 #include "base/release.h"
+#include "bridge/server/acceptor.h"
 #include "bridge/server/cluster_service.h"
 #include "bridge/server/door.h"
 #include "bridge/server/options.h"
 #include "bridge/server/stats_service.h"
+#include "bridge/server/tls_credentials.h"
 #include "bridge/sidecar/publish_session.h"
 #include "bridge/sidecar/subscribe_session.h"
 #include "model/limits.h"
@@ -75,14 +77,15 @@ class Weights final : public v1::WeightService::Service {
 
 class Control final : public v1::ControlService::Service {
  public:
-  Control(const Offered& offered, Door& door)
-      : offered_(offered), door_(door) {}
+  Control(const Offered& offered, Door& door, GrpcServer& server)
+      : offered_(offered), door_(door), server_(server) {}
 
   grpc::Status GetSidecar(grpc::ServerContext* context,
                           const v1::GetSidecarRequest* /*request*/,
                           v1::GetSidecarResponse* response) override {
     return door_.Call(context, Right::kSeeStats, [&] {
       *response->mutable_sidecar() = Describe();
+      response->set_health_problem(Printable(MessageOf(server_.Health())));
       return absl::OkStatus();
     });
   }
@@ -169,6 +172,50 @@ class Control final : public v1::ControlService::Service {
     });
   }
 
+  grpc::Status ListRuns(grpc::ServerContext* context,
+                        const v1::ListRunsRequest* request,
+                        v1::ListRunsResponse* response) override {
+    return door_.Call(context, Right::kSeeStats, [&] {
+      return offered_.channel.ListRuns(*request, *response);
+    });
+  }
+
+  grpc::Status DeleteRun(grpc::ServerContext* context,
+                         const v1::DeleteRunRequest* request,
+                         v1::DeleteRunResponse* response) override {
+    return door_.Call(context, Right::kAdminister, [&] {
+      return offered_.channel.DeleteRun(*request, *response,
+                                        CancelledOf(context));
+    });
+  }
+
+  grpc::Status PinVersion(grpc::ServerContext* context,
+                          const v1::PinVersionRequest* request,
+                          v1::PinVersionResponse* response) override {
+    return door_.Call(context, Right::kPublish, [&] {
+      return offered_.channel.PinVersion(*request, *response,
+                                         CancelledOf(context));
+    });
+  }
+
+  grpc::Status UnpinVersion(grpc::ServerContext* context,
+                            const v1::UnpinVersionRequest* request,
+                            v1::UnpinVersionResponse* response) override {
+    return door_.Call(context, Right::kPublish, [&] {
+      return offered_.channel.UnpinVersion(*request, *response,
+                                           CancelledOf(context));
+    });
+  }
+
+  grpc::Status RollBack(grpc::ServerContext* context,
+                        const v1::RollBackRequest* request,
+                        v1::RollBackResponse* response) override {
+    return door_.Call(context, Right::kPublish, [&] {
+      return offered_.channel.RollBack(*request, *response,
+                                       CancelledOf(context));
+    });
+  }
+
  private:
   v1::Sidecar Describe() const {
     if (offered_.sidecar != nullptr) return offered_.sidecar->Describe();
@@ -181,6 +228,7 @@ class Control final : public v1::ControlService::Service {
 
   const Offered offered_;
   Door& door_;
+  GrpcServer& server_;
 };
 
 // Without TLS, gRPC has no way to ask reflection's callers for a token.
@@ -195,13 +243,23 @@ class NoReflection final : public grpc::ServerBuilderOption {
   }
 };
 
+using Inlet = std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor>;
+
+Inlet AddInlet(grpc::ServerBuilder& builder,
+               std::shared_ptr<grpc::ServerCredentials> credentials) {
+  return builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      std::move(credentials));
+}
+
 class RunningServer final : public GrpcServer {
  public:
   explicit RunningServer(const Offered& offered)
       : gate_(offered.gate),
+        coordinator_(offered.coordinator),
         door_(gate_),
         weights_(offered.sidecar, door_),
-        control_(offered, door_),
+        control_(offered, door_, *this),
         stats_(MakeStatsService(offered.channel.stats(), door_)) {
     if (offered.coordinator != nullptr) {
       cluster_ = MakeClusterService(*offered.coordinator, door_);
@@ -210,6 +268,7 @@ class RunningServer final : public GrpcServer {
 
   // Sessions never end by themselves. The grace lets answers get out.
   ~RunningServer() override {
+    acceptor_.Stop();
     if (server_ == nullptr) return;
     server_->GetHealthCheckService()->Shutdown();
     server_->Shutdown(std::chrono::system_clock::now() +
@@ -217,6 +276,25 @@ class RunningServer final : public GrpcServer {
   }
 
   void RecheckSessions() override { door_.Recheck(); }
+
+  absl::Status Health() override {
+    if (coordinator_ != nullptr) {
+      RETURN_IF_ERROR(WithContext("commits cannot be stored",
+                                  coordinator_->ledger().file().Health()));
+    }
+    RETURN_IF_ERROR(acceptor_.Health());
+    if (const auto tls = gate_.certificate(); tls && tls->HasExpired())
+      return Refused("its certificate has expired");
+    return door_.Health();
+  }
+
+  void ShowHealth(bool serving) override {
+    for (const char* service :
+         {"", v1::WeightService::service_full_name(),
+          v1::ControlService::service_full_name(), "unstick.v1.StatsService"}) {
+      server_->GetHealthCheckService()->SetServingStatus(service, serving);
+    }
+  }
 
   absl::Status Listen(std::vector<Address>& addresses) {
     KeepGrpcRunning();
@@ -229,51 +307,45 @@ class RunningServer final : public GrpcServer {
     }
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(
         2 * static_cast<int>(access.max_clients) + kMostShortCalls));
-    // With it, a second sidecar would silently share the port.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     // Finds clients whose host has vanished, and lets them do the same.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 600'000);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+                               kSilentClientMilliseconds);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.RegisterService(&weights_).RegisterService(&control_);
     builder.RegisterService(stats_.get());
     if (cluster_ != nullptr) builder.RegisterService(cluster_.get());
-    std::vector<int> ports(addresses.size());
-    std::vector<std::string> names;
-    for (size_t i = 0; i < addresses.size(); ++i) {
-      names.push_back(addresses[i].ToString());
-      builder.AddListeningPort(
-          addresses[i].is_unix() ? addresses[i].ToGrpc() : names[i],
-          door_.CredentialsFor(addresses[i]), &ports[i]);
-    }
+    for (Address& address : addresses)
+      RETURN_IF_ERROR(acceptor_.Listen(address));
     gate_.SetAddresses(addresses);
+    plain_ = AddInlet(builder, grpc::InsecureServerCredentials());
+    if (access.has_tls()) secure_ = AddInlet(builder, TlsCredentialsOf(gate_));
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return Unavailable(
-          "cannot listen on {}: it is in use, or is not an address of this "
-          "host",
-          JoinSome(names));
-    }
-    for (size_t i = 0; i < addresses.size(); ++i) addresses[i].port = ports[i];
-    gate_.SetAddresses(addresses);
-    for (const char* service :
-         {v1::WeightService::service_full_name(),
-          v1::ControlService::service_full_name(), "unstick.v1.StatsService"}) {
-      server_->GetHealthCheckService()->SetServingStatus(service, true);
-    }
+    if (server_ == nullptr) return Internal("gRPC's server did not start");
+    ShowHealth(true);
+    acceptor_.Start([this](const Address& at, int fd) {
+      Inlet::element_type::NewConnectionParameters connection;
+      connection.fd = fd;
+      (at.is_unix() || secure_ == nullptr ? plain_ : secure_)
+          ->HandleNewConnection(&connection);
+    });
     return absl::OkStatus();
   }
 
  private:
   Gate& gate_;
+  Coordinator* const coordinator_;
   Door door_;
   Weights weights_;
   Control control_;
   std::unique_ptr<grpc::Service> stats_;
   std::unique_ptr<grpc::Service> cluster_;
+  Inlet plain_;
+  Inlet secure_;  // Null for no TLS.
   std::unique_ptr<grpc::Server> server_;
+  Acceptor acceptor_;
 };
 
 }  // namespace

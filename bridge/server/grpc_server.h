@@ -31,6 +31,10 @@ class GrpcServer {
 
   // Ends the sessions that the gate's tokens no longer allow.
   virtual void RecheckSessions() = 0;
+  // Why clients cannot connect, or commits cannot be stored. It does not wait.
+  virtual absl::Status Health() = 0;
+  // For gRPC's health service.
+  virtual void ShowHealth(bool serving) = 0;
 };
 
 }  // namespace unstick

@@ -184,6 +184,9 @@ class Host final : public Service {
       std::vector<std::string> arguments = options_.sidecar_flags;
       arguments.insert(arguments.begin(), {"serve", "--join=" + coordinator,
                                            "--device=" + device});
+      // So it comes back at the same address.
+      arguments.push_back(
+          fmt::format("--place={}-{}", getpid(), children_.size()));
       children_.emplace_back("the sidecar on " + Quoted(device),
                              std::move(arguments));
     }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "base/text.h"
 #include "bridge/coordinator/identity.h"
 #include "bridge/coordinator/lag.h"
 #include "bridge/coordinator/sessions.h"
@@ -80,6 +81,13 @@ class LocalChannel final : public CoordinatorChannel {
     if (request.has_after()) after = request.after();
     const uint32_t limit =
         request.limit() == 0 ? kPage : std::min(request.limit(), kPage);
+    const DiskSurvey survey =
+        request.check_disk() ? coordinator_.CheckDisk(run) : DiskSurvey();
+    if (!survey.silent.empty()) {
+      response.set_warning(
+          fmt::format("sidecar {} did not answer, so more may be on disk",
+                      JoinSome(survey.silent)));
+    }
     ASSIGN_OR_RETURN(const std::vector<v1::Version> versions,
                      coordinator_.ListVersions(run, after, limit));
     response.mutable_versions()->Assign(versions.begin(), versions.end());
@@ -95,8 +103,16 @@ class LocalChannel final : public CoordinatorChannel {
         !coordinator_.IsOwn(run, after, request.identity())) {
       after = BeforeCurrent(coordinator_.CurrentVersion(run));
     }
+    // A later run of that name would give the same numbers out again.
+    Cluster& cluster = coordinator_.cluster();
+    const auto is_deleted = [&, own = cluster.IncarnationOf(run)] {
+      return cluster.IncarnationOf(run) > own;
+    };
     while (!cancelled()) {
-      if (!coordinator_.AwaitCommit(run, after, After(60), cancelled)) continue;
+      const bool committed = coordinator_.AwaitCommit(
+          run, after, After(60), [&] { return is_deleted() || cancelled(); });
+      if (is_deleted()) return NotFound("run {} has been deleted", Quoted(run));
+      if (!committed) continue;
       ASSIGN_OR_RETURN(std::vector<v1::Version> versions,
                        coordinator_.ListVersions(run, after, kPage));
       for (v1::Version& version : versions) {
@@ -151,6 +167,59 @@ class LocalChannel final : public CoordinatorChannel {
                      fleet_.Await(run, request.version(),
                                   request.timeout_seconds(), cancelled));
     response.mutable_engines()->Assign(engines.begin(), engines.end());
+    return absl::OkStatus();
+  }
+
+  absl::Status ListRuns(const v1::ListRunsRequest& /*request*/,
+                        v1::ListRunsResponse& response) override {
+    for (v1::RunSummary& run : coordinator_.ListRuns()) {
+      run.set_engines(fleet_.Describe(run.name()).size());
+      *response.add_runs() = std::move(run);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status DeleteRun(const v1::DeleteRunRequest& request,
+                         v1::DeleteRunResponse& response,
+                         const Cancelled& /*cancelled*/) override {
+    RETURN_IF_ERROR(CheckName("run name", request.run()));
+    std::vector<std::string> engines;
+    for (const v1::EngineStatus& engine : fleet_.Describe(request.run()))
+      engines.push_back(Quoted(engine.spec().name()));
+    if (!engines.empty()) {
+      return Refused(
+          "run {} cannot be deleted while it has the engine {}: see `unstick "
+          "engines remove`",
+          Quoted(request.run()), JoinSome(engines));
+    }
+    ASSIGN_OR_RETURN(*response.mutable_run(),
+                     coordinator_.DeleteRun(request.run()));
+    return absl::OkStatus();
+  }
+
+  absl::Status PinVersion(const v1::PinVersionRequest& request,
+                          v1::PinVersionResponse& response,
+                          const Cancelled& cancelled) override {
+    ASSIGN_OR_RETURN(
+        response, coordinator_.Pin(request.version(), request.timeout_seconds(),
+                                   cancelled));
+    return absl::OkStatus();
+  }
+
+  absl::Status UnpinVersion(const v1::UnpinVersionRequest& request,
+                            v1::UnpinVersionResponse& response,
+                            const Cancelled& /*cancelled*/) override {
+    ASSIGN_OR_RETURN(*response.mutable_version(),
+                     coordinator_.Unpin(request.version()));
+    return absl::OkStatus();
+  }
+
+  absl::Status RollBack(const v1::RollBackRequest& request,
+                        v1::RollBackResponse& response,
+                        const Cancelled& cancelled) override {
+    ASSIGN_OR_RETURN(
+        response, coordinator_.RollBack(request.version(),
+                                        request.timeout_seconds(), cancelled));
     return absl::OkStatus();
   }
 

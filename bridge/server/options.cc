@@ -12,6 +12,7 @@ absl::Status CheckOptions(const ServerOptions& options) {
   for (const auto& [flag, seconds] :
        {std::pair("--lease", options.lease_seconds),
         {"--peer-timeout", options.peer_timeout},
+        {"--idle-after", options.idle_after},
         {"--join-timeout", options.join_timeout},
         {"--device-timeout", options.device_timeout}}) {
     RETURN_IF_ERROR(CheckSeconds(flag, seconds));

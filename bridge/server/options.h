@@ -33,11 +33,15 @@ struct ServerOptions {
   double join_timeout = 60;
   std::string state_dir = {};  // Empty: under the user's state directory.
   double peer_timeout = 10;
+  double idle_after = 600;
+  uint64_t history = 0;                      // Versions of each run. 0: all.
   std::vector<v1::EngineSpec> engines = {};  // From the config file.
   StatsSettings stats = {};
 
   std::string device = "auto";
   std::string name = {};  // Empty: the host's and the device's.
+  // Names a member's socket on the CPU. Empty: its process's id.
+  std::string place = {};
   bool hold_on_device = true;
   bool stores_slices = true;     // That it receives. Otherwise they are staged.
   bool maps_within_host = true;  // Otherwise links carry that too.

@@ -225,6 +225,30 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
                             const Cancelled& cancelled) override {
     return LongCall(&ControlStub::AwaitEngines, request, response, cancelled);
   }
+  absl::Status ListRuns(const v1::ListRunsRequest& request,
+                        v1::ListRunsResponse& response) override {
+    return Call(&ControlStub::ListRuns, request, response);
+  }
+  absl::Status DeleteRun(const v1::DeleteRunRequest& request,
+                         v1::DeleteRunResponse& response,
+                         const Cancelled& cancelled) override {
+    return LongCall(&ControlStub::DeleteRun, request, response, cancelled);
+  }
+  absl::Status PinVersion(const v1::PinVersionRequest& request,
+                          v1::PinVersionResponse& response,
+                          const Cancelled& cancelled) override {
+    return LongCall(&ControlStub::PinVersion, request, response, cancelled);
+  }
+  absl::Status UnpinVersion(const v1::UnpinVersionRequest& request,
+                            v1::UnpinVersionResponse& response,
+                            const Cancelled& cancelled) override {
+    return LongCall(&ControlStub::UnpinVersion, request, response, cancelled);
+  }
+  absl::Status RollBack(const v1::RollBackRequest& request,
+                        v1::RollBackResponse& response,
+                        const Cancelled& cancelled) override {
+    return LongCall(&ControlStub::RollBack, request, response, cancelled);
+  }
 
   absl::Status WatchVersions(const v1::WatchVersionsRequest& request,
                              const OnVersion& send,

@@ -10,6 +10,7 @@
 #include "base/release.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
+#include "bridge/access/open_files.h"
 #include "bridge/device/choose_device.h"
 #include "bridge/disk/keeper.h"
 #include "bridge/server/grpc_server.h"
@@ -69,6 +70,7 @@ class Server final : public Service {
 
   absl::StatusOr<bool> Check() override {
     if (gate_->Refresh()) grpc_->RecheckSessions();
+    NoteHealth(grpc_->Health());
     if (sidecar_ == nullptr) return true;
     RETURN_IF_ERROR(WithContext("the GPU has failed", device_->Health()));
     subscriptions_->YieldToTrainers();
@@ -99,10 +101,22 @@ class Server final : public Service {
   }
 
  private:
+  void NoteHealth(const absl::Status& health) {
+    if (std::exchange(health_, health) == health) return;
+    grpc_->ShowHealth(health.ok());
+    if (health.ok()) {
+      spdlog::info("it can serve again");
+    } else {
+      spdlog::error("it cannot serve: {}", Printable(MessageOf(health)));
+    }
+  }
+
   absl::Status ServeHttp() {
     ASSIGN_OR_RETURN(const auto address, HttpAddressOf(options_));
     if (!address) return absl::OkStatus();
-    auto web = web::StartWebServer(*address, *channel_, *gate_);
+    auto web =
+        web::StartWebServer(*address, *channel_, *gate_,
+                            std::bind_front(&GrpcServer::Health, grpc_.get()));
     if (!web.ok()) {
       return Unavailable(
           "{}: give the status page another address with --http, or use --http "
@@ -142,12 +156,13 @@ class Server final : public Service {
     }
     ASSIGN_OR_RETURN(const std::filesystem::path state_dir,
                      StateDirOf(options_));
-    ASSIGN_OR_RETURN(Ledger ledger, Ledger::Open(state_dir));
+    ASSIGN_OR_RETURN(Ledger ledger, Ledger::Open(state_dir, options_.history));
     ASSIGN_OR_RETURN(statistics_,
                      Statistics::Open(state_dir, ledger.id(), options_.stats));
-    ASSIGN_OR_RETURN(coordinator_,
-                     Coordinator::Create(std::move(ledger), *statistics_,
-                                         options_.peer_timeout));
+    ASSIGN_OR_RETURN(
+        coordinator_,
+        Coordinator::Create(std::move(ledger), *statistics_,
+                            {options_.peer_timeout, options_.idle_after}));
     fleet_ = std::make_unique<Fleet>(*coordinator_);
     channel_ = MakeLocalChannel(*coordinator_, *fleet_);
     spdlog::info("state in {}", state_dir.native());
@@ -158,10 +173,11 @@ class Server final : public Service {
   // takes the default socket, so that clients need no address anywhere.
   absl::Status ChooseMemberAddresses() {
     const gpu::Card* card = device_->card();
+    const std::string own =
+        options_.place.empty() ? std::to_string(getpid()) : options_.place;
     ASSIGN_OR_RETURN(
         addresses_.emplace_back(),
-        DefaultAddress(card != nullptr ? card->uuid
-                                       : fmt::format("cpu-{}", getpid())));
+        DefaultAddress(card != nullptr ? card->uuid : "cpu-" + own));
     RETURN_IF_ERROR(paths_.Claim(addresses_[0].path));
     if (Address{"", channel_->LocalIp().value_or("")}.IsLoopback())
       return absl::OkStatus();
@@ -214,11 +230,11 @@ class Server final : public Service {
     const std::string id = RandomId();
     const std::string buffer_socket = "unstick-" + id;
     store_ = std::make_unique<WeightStore>(
-        *device_,
-        WeightStore::Settings{
-            location, budget,
-            std::max(kHostRingSlots * chunk_size, on_gpu ? gpu_chunk_size : 0),
-            Or(options_.memory_budget, HostShare())});
+        *device_, WeightStore::Settings{location, budget,
+                                        std::max(kHostRingSlots * chunk_size,
+                                                 on_gpu ? gpu_chunk_size : 0),
+                                        Or(options_.memory_budget, HostShare()),
+                                        OpenFiles::Now().MostRuns()});
     // A budget that the runs fill must still leave room for a few loads.
     staging_ = std::make_unique<Staging>(
         *device_,
@@ -287,6 +303,7 @@ class Server final : public Service {
   const Clock::time_point started_ = Clock::now();
   std::vector<Address> addresses_;
   std::string gpu_problem_;
+  absl::Status health_;
 
   // In the order of their dependencies, so they end in the reverse.
   std::unique_ptr<Gate> gate_;

@@ -10,7 +10,10 @@
 namespace unstick {
 
 SocketPaths::~SocketPaths() {
-  for (const std::string& path : paths_) unlink(path.c_str());
+  for (const std::string& path : paths_) {
+    // It may have been removed, and another server may have the name now.
+    if (!IsSocketInUse(path)) unlink(path.c_str());
+  }
 }
 
 absl::Status SocketPaths::Claim(const std::string& path) {

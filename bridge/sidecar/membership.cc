@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "bridge/disk/keeper.h"
+#include "proto/convert.h"
 
 namespace unstick {
 namespace {
@@ -101,6 +102,30 @@ absl::StatusOr<v1::Welcome> Membership::Greet(Attendance& attendance,
   return Unavailable("{} does not answer", channel_.Name());
 }
 
+void Membership::Obey(const v1::AttendResponse& order,
+                      const unstick::Tell& tell) {
+  if (order.has_retain()) store_.Apply(order.retain());
+  if (order.has_deletion()) store_.Forget(order.deletion());
+  v1::AttendRequest answer;
+  if (order.has_survey()) {
+    const v1::Survey& survey = order.survey();
+    answer.mutable_surveyed()->set_id(survey.id());
+    const absl::Status room =
+        survey.pinning() == 0
+            ? absl::OkStatus()
+            : store_.SecurePinned(survey.label().run(), survey.pinning());
+    if (!room.ok())
+      *answer.mutable_surveyed()->mutable_cannot_pin() = ToProto(room);
+    if (keeper_ == nullptr) tell(answer);
+  }
+  if (keeper_ == nullptr) return;
+  if (order.has_restore()) keeper_->Restore(order.restore(), tell);
+  if (order.has_deletion()) keeper_->Delete(order.deletion());
+  if (order.has_prune()) keeper_->Prune(order.prune());
+  if (order.has_survey())
+    keeper_->Survey(order.survey().label(), std::move(answer), tell);
+}
+
 absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
                                 const std::stop_token& stop) {
   ASSIGN_OR_RETURN(const v1::Welcome welcome, Greet(*attendance, stop));
@@ -110,11 +135,19 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     attendance->Send(std::move(news));
   };
   relay_.Resume(tell, hello_.ip(), timeout);
-  if (keeper_ != nullptr) keeper_->NoteLedger(welcome.ledger_id());
+  for (const v1::Deletion& deletion : welcome.deletions())
+    store_.Forget(deletion);
+  if (keeper_ != nullptr) keeper_->TakeWelcome(welcome);
+  for (v1::Eviction& eviction : store_.UnconfirmedEvictions()) {
+    v1::AttendRequest news;
+    *news.mutable_eviction() = std::move(eviction);
+    tell(std::move(news));
+  }
   {
     const std::lock_guard lock(mutex_);
     state_ = absl::OkStatus();
     welcome_ = welcome;
+    welcome_.clear_deletions();
     attendance_ = attendance;
   }
   if (!channel_.in_process()) {
@@ -149,10 +182,7 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     }
     if (!order) continue;
     unanswered = 0;
-    if (order->has_retain()) store_.Apply(order->retain());
-    if (order->has_restore() && keeper_ != nullptr) {
-      keeper_->Restore(order->restore(), tell);
-    }
+    Obey(*order, tell);
     relay_.Obey(*std::move(order));
   }
   return Unavailable("this sidecar is stopping");

@@ -46,6 +46,8 @@ class Membership {
   void Run(const std::stop_token& stop);
   absl::Status Attend(const std::shared_ptr<Attendance>& attendance,
                       const std::stop_token& stop);
+  // Those that are about the weights here. Any other is the relay's.
+  void Obey(const v1::AttendResponse& order, const unstick::Tell& tell);
   absl::StatusOr<v1::Welcome> Greet(Attendance& attendance,
                                     const std::stop_token& stop);
 

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 #include "base/text.h"
 #include "bridge/fault_point.h"
+#include "bridge/sidecar/giving_way.h"
+#include "model/limits.h"
 #include "model/names.h"
 #include "proto/convert.h"
 
@@ -48,8 +51,11 @@ absl::Status PublishSession::Join(const v1::Join& join,
       CheckClient(join.rank(), join.world_size(), join.transport()));
   ASSIGN_OR_RETURN(run_, RunName(join.run()));
   shared_ = join.transport() == v1::TRANSPORT_SHARED;
-  if (join.has_expected())
+  const std::shared_ptr<const void> counted = sidecar_.store.AddPublisher(run_);
+  if (join.has_expected() && sidecar_.device.card() != nullptr) {
+    MakeRoom(std::min(join.expected().served_bytes(), kMaxModelBytes));
     RETURN_IF_ERROR(sidecar_.CheckRoom(run_, join.expected()));
+  }
   v1::TakeSeatRequest request;
   *request.mutable_join() = join;
   request.set_member(sidecar_.id);
@@ -59,13 +65,21 @@ absl::Status PublishSession::Join(const v1::Join& join,
         ASSIGN_OR_RETURN(const auto answer, seat->Ask(request, cancelled_));
         *response.mutable_joined()->mutable_epoch() = answer.epoch();
         seat_ = std::move(seat);
-        counted_ = sidecar_.store.AddPublisher(run_);
+        counted_ = counted;
         return absl::OkStatus();
       },
       cancelled_);
   if (!absl::IsUnavailable(status)) return status;
   *response.mutable_failure() = ToProto(status);
   return absl::OkStatus();
+}
+
+void PublishSession::MakeRoom(uint64_t size) {
+  for (std::string& warning :
+       MakeRoomFor(sidecar_.store, run_, size,
+                   std::bind_front(&Membership::Tell, &sidecar_.membership))) {
+    warnings_.push_back(std::move(warning));
+  }
 }
 
 absl::StatusOr<v1::TakeSeatResponse> PublishSession::Ask(
@@ -135,6 +149,7 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
     ASSIGN_OR_RETURN(Ingest ingest, Ingest::Of(opened.assignment(), layout_));
     ingest_ = std::make_unique<Ingest>(std::move(ingest));
   }
+  MakeRoom(ingest_->storage()->holding.size);
   v1::AttendRequest news;
   const absl::StatusOr<double> waited = sidecar_.store.PrepareDraft(
       run_, step.draft, ingest_->storage(), patience, cancelled_,
@@ -162,6 +177,8 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
   if (!registered) return absl::OkStatus();
 
   *ready.mutable_warnings() = opened.assignment().warnings();
+  for (const std::string& one : std::exchange(warnings_, {}))
+    ready.add_warnings(one);
   v1::StreamPlan& plan = *ready.mutable_plan();
   for (const StreamEntry& entry : stream_) plan.add_shard_offsets(entry.offset);
   plan.set_size(stream_size());

@@ -49,6 +49,7 @@ class PublishSession {
 
   absl::Status Join(const v1::Join& join, v1::PublishResponse& response);
   absl::Status Begin(const v1::Begin& begin, v1::PublishResponse& response);
+  void MakeRoom(uint64_t size);
   absl::Status Register(const v1::Begin& begin);
   absl::Status Prepare(const v1::TakeSeatResponse& opened, bool registered,
                        Clock::time_point patience, Step& step,
@@ -86,6 +87,7 @@ class PublishSession {
   const Cancelled cancelled_;
 
   std::string run_;
+  std::vector<std::string> warnings_;  // That its client is yet to get.
   bool shared_ = false;
   std::shared_ptr<const void> counted_;
   std::unique_ptr<SeatDialogue> seat_;

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "base/text.h"
+#include "bridge/coordinator/subscribers.h"
 #include "bridge/fault_point.h"
 #include "model/names.h"
 #include "model/selection.h"
@@ -135,6 +136,7 @@ absl::Status SubscribeSession::SendStatus(double lease_seconds) {
   request.set_run(lease_.run);
   NameSubscription(request);
   request.set_lease_seconds(lease_seconds);
+  if (incarnation_) request.set_incarnation(*incarnation_);
   status_.set_slices_stored(request.subscription() != 0);
   *request.mutable_status() = status_;
   return Ask(request).status();
@@ -146,10 +148,8 @@ absl::Status SubscribeSession::Follow() {
         // Under another ledger, the number of what it holds means nothing.
         const std::string ledger = sidecar_.membership.welcome().ledger_id();
         if (std::exchange(ledger_, ledger) != ledger) {
-          status_.clear_held();
-          status_.clear_held_step();
-          status_.clear_lag_from();
-          status_.set_verification(v1::VERIFICATION_UNVERIFIED);
+          ForgetHeld(status_);
+          incarnation_.reset();
         }
         coordinator_ = attendance.Follow();
         coordinator_lost_ = absl::OkStatus();
@@ -207,6 +207,8 @@ absl::Status SubscribeSession::Load(const v1::Load& load) {
   }
   between_parts_ = false;
   part_ = load.part();
+  // An engine's parts always name their version.
+  status_.set_by_number(load.version() > 0 && !part_);
   status_.clear_report();
   RETURN_IF_ERROR(Select(load));
   RETURN_IF_ERROR(continues ? RenewLease() : TakeLease(load));
@@ -275,6 +277,11 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   }
   status_.set_waiting(false);
   if (answer.has_failure()) return FromProto(answer.failure());
+  if (incarnation_.value_or(answer.incarnation()) != answer.incarnation()) {
+    ForgetHeld(status_);  // It was of a run that has been deleted.
+    last_whole_ = 0;
+  }
+  incarnation_ = answer.incarnation();
   renewed_ = Clock::now();
   lease_.end = After(lease_.seconds);
   lease_.record = answer.version();

@@ -71,6 +71,7 @@ class SubscribeSession {
   std::unique_ptr<FollowDialogue> coordinator_;
   absl::Status coordinator_lost_;
   std::string ledger_;
+  std::optional<uint64_t> incarnation_;  // Of the run, at its last lease.
   v1::SubscriberStatus status_;
 
   bool part_ = false;

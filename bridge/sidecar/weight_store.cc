@@ -1,12 +1,11 @@
 #include "bridge/sidecar/weight_store.h"
 
 #include <algorithm>
-#include <optional>
-#include <set>
+#include <iterator>
 #include <utility>
 #include <vector>
 
-#include "base/text.h"
+#include "bridge/sidecar/weight_pool.h"
 
 namespace unstick {
 namespace {
@@ -31,123 +30,16 @@ absl::Status NoLongerWanted() {
 
 }  // namespace
 
-struct WeightStore::Slab {
-  uint64_t draft = 0;
-  std::shared_ptr<const Storage> storage;
-  std::shared_ptr<SharedBuffer> buffer;  // Null while it is being allocated.
-  bool comparable = false;               // With the version before it.
-  int pins = 0;
-  // Set for an extra one, which is in host memory: a trainer needs its GPU.
-  std::shared_ptr<const void> set_aside = {};
-  Clock::time_point used = {};
-
-  uint64_t size() const { return storage->holding.size; }
-  bool is_extra() const { return set_aside != nullptr; }
-};
-
-struct WeightStore::Pool {
-  std::shared_ptr<Slab> Find(uint64_t draft) const {
-    for (const auto& slab : slabs) {
-      if (draft != 0 && slab->draft == draft) return slab;
-    }
-    return nullptr;
-  }
-
-  bool IsLeased(const Slab& slab) const {
-    return std::count(retain.leased().begin(), retain.leased().end(),
-                      slab.draft) > 0;
-  }
-  bool IsKept(const Slab& slab) const {
-    return slab.draft != 0 &&
-           (slab.draft == retain.open() || slab.draft == retain.current() ||
-            IsLeased(slab));
-  }
-  bool IsFree(const Slab& slab) const {
-    return slab.pins == 0 && !IsKept(slab);
-  }
-
-  bool IsOwedToDisk(const Slab& slab) const {
-    return slab.draft != 0 &&
-           (slab.draft == saving || (unsaved && slab.draft == unsaved->draft));
-  }
-
-  // Without the extra ones.
-  uint64_t Bytes() const {
-    uint64_t bytes = 0;
-    for (const auto& slab : slabs) bytes += slab->is_extra() ? 0 : slab->size();
-    return bytes;
-  }
-
-  // Frees what a draft like `wanted` could not use.
-  void Trim(const Storage* wanted, Location location) {
-    std::erase_if(slabs, [&](const auto& slab) {
-      return IsFree(*slab) &&
-             ((wanted == nullptr ? !IsOwedToDisk(*slab)
-                                 : slab->size() != wanted->holding.size) ||
-              (!slab->is_extra() && slab->buffer->location() != location));
-    });
-  }
-  void Trim(Location location) {
-    std::shared_ptr<Slab> newest = Find(retain.open());
-    if (newest == nullptr) newest = Find(retain.current());
-    if (newest == nullptr) parked = nullptr;
-    Trim(newest != nullptr ? newest->storage.get() : nullptr, location);
-  }
-
-  // A slab for a draft, perhaps with no buffer yet. Null if all are busy.
-  std::shared_ptr<Slab> Take(const Storage& storage, Location location) {
-    Trim(&storage, location);
-    const auto worth = [&](const Slab& slab) {
-      return std::pair(IsOwedToDisk(slab), slab.draft);
-    };
-    const auto extras = std::stable_partition(
-        slabs.begin(), slabs.end(),
-        [](const auto& slab) { return !slab->is_extra(); });
-    const bool may_grow = extras - slabs.begin() < ptrdiff_t{kBuffersPerRun};
-    std::shared_ptr<Slab> least_missed;
-    for (const auto& slab : slabs) {
-      if (!IsFree(*slab) || (may_grow && slab->is_extra())) continue;
-      if (!spared.contains(slab->draft) && !IsOwedToDisk(*slab)) return slab;
-      if (least_missed == nullptr || worth(*slab) < worth(*least_missed)) {
-        least_missed = slab;
-      }
-    }
-    if (!may_grow) return least_missed;
-    return slabs.emplace_back(std::make_shared<Slab>());
-  }
-
-  // Null unless every slab but the current one is leased.
-  Slab* OldestLeased() const {
-    Slab* oldest = nullptr;
-    for (const auto& slab : slabs) {
-      if (slab->draft == retain.current()) continue;
-      if (!IsLeased(*slab)) return nullptr;
-      if (oldest == nullptr || slab->draft < oldest->draft) oldest = slab.get();
-    }
-    return oldest;
-  }
-
-  v1::Retain retain;
-  std::vector<std::shared_ptr<Slab>> slabs;
-  // The host buffer of the last release, since pinning another takes seconds.
-  std::shared_ptr<SharedBuffer> parked;
-  std::multiset<uint64_t> spared;  // Drafts.
-  std::optional<Unsaved> unsaved;
-  uint64_t saving = 0;     // A draft.
-  uint64_t restoring = 0;  // Likewise.
-  uint32_t publishers = 0;
-  uint64_t reserved = 0;
-};
-
 WeightStore::WeightStore(Device& device, Settings settings)
     : device_(device), settings_(settings), location_(settings.location) {}
 
 WeightStore::~WeightStore() = default;
 
-WeightStore::Pool& WeightStore::PoolOf(const std::string& run) {
-  std::unique_ptr<Pool>& pool = pools_[run];
-  if (pool == nullptr) pool = std::make_unique<Pool>();
-  return *pool;
+const std::shared_ptr<WeightStore::Pool>& WeightStore::PoolOf(
+    const std::string& run) {
+  std::shared_ptr<Pool>& pool = pools_[run];
+  if (pool == nullptr) pool = std::make_shared<Pool>();
+  return pool;
 }
 
 WeightStore::Pin WeightStore::PinSlab(const std::shared_ptr<Slab>& slab) {
@@ -189,7 +81,7 @@ uint64_t WeightStore::BudgetLeft(Location location) const {
   }
   uint64_t left = settings_.budget;
   for (const auto& [run, pool] : pools_) {
-    left -= std::min(left, std::max(pool->reserved, pool->Bytes()));
+    left -= std::min(left, pool->BytesOfBudget());
   }
   return left;
 }
@@ -220,19 +112,25 @@ bool WeightStore::IsOverdrawn() {
 
 void WeightStore::FreeIdle() {
   constexpr double kIdleSeconds = 30;
-  std::vector<std::shared_ptr<Slab>> idle;  // Freed after the lock.
+  Pool::Slabs idle;  // Freed after the lock.
   const std::lock_guard lock(mutex_);
   for (const auto& entry : pools_) {
     Pool& pool = *entry.second;
+    if (pool.retain.idle() && pool.publishers == 0) pool.Shrink(idle);
     std::erase_if(pool.slabs, [&](const auto& slab) {
-      if (!pool.IsFree(*slab) || pool.IsOwedToDisk(*slab))
+      const bool awaits_a_step =
+          !slab->is_extra() &&
+          (pool.publishers > 0 || pool.spared.contains(slab->draft));
+      if (!pool.IsFree(*slab) || pool.IsOwedToDisk(*slab) || awaits_a_step)
         slab->used = Clock::now();
-      if (!slab->is_extra() || SecondsSince(slab->used) < kIdleSeconds)
-        return false;
+      if (SecondsSince(slab->used) < kIdleSeconds) return false;
       idle.push_back(slab);
       return true;
     });
   }
+  std::erase_if(pools_, [](const auto& entry) {
+    return entry.second.use_count() == 1 && entry.second->IsEmpty();
+  });
 }
 
 void WeightStore::StartTerm(uint32_t term) {
@@ -240,47 +138,100 @@ void WeightStore::StartTerm(uint32_t term) {
   if (std::exchange(term_, term) == term) return;
   for (const auto& [run, pool] : pools_) {
     pool->retain.Clear();
+    pool->gave_way.reset();
+    for (const auto& slab : pool->slabs) slab->secured = false;
     pool->Trim(location_);
   }
   changed_.notify_all();
 }
 
+void WeightStore::TakePins(Pool& pool) {
+  pool.pinned.clear();
+  for (const auto& pin : pool.retain.pins())
+    pool.pinned.insert(pin.label().number());
+  std::erase_if(pool.settled_pins, [&](const auto& settled) {
+    return !pool.pinned.contains(settled.first);
+  });
+  for (const auto& slab : pool.slabs)
+    slab->secured &= pool.HasPinnedVersion(*slab);
+  // SecurePinned reports a lack of room.
+  for (const auto& slab : pool.slabs) {
+    if (pool.HasPinnedVersion(*slab))
+      Secure(pool.retain.run(), *slab).IgnoreError();
+  }
+}
+
 void WeightStore::Apply(const v1::Retain& retain) {
   const std::lock_guard lock(mutex_);
-  Pool& pool = PoolOf(retain.run());
+  Pool& pool = *PoolOf(retain.run());
   if (retain.revision() >> 32 != term_ ||
       retain.revision() <= pool.retain.revision()) {
     return;
   }
+  // A rollback may give the same draft a new number.
   if (tracks_unsaved_ && retain.has_label() &&
-      retain.current() != pool.retain.current()) {
+      (retain.current() != pool.retain.current() ||
+       retain.label().number() != pool.retain.label().number())) {
     if (const std::shared_ptr<Slab> slab = pool.Find(retain.current())) {
       pool.unsaved = {retain.label(), slab->draft, slab->storage};
     }
   }
+  if (pool.gave_way && pool.gave_way->draft() != retain.current())
+    pool.gave_way.reset();
   pool.retain = retain;
+  TakePins(pool);
   pool.Trim(location_);
   changed_.notify_all();
 }
 
+void WeightStore::Forget(const v1::Deletion& deletion) {
+  const std::lock_guard lock(mutex_);
+  if (!pools_.contains(deletion.run())) return;
+  Pool& pool = *pools_.at(deletion.run());
+  if (pool.unsaved &&
+      pool.unsaved->label.incarnation() < deletion.incarnation()) {
+    pool.unsaved.reset();
+    pool.saving = 0;
+  }
+  if (pool.retain.revision() > 0 &&
+      pool.retain.incarnation() < deletion.incarnation()) {
+    const uint64_t revision = pool.retain.revision();
+    pool.retain.Clear();
+    pool.retain.set_revision(revision);
+    pool.gave_way.reset();
+    TakePins(pool);
+  }
+  pool.Trim(location_);
+}
+
+bool WeightStore::Knows(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  return pools_.contains(run);
+}
+
+bool WeightStore::IsPinned(const std::string& run, uint64_t version) {
+  const std::lock_guard lock(mutex_);
+  return PoolOf(run)->pinned.contains(version);
+}
+
 std::shared_ptr<const void> WeightStore::AddPublisher(const std::string& run) {
   const std::lock_guard lock(mutex_);
-  Pool& pool = PoolOf(run);
-  ++pool.publishers;
-  return {&pool, [this](Pool* left) {
+  const std::shared_ptr<Pool>& pool = PoolOf(run);
+  ++pool->publishers;
+  return {pool.get(), [this, pool](Pool*) {
             const std::lock_guard leaving(mutex_);
-            if (--left->publishers == 0) left->reserved = 0;
-            left->Trim(location_);
+            if (--pool->publishers == 0) pool->reserved = 0;
+            pool->Trim(location_);
           }};
 }
 
 std::shared_ptr<const void> WeightStore::Spare(const std::string& run,
                                                uint64_t draft) {
   const std::lock_guard lock(mutex_);
-  Pool& pool = PoolOf(run);
-  return {&pool, [this, entry = pool.spared.insert(draft)](Pool* of) {
+  const std::shared_ptr<Pool>& pool = PoolOf(run);
+  return {pool.get(), [this, pool, entry = pool->spared.insert(draft)](Pool*) {
             const std::lock_guard ending(mutex_);
-            of->spared.erase(entry);
+            pool->spared.erase(entry);
           }};
 }
 
@@ -292,28 +243,33 @@ void WeightStore::TrackUnsaved() {
 std::vector<WeightStore::Unsaved> WeightStore::ListUnsaved() {
   const std::lock_guard lock(mutex_);
   std::vector<Unsaved> all;
-  for (const auto& [run, pool] : pools_) {
-    if (const std::optional<Unsaved>& one = pool->unsaved) all.push_back(*one);
-  }
+  for (const auto& [run, pool] : pools_)
+    std::ranges::move(pool->ListUnsaved(), std::back_inserter(all));
   return all;
 }
 
 std::shared_ptr<const void> WeightStore::Saving(const std::string& run,
                                                 uint64_t draft) {
   const std::lock_guard lock(mutex_);
-  Pool& pool = PoolOf(run);
-  pool.saving = draft;
-  return {&pool, [this](Pool* of) {
+  const std::shared_ptr<Pool>& pool = PoolOf(run);
+  pool->saving = draft;
+  return {pool.get(), [this, pool](Pool*) {
             const std::lock_guard ending(mutex_);
-            of->saving = 0;
-            of->Trim(location_);
+            pool->saving = 0;
+            pool->Trim(location_);
           }};
 }
 
-void WeightStore::Settle(const std::string& run, uint64_t draft) {
+void WeightStore::Settle(const Unsaved& version) {
   const std::lock_guard lock(mutex_);
-  Pool& pool = PoolOf(run);
-  if (pool.unsaved && pool.unsaved->draft == draft) pool.unsaved.reset();
+  Pool& pool = *PoolOf(version.label.run());
+  const uint64_t number = version.label.number();
+  if (version.for_pin) {
+    pool.settled_pins.emplace(number, version.draft);
+  } else if (pool.unsaved && pool.unsaved->draft == version.draft &&
+             pool.unsaved->label.number() == number) {
+    pool.unsaved.reset();
+  }
   pool.Trim(location_);
 }
 
@@ -321,7 +277,7 @@ absl::Status WeightStore::BeginRestore(
     const std::string& run, uint64_t draft,
     const std::shared_ptr<const Storage>& storage) {
   std::unique_lock lock(mutex_);
-  Pool& pool = PoolOf(run);
+  Pool& pool = *PoolOf(run);
   if (!pool.IsKept({draft, nullptr, nullptr})) return NoLongerWanted();
   RETURN_IF_ERROR(Reserve(run, storage->holding.size));
   if (pool.publishers == 0) pool.reserved = 0;
@@ -335,7 +291,7 @@ absl::Status WeightStore::BeginRestore(
 absl::StatusOr<WeightStore::Pin> WeightStore::AccessRestore(
     const std::string& run) {
   const std::lock_guard lock(mutex_);
-  const Pool& pool = PoolOf(run);
+  const Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab = pool.Find(pool.restoring);
   if (slab == nullptr || !pool.IsKept(*slab)) return NoLongerWanted();
   return PinSlab(slab);
@@ -343,49 +299,12 @@ absl::StatusOr<WeightStore::Pin> WeightStore::AccessRestore(
 
 void WeightStore::EndRestore(const std::string& run, bool whole) {
   const std::lock_guard lock(mutex_);
-  Pool& pool = PoolOf(run);
+  Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab =
       pool.Find(std::exchange(pool.restoring, 0));
   if (slab != nullptr && !whole) slab->draft = 0;
   pool.Trim(location_);
   changed_.notify_all();
-}
-
-absl::StatusOr<uint64_t> WeightStore::Needed(const std::string& run,
-                                             uint64_t size,
-                                             uint64_t publishers) const {
-  uint64_t others = 0;
-  for (const auto& [name, pool] : pools_) {
-    if (name != run) others += std::max(pool->reserved, pool->Bytes());
-  }
-  const uint64_t needed =
-      kBuffersPerRun * size + publishers * settings_.ring_bytes;
-  if (others + needed > settings_.budget) {
-    return Exhausted(
-        "run {} needs up to {} ({} copies of {}, and {} for each publisher), "
-        "but the sidecar's budget is {} and other runs take {}: raise "
-        "--memory-budget{}",
-        Quoted(run), FormatBytes(needed), kBuffersPerRun, FormatBytes(size),
-        FormatBytes(settings_.ring_bytes), FormatBytes(settings_.budget),
-        FormatBytes(others),
-        settings_.location == Location::kGpu
-            ? ", or keep the versions off the GPU with --hold host "
-              "(UNSTICK_HOLD=host)"
-            : "");
-  }
-  return needed;
-}
-
-absl::Status WeightStore::CheckBudget(const std::string& run, uint64_t size) {
-  const std::lock_guard lock(mutex_);
-  return Needed(run, size, 1).status();
-}
-
-absl::Status WeightStore::Reserve(const std::string& run, uint64_t size) {
-  Pool& own = PoolOf(run);
-  for (const auto& slab : own.slabs) size = std::max(size, slab->size());
-  ASSIGN_OR_RETURN(own.reserved, Needed(run, size, own.publishers));
-  return absl::OkStatus();
 }
 
 absl::StatusOr<double> WeightStore::PrepareDraft(
@@ -394,7 +313,8 @@ absl::StatusOr<double> WeightStore::PrepareDraft(
     const Cancelled& cancelled, const OnEviction& on_eviction) {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(Reserve(run, storage->holding.size));
-  Pool& pool = PoolOf(run);
+  const std::shared_ptr<Pool> through_the_wait = PoolOf(run);
+  Pool& pool = *through_the_wait;
   std::shared_ptr<Slab> taken;
   const Clock::time_point start = Clock::now();
   bool held_up = false;
@@ -460,7 +380,7 @@ absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
 absl::StatusOr<WeightStore::DraftAccess> WeightStore::AccessDraft(
     const std::string& run, uint64_t draft) {
   const std::lock_guard lock(mutex_);
-  const Pool& pool = PoolOf(run);
+  const Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab = pool.Find(draft);
   if (pool.retain.open() != draft || !slab || slab->buffer == nullptr) {
     return Refused("the step has ended");
@@ -473,7 +393,7 @@ absl::StatusOr<WeightStore::DraftAccess> WeightStore::AccessDraft(
 absl::StatusOr<WeightStore::Pin> WeightStore::Access(const std::string& run,
                                                      uint64_t draft) {
   const std::lock_guard lock(mutex_);
-  const Pool& pool = PoolOf(run);
+  const Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab = pool.Find(draft);
   if (slab != nullptr && slab->buffer != nullptr && draft != pool.restoring) {
     return PinSlab(slab);

@@ -1,7 +1,8 @@
 // Keeps this sidecar's part of each run in three pooled buffers: the current
 // version, the draft, and an older version that is leased. The coordinator says
 // which drafts those are. While more are leased, it borrows extra buffers from
-// what is left of the budget. Thread-safe.
+// what is left of the budget. A pinned version has one more of its own.
+// Thread-safe.
 //
 // Only a Pin keeps a buffer from reuse, and pins last for one pass inside the
 // sidecar. A client that stalls holds a lease, which can be overruled.
@@ -46,12 +47,14 @@ class WeightStore {
     uint64_t ring_bytes = 0;  // Reckoned for each publisher.
     // If `location` is the GPU: the budget for what is set aside on the host.
     uint64_t host_budget = 0;
+    uint64_t most_runs = UINT64_MAX;  // With buffers, which cost descriptors.
   };
   // A committed draft that is not on disk yet.
   struct Unsaved {
     v1::WeightsLabel label;
     uint64_t draft = 0;
     std::shared_ptr<const Storage> storage;
+    bool for_pin = false;  // Then it may have a file already.
   };
   using OnEviction = std::function<void(uint64_t draft)>;
 
@@ -63,6 +66,13 @@ class WeightStore {
   uint64_t BytesOnGpu(const std::string& run);
   // Whether the budget has room for a publisher of shards of that size.
   absl::Status CheckBudget(const std::string& run, uint64_t size);
+  // If a run that is in use has no room for shards of that size, has unused
+  // runs give way, but only if that is enough. The coordinator must be told.
+  std::vector<v1::Eviction> MakeRoom(const std::string& run, uint64_t size);
+  // Those of which it may not have heard.
+  std::vector<v1::Eviction> UnconfirmedEvictions();
+  // Gives the draft of a pinned version room of its own, unless it has that.
+  absl::Status SecurePinned(const std::string& run, uint64_t draft);
 
   // What the runs' buffers and SetAside leave of the budget there.
   uint64_t SpareBytes(Location location);
@@ -75,6 +85,10 @@ class WeightStore {
   // A coordinator that has restarted knows of none of the weights.
   void StartTerm(uint32_t term);
   void Apply(const v1::Retain& retain);
+  void Forget(const v1::Deletion& deletion);
+  // Whether it has anything of the run, or is about to.
+  bool Knows(const std::string& run);
+  bool IsPinned(const std::string& run, uint64_t version);
 
   // Counts a publisher against the budget, for as long as the result lives.
   std::shared_ptr<const void> AddPublisher(const std::string& run);
@@ -99,13 +113,14 @@ class WeightStore {
   // no other, and may not have more.
   std::shared_ptr<const void> Spare(const std::string& run, uint64_t draft);
 
-  // From now on, each run's newest commit is unsaved until it is settled. Such
-  // a draft outlasts its coordinator, and its buffer is the last that a new
-  // draft takes. So is one that is being saved, while the result lives.
+  // From now on, each run's newest commit and its pinned versions are unsaved
+  // until they are settled. Such a draft outlasts its coordinator, and its
+  // buffer is the last that a new draft takes. So is one that is being saved,
+  // while the result lives.
   void TrackUnsaved();
   std::vector<Unsaved> ListUnsaved();
   std::shared_ptr<const void> Saving(const std::string& run, uint64_t draft);
-  void Settle(const std::string& run, uint64_t draft);
+  void Settle(const Unsaved& version);
 
   // Gives a draft that comes from disk a buffer, which only AccessRestore can
   // reach until EndRestore. One at a time. kUnavailable if all are busy, and
@@ -122,14 +137,23 @@ class WeightStore {
  private:
   struct Slab;
   struct Pool;
+  struct Share {
+    uint64_t bytes = 0;
+    uint64_t runs = 0;
+  };
 
   // These need the lock.
-  Pool& PoolOf(const std::string& run);
+  const std::shared_ptr<Pool>& PoolOf(const std::string& run);
+  void TakePins(Pool& pool);
   Pin PinSlab(const std::shared_ptr<Slab>& slab);
   uint64_t BudgetLeft(Location location) const;  // Before what is set aside.
   std::shared_ptr<const void> TakeFromBudget(uint64_t bytes);
-  absl::StatusOr<uint64_t> Needed(const std::string& run, uint64_t size,
-                                  uint64_t publishers) const;
+  Share ShareOfOthers(const std::string& run) const;
+  uint64_t Needed(const Pool& pool, uint64_t size, uint64_t publishers) const;
+  bool Fits(const Pool& pool, uint64_t needed, Share others) const;
+  absl::Status CheckFits(const std::string& run, const Pool& pool,
+                         uint64_t size, uint64_t publishers) const;
+  absl::Status Secure(const std::string& run, Slab& slab);
   absl::Status Reserve(const std::string& run, uint64_t size);
   absl::Status GiveBuffer(std::unique_lock<std::mutex>& lock, Pool& pool,
                           const std::shared_ptr<Slab>& taken);
@@ -143,7 +167,8 @@ class WeightStore {
   uint32_t term_ = 0;
   bool tracks_unsaved_ = false;
   std::atomic<uint64_t> set_aside_ = 0;
-  std::map<std::string, std::unique_ptr<Pool>> pools_;
+  // One that is empty goes, unless somebody else has a pointer to it.
+  std::map<std::string, std::shared_ptr<Pool>> pools_;
 };
 
 }  // namespace unstick

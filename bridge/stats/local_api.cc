@@ -75,11 +75,17 @@ class LocalStatsApi final : public StatsApi {
         break;
       }
       ASSIGN_OR_RETURN(const v1::Version version, Find(request.run(), number));
+      if (version.number() != number) {  // It has left the history.
+        number += (version.number() - number - 1) / range.space * range.space;
+        continue;
+      }
       v1::VersionStats& stats = *response.add_versions();
       ASSIGN_OR_RETURN(stats, statistics_.Read(version, request));
       bytes += stats.ByteSizeLong();
     }
-    return absl::OkStatus();
+    if (!response.versions().empty()) return absl::OkStatus();
+    return NotFound("version {} of run {} is older than --history keeps",
+                    range.last, Quoted(current.run()));
   }
 
   absl::Status GetAlarms(const v1::GetAlarmsRequest& request,

@@ -92,6 +92,11 @@ absl::Status Records::Erase(const std::string& run, RecordKind kind,
       {run, NumberOf(kind), first, last});
 }
 
+absl::Status Records::EraseAll(const std::string& run) {
+  const std::lock_guard lock(mutex_);
+  return database_.Run("DELETE FROM records WHERE run = ?", {run});
+}
+
 absl::StatusOr<std::vector<uint64_t>> Records::Newest(const std::string& run,
                                                       RecordKind kind,
                                                       uint64_t count) {

@@ -51,6 +51,7 @@ class Records {
   // From `first` to `last`, inclusive.
   absl::Status Erase(const std::string& run, RecordKind kind, uint64_t first,
                      uint64_t last);
+  absl::Status EraseAll(const std::string& run);
   // The highest `count` numbers that are in use, descending.
   absl::StatusOr<std::vector<uint64_t>> Newest(const std::string& run,
                                                RecordKind kind, uint64_t count);

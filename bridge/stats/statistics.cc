@@ -9,6 +9,7 @@
 
 #include "bridge/stats/backlog.h"
 #include "bridge/stats/mismatch_book.h"
+#include "bridge/stats/retention.h"
 #include "bridge/stats/sticking_alarms.h"
 #include "bridge/stats/sticking_book.h"
 
@@ -112,6 +113,21 @@ class Books final : public Statistics {
       const v1::Version& current,
       const v1::ReportMismatchRequest& report) override {
     return mismatch_.Add(current.run(), current.number(), report);
+  }
+
+  void ForgetRun(const std::string& run) override {
+    backlog_.Post([this, run] {
+      sticking_.Forget(run);
+      EraseRun(*records_, run);
+      const std::lock_guard lock(mutex_);
+      if (runs_[run].waiting == 0) runs_.erase(run);
+    });
+  }
+
+  void ForgetBefore(const std::string& run, uint64_t version) override {
+    backlog_.Post([this, run, version] {
+      EraseBefore(*records_, run, version, settings_.limits);
+    });
   }
 
   absl::StatusOr<v1::VersionStats> Read(

@@ -36,6 +36,9 @@ class Statistics {
                           const v1::Stages& stages) = 0;
   virtual absl::StatusOr<v1::ReportMismatchResponse> AddMismatch(
       const v1::Version& current, const v1::ReportMismatchRequest& report) = 0;
+  // Neither waits.
+  virtual void ForgetRun(const std::string& run) = 0;
+  virtual void ForgetBefore(const std::string& run, uint64_t version) = 0;
 
   // These two see all that has been noted before.
   virtual absl::StatusOr<v1::VersionStats> Read(

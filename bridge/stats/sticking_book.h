@@ -27,6 +27,8 @@ class StickingBook {
   // Newest first.
   absl::StatusOr<std::vector<v1::TotalsRecord>> Latest(const std::string& run,
                                                        uint64_t count);
+  // For the thread of Take.
+  void Forget(const std::string& run) { runs_.erase(run); }
 
  private:
   struct Followed {

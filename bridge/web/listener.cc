@@ -36,10 +36,10 @@ const addrinfo* Preferred(const addrinfo* list) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Address address,
-                                                          SSL_CTX* tls,
+                                                          Tls tls,
                                                           Answer answer) {
   std::unique_ptr<Listener> listener(
-      new Listener(std::move(address), tls, std::move(answer)));
+      new Listener(std::move(address), std::move(tls), std::move(answer)));
   RETURN_IF_ERROR(listener->Bind());
   listener->thread_ =
       std::jthread(std::bind_front(&Listener::Serve, listener.get()));
@@ -120,7 +120,8 @@ void Listener::Accept() {
     if (errno != EAGAIN) std::this_thread::sleep_for(Seconds(0.05));
     return;
   }
-  clients_.push_back({Wire(std::move(socket), tls_), After(kReadSeconds)});
+  clients_.push_back(
+      {Wire(std::move(socket), tls_().get()), After(kReadSeconds)});
   if (clients_.size() > kMostClients) clients_.pop_front();
 }
 

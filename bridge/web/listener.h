@@ -24,9 +24,11 @@ class Listener {
   // A head that is too long arrives cut off.
   using Answer = std::function<std::string(std::string_view head)>;
 
-  // `tls` may be null.
+  // For each connection. Null for no TLS.
+  using Tls = std::function<std::shared_ptr<SSL_CTX>()>;
+
   static absl::StatusOr<std::unique_ptr<Listener>> Start(Address address,
-                                                         SSL_CTX* tls,
+                                                         Tls tls,
                                                          Answer answer);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
@@ -48,8 +50,10 @@ class Listener {
     size_t sent = 0;
   };
 
-  Listener(Address address, SSL_CTX* tls, Answer answer)
-      : address_(std::move(address)), tls_(tls), answer_(std::move(answer)) {}
+  Listener(Address address, Tls tls, Answer answer)
+      : address_(std::move(address)),
+        tls_(std::move(tls)),
+        answer_(std::move(answer)) {}
 
   absl::Status Bind();
   void Serve(const std::stop_token& stop);
@@ -59,7 +63,7 @@ class Listener {
   static bool Write(Client& client);
 
   Address address_;
-  SSL_CTX* const tls_;
+  const Tls tls_;
   const Answer answer_;
   Descriptor socket_;
   Descriptor wake_;

@@ -87,8 +87,11 @@ void Refuse(httplib::Response& response, int code, const std::string& why) {
 
 class Site final : public httplib::Server {
  public:
-  Site(CoordinatorChannel& channel, Gate& gate, bool on_loopback)
-      : channel_(channel), gate_(gate), on_loopback_(on_loopback) {
+  Site(CoordinatorChannel& channel, Gate& gate, Health health, bool on_loopback)
+      : channel_(channel),
+        gate_(gate),
+        health_(std::move(health)),
+        on_loopback_(on_loopback) {
     set_default_headers({{"Cache-Control", "no-store"},
                          {"Content-Security-Policy", kContentPolicy},
                          {"Cross-Origin-Resource-Policy", "same-origin"},
@@ -121,7 +124,7 @@ class Site final : public httplib::Server {
                  Quoted(host));
       return;
     }
-    // For probes, which get no more from it than from connecting.
+    // For probes, which learn only whether it can serve.
     const bool probe = request.path == "/healthz";
     if (!probe && !gate_
                        .Check({}, request.get_header_value("Authorization"),
@@ -139,6 +142,11 @@ class Site final : public httplib::Server {
       Refuse(response, 405, "this server is read-only: use GET or HEAD");
       return;
     }
+    if (probe && !health_().ok()) {
+      Refuse(response, 503,
+             "it cannot serve: `unstick ping` or its log says why");
+      return;
+    }
     const absl::StatusOr<Content> content =
         probe ? Content{"text/plain", "ok\n"}
               : web::Get(channel_, {request.path, request.params});
@@ -152,17 +160,23 @@ class Site final : public httplib::Server {
 
   CoordinatorChannel& channel_;
   Gate& gate_;
+  const Health health_;
   const bool on_loopback_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
-    const Address& address, CoordinatorChannel& channel, Gate& gate) {
-  const auto site = std::make_shared<Site>(channel, gate, address.IsLoopback());
-  const Certificate* certificate = gate.certificate();
+    const Address& address, CoordinatorChannel& channel, Gate& gate,
+    Health health) {
+  const auto site = std::make_shared<Site>(channel, gate, std::move(health),
+                                           address.IsLoopback());
   return Listener::Start(
-      address, certificate != nullptr ? certificate->context.get() : nullptr,
+      address,
+      [&gate] {
+        const auto certificate = gate.certificate();
+        return certificate != nullptr ? certificate->context : nullptr;
+      },
       [site](std::string_view head) { return site->Answer(head); });
 }
 

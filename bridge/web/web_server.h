@@ -2,6 +2,7 @@
 #ifndef UNSTICK_BRIDGE_WEB_WEB_SERVER_H_
 #define UNSTICK_BRIDGE_WEB_WEB_SERVER_H_
 
+#include <functional>
 #include <memory>
 
 #include "bridge/access/gate.h"
@@ -10,9 +11,13 @@
 
 namespace unstick::web {
 
+// Why the server cannot serve. It does not wait.
+using Health = std::function<absl::Status()>;
+
 // It serves for as long as the result lives, which the arguments must outlive.
 absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
-    const Address& address, CoordinatorChannel& channel, Gate& gate);
+    const Address& address, CoordinatorChannel& channel, Gate& gate,
+    Health health);
 
 }  // namespace unstick::web
 

@@ -37,6 +37,7 @@ struct Arguments {
   std::optional<uint64_t> after;
   uint64_t count = 0;
   std::string gpu;
+  bool only_alive = false;
 
   v1::EngineSpec engine;
 
@@ -71,6 +72,12 @@ absl::Status Ping(const Arguments& arguments);
 absl::Status Status(const Arguments& arguments);
 absl::Status Versions(const Arguments& arguments);
 absl::Status Watch(const Arguments& arguments);
+
+absl::Status ListRuns(const Arguments& arguments);
+absl::Status DeleteRun(const Arguments& arguments);
+absl::Status Pin(const Arguments& arguments);
+absl::Status Unpin(const Arguments& arguments);
+absl::Status RollBack(const Arguments& arguments);
 
 absl::Status Stats(const Arguments& arguments);
 

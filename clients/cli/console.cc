@@ -17,6 +17,13 @@ ConnectOptions ConnectOptionsOf(const Arguments& arguments) {
   return options;
 }
 
+absl::StatusOr<std::unique_ptr<Connection>> Connect(const Arguments& arguments,
+                                                    double timeout) {
+  ConnectOptions options = ConnectOptionsOf(arguments);
+  options.timeout = timeout;
+  return Connection::Open(options);
+}
+
 v1::Detail DetailOf(const Arguments& arguments) {
   if (arguments.layers) return v1::DETAIL_LAYERS;
   return arguments.tensors || arguments.worst > 0 ? v1::DETAIL_TENSORS

@@ -3,6 +3,7 @@
 #define UNSTICK_CLIENTS_CLI_CONSOLE_H_
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -13,6 +14,9 @@
 namespace unstick::cli {
 
 ConnectOptions ConnectOptionsOf(const Arguments& arguments);
+// `timeout` is for each call.
+absl::StatusOr<std::unique_ptr<Connection>> Connect(const Arguments& arguments,
+                                                    double timeout);
 v1::Detail DetailOf(const Arguments& arguments);
 
 // Writes and flushes standard output.

@@ -9,13 +9,6 @@
 namespace unstick::cli {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Connection>> Connect(const Arguments& arguments,
-                                                    double timeout) {
-  ConnectOptions options = ConnectOptionsOf(arguments);
-  options.timeout = timeout;
-  return Connection::Open(options);
-}
-
 absl::Status PrintEngines(const Arguments& arguments,
                           const std::vector<v1::EngineStatus>& engines) {
   if (arguments.json) return Print(EnginesJson(engines));

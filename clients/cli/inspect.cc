@@ -5,31 +5,24 @@
 #include "clients/cli/text_output.h"
 
 namespace unstick::cli {
-namespace {
-
-absl::StatusOr<std::unique_ptr<Connection>> Connect(
-    const Arguments& arguments) {
-  ConnectOptions options = ConnectOptionsOf(arguments);
-  options.timeout = 10;
-  return Connection::Open(options);
-}
-
-}  // namespace
 
 absl::Status Ping(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto connection, Connect(arguments));
+  ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
+  const std::string& problem = connection->health_problem();
+  if (!problem.empty() && !arguments.only_alive)
+    return Unavailable("it answers, but cannot serve: {}", problem);
   const v1::Sidecar& sidecar = connection->sidecar();
   return Print(arguments.json ? SidecarJson(sidecar) : SidecarLine(sidecar));
 }
 
 absl::Status Status(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto connection, Connect(arguments));
+  ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
   ASSIGN_OR_RETURN(const auto status, connection->GetStatus(arguments.run));
   return Print(arguments.json ? StatusJson(status) : StatusText(status));
 }
 
 absl::Status Versions(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto connection, Connect(arguments));
+  ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
   auto versions = connection->ListVersions(arguments.run, arguments.last);
   // A misspelt run is an error, but a sidecar that is new is not.
   if (absl::IsNotFound(versions.status()) && arguments.run.empty()) {
@@ -44,7 +37,7 @@ absl::Status Versions(const Arguments& arguments) {
 }
 
 absl::Status Watch(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto connection, Connect(arguments));
+  ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
   if (!arguments.json) RETURN_IF_ERROR(Print(VersionsHeading()));
   uint64_t seen = 0;
   absl::Status printed;

@@ -38,8 +38,21 @@ Json ToJson(const v1::Version& version) {
                {"ingest_seconds", version.ingest_seconds()},
                {"round_seconds", version.round_seconds()},
                {"weights_held", version.weights_held()},
+               {"on_disk", version.on_disk()},
+               {"pinned", version.pinned()},
+               {"rollback_of",
+                OrNull(version.rollback_of() > 0, version.rollback_of())},
                {"ledger_id", TextOrNull(version.ledger_id())}});
   return json;
+}
+
+Json ToJson(const v1::RunSummary& run) {
+  return {{"name", run.name()},
+          {"current", run.has_current() ? ToJson(run.current()) : Json()},
+          {"publishers", run.publishers()},
+          {"subscribers", run.subscribers()},
+          {"engines", run.engines()},
+          {"pinned", run.pinned()}};
 }
 
 Json ToJson(const v1::LaunchStatus& launch) {
@@ -88,6 +101,7 @@ Json ToJson(const v1::SubscriberStatus& status) {
       {"heartbeats", status.heartbeats()},
       {"left", status.left()},
       {"waiting", status.waiting()},
+      {"by_number", status.by_number()},
       {"lag", OrNull(status.has_lag(), ToJson(status.lag()))},
       {"stages", OrNull(status.has_stages(), LoadStagesOf(status.stages()))},
       {"wrong_weights", TextOrNull(status.wrong_weights())}};
@@ -174,6 +188,12 @@ std::string VersionsJson(std::span<const v1::Version> versions) {
   return Line(ListOf(versions));
 }
 
+std::string RunJson(const v1::RunSummary& run) { return Line(ToJson(run)); }
+
+std::string RunsJson(std::span<const v1::RunSummary> runs) {
+  return Line(ListOf(runs));
+}
+
 std::string SidecarJson(const v1::Sidecar& sidecar) {
   return Line(ToJson(sidecar));
 }
@@ -196,6 +216,7 @@ std::string StatusJson(const v1::GetStatusResponse& status) {
          {"launches", ListOf(run.launches())},
          {"subscribers", ListOf(run.subscribers())},
          {"engines", ListOf(run.engines())},
+         {"gave_way", TextOrNull(run.gave_way())},
          {"disagreement", TextOrNull(run.disagreement())},
          {"last_refusal",
           OrNull(!run.last_refusal().empty(), run.last_refusal())}});

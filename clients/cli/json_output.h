@@ -11,6 +11,8 @@ namespace unstick::cli {
 
 std::string VersionJson(const v1::Version& version);
 std::string VersionsJson(std::span<const v1::Version> versions);
+std::string RunJson(const v1::RunSummary& run);
+std::string RunsJson(std::span<const v1::RunSummary> runs);
 std::string SidecarJson(const v1::Sidecar& sidecar);
 std::string EngineJson(const v1::EngineStatus& engine);
 std::string EnginesJson(std::span<const v1::EngineStatus> engines);

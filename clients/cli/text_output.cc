@@ -2,6 +2,7 @@
 
 #include <google/protobuf/util/time_util.h>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -21,6 +22,30 @@ std::string Share(bool known, uint64_t part, uint64_t whole) {
   if (!known || whole == 0) return "-";
   return fmt::format("{:.2f}%", 100.0 * static_cast<double>(part) /
                                     static_cast<double>(whole));
+}
+
+std::string Age(const v1::Version& version) {
+  const double seconds = SecondsBetween(version.commit_time(), TimestampNow());
+  return FormatSeconds(std::max(0.0, seconds)) + " ago";
+}
+
+const char* WhereWeightsAre(const v1::Version& version) {
+  if (version.weights_held()) return "held";
+  return version.on_disk() ? "disk" : "gone";
+}
+
+std::string CurrentLines(const v1::RunStatus& run) {
+  const v1::Version& current = run.current();
+  std::string text =
+      fmt::format("version {}, committed {}", current.number(), Age(current));
+  if (current.rollback_of() > 0)
+    text += fmt::format(" as a rollback to version {}", current.rollback_of());
+  if (!run.gave_way().empty()) {
+    text += "\n  " + Printable(run.gave_way());
+  } else if (!current.weights_held()) {
+    text += ", whose weights are gone until they are published again";
+  }
+  return fmt::format("{}\n  {}\n", text, DescribeWeights(current));
 }
 
 std::string LaunchLine(const v1::LaunchStatus& launch) {
@@ -59,6 +84,7 @@ std::string ProgressOf(const v1::SubscriberStatus& one, uint64_t current) {
   if (!one.error().empty()) return "failed: " + Printable(one.error());
   if (one.held() == 0) return "nothing loaded";
   if (one.held() >= current) return "up to date";
+  if (one.by_number()) return "holds the version that it asked for";
   return one.has_lag() ? Behind(one.lag())
                        : Counted(current - one.held(), "version") + " behind";
 }
@@ -177,13 +203,37 @@ std::string VersionRow(const v1::Version& version) {
   google::protobuf::Timestamp time = version.commit_time();
   time.clear_nanos();
   const v1::Counts& counts = version.counts();
+  std::string last = Printable(version.digest().substr(0, 16));
+  if (version.pinned()) last += "  pinned";
+  if (version.rollback_of() > 0)
+    last += fmt::format("  rollback to {}", version.rollback_of());
   return fmt::format(
       kVersionColumns, version.number(), version.step(), version.epoch(),
       google::protobuf::util::TimeUtil::ToString(time),
       Share(counts.has_changed(), counts.changed(), counts.rounded()),
-      Share(true, counts.on_grid(), counts.rounded()),
-      version.weights_held() ? "held" : "gone",
-      Printable(version.digest().substr(0, 16)));
+      Share(true, counts.on_grid(), counts.rounded()), WhereWeightsAre(version),
+      last);
+}
+
+std::string RunTable(const std::vector<v1::RunSummary>& runs) {
+  if (runs.empty()) return "No runs.\n";
+  std::vector<Row> rows = {{"RUN", "VERSION", "COMMITTED", "IN MEMORY",
+                            "PUBLISHERS", "SUBSCRIBERS", "ENGINES", "PINNED"}};
+  for (const v1::RunSummary& run : runs) {
+    const v1::Version& current = run.current();
+    Row pinned;
+    for (const uint64_t one : run.pinned())
+      pinned.push_back(std::to_string(one));
+    rows.push_back({Printable(run.name()),
+                    run.has_current() ? std::to_string(current.number()) : "-",
+                    run.has_current() ? Age(current) : "-",
+                    current.weights_held() ? FormatBytes(current.bytes()) : "-",
+                    std::to_string(run.publishers()),
+                    std::to_string(run.subscribers()),
+                    std::to_string(run.engines()),
+                    pinned.empty() ? "-" : JoinSome(pinned)});
+  }
+  return Table(rows);
 }
 
 std::string DescribeServer(const v1::EngineStatus& engine) {
@@ -261,16 +311,7 @@ std::string StatusText(const v1::GetStatusResponse& status) {
   }
   for (const v1::RunStatus& run : status.runs()) {
     text += fmt::format("\nrun {}: ", Quoted(run.name()));
-    if (!run.has_current()) {
-      text += "no version yet\n";
-    } else {
-      text += fmt::format(
-          "version {}{}\n  {}\n", run.current().number(),
-          run.current().weights_held()
-              ? ""
-              : ", whose weights are gone until they are published again",
-          DescribeWeights(run.current()));
-    }
+    text += run.has_current() ? CurrentLines(run) : "no version yet\n";
     for (const auto& launch : run.launches()) text += LaunchLine(launch);
     if (!run.last_refusal().empty()) {
       text += "  " + Printable(run.last_refusal()) + "\n";

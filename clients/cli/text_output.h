@@ -23,6 +23,8 @@ std::string VersionRow(const v1::Version& version);
 std::string DescribeServer(const v1::EngineStatus& engine);
 std::string EngineTable(const std::vector<v1::EngineStatus>& engines);
 
+std::string RunTable(const std::vector<v1::RunSummary>& runs);
+
 std::string SidecarLine(const v1::Sidecar& sidecar);
 std::string StatusText(const v1::GetStatusResponse& status);
 

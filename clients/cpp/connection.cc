@@ -66,6 +66,7 @@ struct Connection::State {
     v1::GetSidecarResponse response;
     grpc::Status status = control->GetSidecar(&context, {}, &response);
     sidecar = response.sidecar();
+    health_problem = response.health_problem();
     return status;
   }
 
@@ -96,6 +97,7 @@ struct Connection::State {
   std::string name;
   std::string buffer_socket;
   v1::Sidecar sidecar;
+  std::string health_problem;
   std::shared_ptr<grpc::Channel> channel;
   std::unique_ptr<v1::ControlService::Stub> control;
   std::unique_ptr<v1::WeightService::Stub> weights;
@@ -179,6 +181,53 @@ absl::StatusOr<v1::Sidecar> Connection::ReclaimDevice() {
   return state_->Release(/*reclaim=*/true);
 }
 
+absl::StatusOr<std::vector<v1::RunSummary>> Connection::ListRuns() {
+  v1::ListRunsResponse response;
+  RETURN_IF_ERROR(
+      state_->Call(&Control::ListRuns, v1::ListRunsRequest(), response));
+  return std::vector(response.runs().begin(), response.runs().end());
+}
+
+absl::StatusOr<v1::RunSummary> Connection::DeleteRun(const std::string& run) {
+  RETURN_IF_ERROR(CheckName("run name", run));
+  v1::DeleteRunRequest request;
+  request.set_run(run);
+  v1::DeleteRunResponse response;
+  RETURN_IF_ERROR(state_->Call(&Control::DeleteRun, request, response));
+  return response.run();
+}
+
+absl::StatusOr<v1::PinVersionResponse> Connection::Pin(
+    const v1::VersionName& version) {
+  RETURN_IF_ERROR(RunName(version.run()).status());
+  v1::PinVersionRequest request;
+  *request.mutable_version() = version;
+  request.set_timeout_seconds(state_->options.timeout);
+  v1::PinVersionResponse response;
+  RETURN_IF_ERROR(state_->Call(&Control::PinVersion, request, response));
+  return response;
+}
+
+absl::StatusOr<v1::Version> Connection::Unpin(const v1::VersionName& version) {
+  RETURN_IF_ERROR(RunName(version.run()).status());
+  v1::UnpinVersionRequest request;
+  *request.mutable_version() = version;
+  v1::UnpinVersionResponse response;
+  RETURN_IF_ERROR(state_->Call(&Control::UnpinVersion, request, response));
+  return response.version();
+}
+
+absl::StatusOr<v1::RollBackResponse> Connection::RollBack(
+    const v1::VersionName& version) {
+  RETURN_IF_ERROR(RunName(version.run()).status());
+  v1::RollBackRequest request;
+  *request.mutable_version() = version;
+  request.set_timeout_seconds(state_->options.timeout);
+  v1::RollBackResponse response;
+  RETURN_IF_ERROR(state_->Call(&Control::RollBack, request, response));
+  return response;
+}
+
 absl::StatusOr<v1::EngineStatus> Connection::AddEngine(
     const v1::EngineSpec& spec) {
   v1::AddEngineRequest request;
@@ -239,6 +288,10 @@ absl::StatusOr<v1::ReportMismatchResponse> Connection::ReportMismatch(
 
 const v1::Sidecar& Connection::sidecar() const { return state_->sidecar; }
 
+const std::string& Connection::health_problem() const {
+  return state_->health_problem;
+}
+
 absl::StatusOr<v1::GetStatusResponse> Connection::GetStatus(
     const std::string& run) {
   RETURN_IF_ERROR(RunName(run).status());
@@ -269,10 +322,13 @@ absl::StatusOr<std::vector<v1::Version>> Connection::ListVersions(
 
   std::vector<v1::Version> versions;
   request.set_after(last == 0 || last > newest ? 0 : newest - last);
+  request.set_check_disk(true);
   while (request.after() < newest) {
     request.set_limit(std::min<uint64_t>(newest - request.after(), UINT32_MAX));
     RETURN_IF_ERROR(state_->Call(&Control::ListVersions, request, page));
     if (page.versions().empty()) break;
+    if (!page.warning().empty() && state_->options.on_warning)
+      state_->options.on_warning(page.warning());
     versions.insert(versions.end(), page.versions().begin(),
                     page.versions().end());
     request.set_after(versions.back().number());

@@ -65,6 +65,8 @@ class Connection {
   ~Connection();
 
   const v1::Sidecar& sidecar() const;
+  // As GetSidecarResponse.health_problem, when the connection was opened.
+  const std::string& health_problem() const;
 
   // An empty run is "default", except that for GetStatus it means all runs.
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const std::string& run = "");
@@ -82,6 +84,13 @@ class Connection {
       std::optional<double> timeout,
       const std::function<bool(const v1::Version&)>& on_version,
       const v1::VersionIdentity& identity = {});
+
+  // As the calls of ControlService, within the connection's timeout.
+  absl::StatusOr<std::vector<v1::RunSummary>> ListRuns();
+  absl::StatusOr<v1::RunSummary> DeleteRun(const std::string& run);
+  absl::StatusOr<v1::PinVersionResponse> Pin(const v1::VersionName& version);
+  absl::StatusOr<v1::Version> Unpin(const v1::VersionName& version);
+  absl::StatusOr<v1::RollBackResponse> RollBack(const v1::VersionName& version);
 
   // Has the sidecar hand its GPU memory back, or take it again.
   absl::StatusOr<v1::Sidecar> ReleaseDevice();

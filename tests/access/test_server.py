@@ -1,15 +1,19 @@
 """What a server refuses to start with, who may use one with no tokens, and how many."""
 
 import os
+import shutil
+import socket
+import ssl
 import subprocess
 
 import pytest
 from safetensors.numpy import save_file
 
 import unstick
-from support.access import make_certificate
+from support.access import Secrets, make_certificate
 from support.scripted_engine import ScriptedEngine
-from support.sidecar import EXECUTABLE, eventually, fails
+from support.sidecar import EXECUTABLE, eventually, fails, succeeds
+from support.web import ANY_PORT, port_of
 from support.weights import fetch, masters, publish
 
 TOKEN = "s3cret-s3cret-s3cret"
@@ -114,6 +118,30 @@ def test_without_tokens_another_user_gets_only_statistics(serve, short_path, hos
         engine.stop()
     if host == "127.0.0.1":
         assert "no sidecar answered" in as_other("status", at=sidecar.address).stderr
+
+
+def test_a_renewed_certificate_is_taken_up_and_a_bad_one_is_not(serve, secrets, tmp_path, log):
+    sidecar = serve(*secrets.tls_flags, *ANY_PORT)
+    renewed = Secrets(tmp_path)  # Of another authority, so a client can tell them apart.
+
+    def shows(authority):
+        trust = ssl.create_default_context(cafile=authority)
+        for port in (int(sidecar.tcp.split(":")[1]), port_of(sidecar)):
+            with socket.create_connection(("127.0.0.1", port)) as plain:
+                try:
+                    trust.wrap_socket(plain, server_hostname="localhost").close()
+                except ssl.SSLCertVerificationError:
+                    return False
+        return True
+
+    with unstick.Publisher(sidecar.tcp, credentials=unstick.Credentials(tls_ca=secrets.ca)) as old:
+        shutil.copy(renewed.cert, secrets.cert)
+        eventually(lambda: "the earlier certificate stays in force" in log())
+        assert shows(secrets.ca)
+        shutil.copy(renewed.key, secrets.key)
+        eventually(lambda: shows(renewed.ca))
+        assert old.publish(W, 1) == 1
+    succeeds("ping", "--address", sidecar.tcp, "--tls-ca", renewed.ca)
 
 
 def test_past_the_limit_on_clients_it_refuses_and_still_answers(serve, tmp_path):

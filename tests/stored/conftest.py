@@ -35,8 +35,9 @@ class Gates:
         folder.mkdir()
         self.env = {"LD_PRELOAD": str(library), "GATES": str(folder)}
 
-    def close(self, name):
-        (self._folder / name).touch()
+    def close(self, name, once=False):
+        """With `once`, only the first thread that comes is held up."""
+        (self._folder / (f"{name}.once" if once else name)).touch()
 
     def wait_at(self, name):
         eventually((self._folder / f"{name}.reached").exists)

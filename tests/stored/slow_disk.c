@@ -1,6 +1,6 @@
 // Preloaded into a sidecar. It holds up a thread at a fault point, or at the
 // point "write" before each write of weights, while $GATES has a file of that
-// name. NAME.reached tells the test.
+// name. NAME.reached tells the test. NAME.once holds up only the first thread.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -14,6 +14,11 @@ void unstick_fault_point(const char* name) {
   char reached[4200];
   snprintf(gate, sizeof(gate), "%s/%s", getenv("GATES"), name);
   snprintf(reached, sizeof(reached), "%s.reached", gate);
+  char once[4200];
+  snprintf(once, sizeof(once), "%s.once", gate);
+  if (rename(once, reached) == 0) {
+    while (access(reached, F_OK) == 0) usleep(5000);
+  }
   if (access(gate, F_OK) == 0) close(creat(reached, 0600));
   while (access(gate, F_OK) == 0) usleep(5000);
 }

@@ -11,7 +11,7 @@ import pytest
 
 import unstick
 from support.scripted_engine import ScriptedEngine
-from support.sidecar import EXECUTABLE, ROOT, Sidecar, fails
+from support.sidecar import EXECUTABLE, ROOT, Sidecar, eventually, fails, succeeds
 from support.stored import loads, model, publish_from, served
 from support.weights import publish
 from unstick.v1 import engines_pb2
@@ -82,6 +82,58 @@ def test_weights_of_format_1_are_served(kept, serve, engine):
         assert engine.holds(served(3, seed=7))
         assert loads(member.address, 2, seed=7, version=2)
         assert publish_from([head.address, member.address], 4) == 4
+
+
+def test_files_of_format_1_are_listed_pinned_rolled_back_to_and_deleted(kept, serve, engine):
+    flags = "--weights-dir", kept / "weights"
+    with Sidecar(kept, *flags) as head, unstick.Client(head.address) as client:
+        serve("--join", head.address, *flags)
+        client.wait_for_engines()
+        assert [one.on_disk for one in client.versions()] == [False, True, True]
+        client.pin(2)
+        assert client.wait_for_engines(client.rollback(2))[0].serving == 4
+        assert engine.holds(served(2, seed=7))
+        client.delete_run("half")
+        eventually(lambda: [path.name for path in kept.glob("weights/*/*")] == ["run-default"])
+        head.restart()
+        assert loads(head.address, 2, seed=7, version=2)
+        assert [run["pinned"] for run in head.json("runs", "list")] == [[2]]
+
+
+@pytest.mark.parametrize("source", ["file", "pipe", "python"])
+def test_an_api_key_from_a_file_is_not_in_the_ledger(sidecar, engine, tmp_path, source):
+    key = tmp_path / "key"
+    key.write_text("key-of-the-fixture\n")
+    add = ["engines", "add", engine.url, "--address", sidecar.address, "--api-key-file"]
+    if source == "python":
+        with unstick.Client(sidecar.address) as client:
+            client.add_engine(engine.url, api_key_file=key)
+    else:
+        succeeds(*add, key if source == "file" else "/dev/stdin", input=key.read_text())
+    sidecar.restart()
+    publish(sidecar, model(1), 1)
+    sidecar.cli("engines", "wait")
+    assert engine.holds(served(1))
+
+    def holders():
+        return [
+            path
+            for path in sidecar.directory.iterdir()
+            if path.is_file() and b"key-of-the-fixture" in path.read_bytes()
+        ]
+
+    copies = [(path.suffix, stat.S_IMODE(path.stat().st_mode)) for path in holders()]
+    assert copies == ([(".key", 0o600)] if source == "pipe" else [])
+    sidecar.cli("engines", "remove", engine.url)
+    assert holders() == []
+
+
+def test_a_key_file_that_has_gone_is_named_and_stops_no_start(sidecar, engine, tmp_path, log):
+    (tmp_path / "key").write_text("key-of-the-fixture")
+    sidecar.cli("engines", "add", engine.url, "--api-key-file", tmp_path / "key")
+    (tmp_path / "key").unlink()
+    sidecar.restart()
+    eventually(lambda: f"has no API key until it is added again: cannot open {tmp_path}" in log())
 
 
 def test_each_new_ledger_is_private_and_has_an_identity_that_lasts(serve):

@@ -1,8 +1,9 @@
-"""The control plane: versions, manifests, status, statistics, engines and GPU memory."""
+"""The control plane: runs, versions, manifests, status, statistics, engines and GPU memory."""
 
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -12,13 +13,14 @@ from unstick._memory import current_gpu
 from unstick._mismatch import PerToken, Report, RolloutVersion
 from unstick._native import uuid_of
 from unstick.credentials import Credentials
-from unstick.errors import NotFoundError, RefusedError, UnavailableError
+from unstick.errors import NotFoundError, RefusedError, UnavailableError, UnstickWarning
 from unstick.layout import SavedTensor, layout_of
 from unstick.records import (
     EngineStatus,
     InFlight,
     Route,
     RunStatus,
+    RunSummary,
     SidecarStatus,
     TensorInfo,
     Version,
@@ -27,6 +29,7 @@ from unstick.records import (
     in_flight_number,
     route_number,
     run_status_of,
+    run_summary_of,
     sidecar_status_of,
     tensor_info_of,
     version_of,
@@ -40,6 +43,17 @@ if TYPE_CHECKING:
 # Detecting an engine, or letting its update end, takes longer than a look at the status.
 _CHANGE_SECONDS = 120.0
 _STATS = "StatsService"
+
+
+def _key_in(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(path, encoding="utf-8") as file:
+            key = file.readline().strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise RefusedError(f"cannot read a key from api_key_file: {error}") from None
+    if not key:
+        raise RefusedError(f"api_key_file {os.fspath(path)!r} holds no key")
+    return key
 
 
 class Client:
@@ -86,6 +100,63 @@ class Client:
         )
         return [sidecar_status_of(member) for member in response.members]
 
+    def runs(self) -> list[RunSummary]:
+        """All that the ledger knows of, sorted by name."""
+        request, response = control_pb2.ListRunsRequest(), control_pb2.ListRunsResponse
+        runs = self._connection.call("ListRuns", request, response, self._timeout).runs
+        return [run_summary_of(run) for run in runs]
+
+    def delete_run(self, name: str) -> RunSummary:
+        """Removes that run for good, with its statistics and all versions, pinned or not.
+
+        It is refused while the run has publishers, engines or a load under way.
+        """
+        request = control_pb2.DeleteRunRequest(run=_checks.text("name", name))
+        response = control_pb2.DeleteRunResponse
+        return run_summary_of(
+            self._connection.call("DeleteRun", request, response, _CHANGE_SECONDS).run
+        )
+
+    def pin(self, version: int, *, timeout: float = 120.0) -> Version:
+        """Keeps a version loadable until `unpin`, and with --weights-dir over restarts too.
+
+        One that is only on disk is read first, for up to `timeout` seconds.
+        """
+        timeout = _checks.seconds("timeout", timeout)
+        request = control_pb2.PinVersionRequest(
+            version=self._name_of(version), timeout_seconds=timeout
+        )
+        response = self._connection.call(
+            "PinVersion", request, control_pb2.PinVersionResponse, timeout + GRACE_SECONDS
+        )
+        return version_of(response.version)
+
+    def unpin(self, version: int) -> Version:
+        request = control_pb2.UnpinVersionRequest(version=self._name_of(version))
+        response = self._connection.call(
+            "UnpinVersion", request, control_pb2.UnpinVersionResponse, _CHANGE_SECONDS
+        )
+        return version_of(response.version)
+
+    def rollback(self, version: int, *, timeout: float = 120.0) -> Version:
+        """Commits that version's bits as a new version, unless the current one has them.
+
+        A trainer goes on as it was, and its next step replaces them. It waits up to `timeout`
+        seconds for the disk, and for a step to end.
+        """
+        timeout = _checks.seconds("timeout", timeout)
+        request = control_pb2.RollBackRequest(
+            version=self._name_of(version), timeout_seconds=timeout
+        )
+        response = self._connection.call(
+            "RollBack", request, control_pb2.RollBackResponse, timeout + GRACE_SECONDS
+        )
+        return version_of(response.version)
+
+    def _name_of(self, version: int) -> control_pb2.VersionName:
+        number = _checks.whole("version", version, least=1)
+        return control_pb2.VersionName(run=self._run, number=number, identity=identity_of(version))
+
     def add_engine(
         self,
         url: str,
@@ -105,6 +176,7 @@ class Client:
         verify_every: float = 60.0,
         timeout: float = 120.0,
         api_key: str = "",
+        api_key_file: str | os.PathLike[str] = "",
     ) -> EngineStatus:
         """Has the coordinator keep the server at `url` on this run's current version.
 
@@ -130,6 +202,11 @@ class Client:
             timeout_seconds=_checks.seconds("timeout", timeout),
             api_key=api_key,
         )
+        if api_key_file:
+            if api_key:
+                raise RefusedError("give either api_key or api_key_file, not both")
+            spec.api_key = _key_in(api_key_file)
+            spec.api_key_file = text("api_key_file", os.path.abspath(api_key_file))
         for pattern, replacement in (rename or {}).items():
             spec.rename.add(
                 pattern=text("rename", pattern), replacement=text("rename", replacement)
@@ -220,17 +297,24 @@ class Client:
         ).definition
 
     def versions(self, *, after: int = 0) -> list[Version]:
-        """The versions above `after`, oldest first."""
+        """The versions above `after`, oldest first.
+
+        Those with `weights_held` or `on_disk` can be loaded.
+        """
         request = control_pb2.ListVersionsRequest(
-            run=self._run, after=_checks.whole("after", after)
+            run=self._run, after=_checks.whole("after", after), check_disk=True
         )
         versions: list[Version] = []
-        while page := self._connection.call(
-            "ListVersions", request, control_pb2.ListVersionsResponse, self._timeout
-        ).versions:
-            versions += map(version_of, page)
-            request.after = page[-1].number
-        return versions
+        while True:
+            page = self._connection.call(
+                "ListVersions", request, control_pb2.ListVersionsResponse, self._timeout
+            )
+            if page.warning:
+                warnings.warn(page.warning, UnstickWarning, stacklevel=2)
+            if not page.versions:
+                return versions
+            versions += map(version_of, page.versions)
+            request.after, request.check_disk = versions[-1].number, False
 
     def watch(self, *, after: int | None = None, timeout: float | None = None) -> Iterator[Version]:
         """Yields versions in order as they are committed, for up to `timeout` seconds in all.

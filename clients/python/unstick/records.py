@@ -74,6 +74,11 @@ class Version(int):
     weights_held: bool
     ledger_id: str
     """A number names a version only within one ledger."""
+    on_disk: bool = False
+    """The sidecars can read it from disk. Only `Client.versions` and `pin` look afresh."""
+    pinned: bool = False
+    rollback_of: int | None = None
+    """The version whose bits it has, if no trainer published it."""
 
     @property
     def number(self) -> int:
@@ -100,6 +105,8 @@ def version_of(record: model_pb2.Version) -> Version:
     version.round_seconds = record.round_seconds
     version.weights_held = record.weights_held
     version.ledger_id = record.ledger_id
+    version.on_disk, version.pinned = record.on_disk, record.pinned
+    version.rollback_of = record.rollback_of or None
     return version
 
 
@@ -189,7 +196,7 @@ class SubscriberStatus:
     bytes_streamed: int = 0
     """What they took in gRPC's messages, which deltas make less."""
     lag: Lag | None = None
-    """None if it has left, or the run has no version."""
+    """None if it has left, loads by number, or the run has no version."""
     stages: LoadStages | None = None
     wrong_weights: str | None = None
     """Which digests differed, until a later load has been verified."""
@@ -204,6 +211,8 @@ class SubscriberStatus:
     """Its sidecar stores its slices, and gets them at each commit."""
     slices_staged: str | None = None
     """If they are fetched at each load instead: why."""
+    by_number: bool = False
+    """Its last load named its version, so it is not expected to keep up."""
 
 
 @dataclass(frozen=True)
@@ -312,6 +321,26 @@ class RunStatus:
     engines: tuple[EngineStatus, ...] = ()
     disagreement: str | None = None
     """The last refusal for replicas that disagreed, until a step is committed."""
+    gave_way: str | None = None
+    """If the current version has left memory to make room: how that came about."""
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """One run, with the numbers of the ranks and engines that use it."""
+
+    name: str
+    current: Version | None
+    publishers: int
+    subscribers: int
+    engines: int
+    pinned: tuple[int, ...]
+
+
+def run_summary_of(run: control_pb2.RunSummary) -> RunSummary:
+    current = version_of(run.current) if run.HasField("current") else None
+    users = run.publishers, run.subscribers, run.engines
+    return RunSummary(run.name, current, *users, tuple(run.pinned))
 
 
 def run_status_of(run: control_pb2.RunStatus) -> RunStatus:
@@ -340,10 +369,20 @@ def run_status_of(run: control_pb2.RunStatus) -> RunStatus:
             last_seen=_last_seen(one),
             slices_stored=one.slices_stored,
             slices_staged=one.slices_staged or None,
+            by_number=one.by_number,
         )
         for one in run.subscribers
     )
     current = version_of(run.current) if run.HasField("current") else None
     engines = tuple(map(engine_status_of, run.engines))
     refusal, disagreement = run.last_refusal or None, run.disagreement or None
-    return RunStatus(run.name, current, run.epoch, subscribers, refusal, engines, disagreement)
+    return RunStatus(
+        run.name,
+        current,
+        run.epoch,
+        subscribers,
+        refusal,
+        engines,
+        disagreement,
+        run.gave_way or None,
+    )

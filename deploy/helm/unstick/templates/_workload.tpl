@@ -35,7 +35,7 @@ startupProbe:
   timeoutSeconds: 5
   failureThreshold: 150
 livenessProbe:
-  exec: {command: [unstick, ping]}
+  exec: {command: [unstick, ping, --alive]}
   timeoutSeconds: 5
   failureThreshold: 6
 {{- if .claim }}

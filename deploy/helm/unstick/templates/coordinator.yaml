@@ -40,7 +40,7 @@ containers:
       timeoutSeconds: 5
     # Not over HTTP, where slow readers could get a sound coordinator killed.
     livenessProbe:
-      exec: {command: [unstick, ping]}
+      exec: {command: [unstick, ping, --alive]}
       timeoutSeconds: 5
       failureThreshold: 6
     resources: {{ toJson .Values.coordinator.resources }}
