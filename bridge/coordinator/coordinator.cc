@@ -116,6 +116,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
   return self;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): it is moved.
 RunState& Coordinator::AddRun(RunRecord record) {
   const std::string name = record.name;
   return runs_

@@ -57,6 +57,10 @@ absl::Status CheckNotEmptied(const std::filesystem::path& path,
       path.native(), other.native());
 }
 
+absl::Status Transact(Database& database, const LedgerFile::Body& body) {
+  return database.Transact([&] { return body(database); });
+}
+
 absl::Status PrepareLedger(Database& database,
                            const std::filesystem::path& path,
                            const std::filesystem::path& statistics,
@@ -117,6 +121,8 @@ absl::StatusOr<std::unique_ptr<LedgerFile>> LedgerFile::Open(
     const MutexLock reading(self->reading_);
     ASSIGN_OR_RETURN(self->reader_, Database::Open(path, "the ledger"));
   }
+  // A crash may have left a write that is not synced, and it is served now.
+  RETURN_IF_ERROR(self->Write([](Database&) { return absl::OkStatus(); }));
   return self;
 }
 
@@ -149,8 +155,7 @@ absl::Status LedgerFile::WriteAndSync(const Body& body) {
   if (!log.valid()) return SystemError("cannot open the ledger", log_path_);
   {
     const MutexLock lock(writing_);
-    Database& database = writer_;
-    RETURN_IF_ERROR(database.Transact([&] { return body(database); }));
+    RETURN_IF_ERROR(Transact(writer_, body));
   }
   FaultPoint("ledger.written");
   absl::Status synced = CheckInPlace();

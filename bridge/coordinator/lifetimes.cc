@@ -112,7 +112,7 @@ absl::StatusOr<v1::RunSummary> Coordinator::DeleteRun(const std::string& run) {
                                      Counted(state->ranks(), "publishing rank"))
                        : "it is being loaded: `unstick status` shows by whom");
   }
-  const v1::RunSummary summary = SummaryOf(*state, subscribers_.Connected());
+  v1::RunSummary summary = SummaryOf(*state, subscribers_.Connected());
   const uint64_t next =
       std::max(state->NewestEpoch(), state->record().incarnation + 1);
 

@@ -64,7 +64,9 @@ class RenewedTls final : public grpc::ServerCredentials {
     if (renewed == nullptr) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair = {renewed->key.c_str(),
                                              renewed->chain.c_str()};
-    *config = grpc_ssl_server_certificate_config_create(nullptr, &pair, 1);
+    // It insists on authorities for clients, though they show no certificate.
+    *config =
+        grpc_ssl_server_certificate_config_create(pair.cert_chain, &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 

@@ -1,10 +1,38 @@
 // The commands that read the control plane: ping, status, versions and watch.
+#include "base/text.h"
 #include "clients/cli/commands.h"
 #include "clients/cli/console.h"
 #include "clients/cli/json_output.h"
 #include "clients/cli/text_output.h"
 
 namespace unstick::cli {
+
+namespace {
+
+// Whom the trainer has last waited for, and what `doctor` notes of the run,
+// which includes a wait that goes on.
+absl::StatusOr<std::string> WaitLines(Connection& connection,
+                                      const std::string& run) {
+  v1::GetStatsRequest request;
+  request.set_run(run);
+  request.set_newest(2);  // Its wait at the newest may be yet to end.
+  request.set_brief(true);
+  ASSIGN_OR_RETURN(const auto stats, connection.GetStats(request));
+  std::string lines;
+  for (const v1::VersionStats& one : stats.versions()) {
+    if (one.stages().waited_for().empty()) continue;
+    lines = fmt::format("  at version {}, the trainer waited {:.1f} s for {}\n",
+                        one.version().number(), one.stages().waited(),
+                        Printable(one.stages().waited_for()));
+  }
+  ASSIGN_OR_RETURN(const auto alarms, connection.GetAlarms(run));
+  for (const v1::Alarm& note : alarms.notes()) {
+    if (note.run() == run) lines += "  note: " + Printable(note.seen()) + "\n";
+  }
+  return lines;
+}
+
+}  // namespace
 
 absl::Status Ping(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
@@ -18,7 +46,14 @@ absl::Status Ping(const Arguments& arguments) {
 absl::Status Status(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
   ASSIGN_OR_RETURN(const auto status, connection->GetStatus(arguments.run));
-  return Print(arguments.json ? StatusJson(status) : StatusText(status));
+  if (arguments.json) return Print(StatusJson(status));
+  return Print(StatusText(status, [&](const v1::RunStatus& run) -> std::string {
+    if (run.launches().empty() || !run.has_current()) return "";
+    const absl::StatusOr<std::string> lines =
+        WaitLines(*connection, run.name());
+    return lines.value_or(fmt::format("  its waits cannot be shown: {}\n",
+                                      Printable(MessageOf(lines.status()))));
+  }));
 }
 
 absl::Status Versions(const Arguments& arguments) {

@@ -289,7 +289,9 @@ std::string SidecarLine(const v1::Sidecar& sidecar) {
   return line + (sidecar.released() ? ", released\n" : "\n");
 }
 
-std::string StatusText(const v1::GetStatusResponse& status) {
+std::string StatusText(
+    const v1::GetStatusResponse& status,
+    const std::function<std::string(const v1::RunStatus&)>& more) {
   const bool several =
       status.members_size() > 1 || status.sidecar().id().empty();
   std::string text = SidecarLine(status.sidecar());
@@ -313,6 +315,7 @@ std::string StatusText(const v1::GetStatusResponse& status) {
     text += fmt::format("\nrun {}: ", Quoted(run.name()));
     text += run.has_current() ? CurrentLines(run) : "no version yet\n";
     for (const auto& launch : run.launches()) text += LaunchLine(launch);
+    text += more(run);
     if (!run.last_refusal().empty()) {
       text += "  " + Printable(run.last_refusal()) + "\n";
     }

@@ -2,6 +2,7 @@
 #ifndef UNSTICK_CLIENTS_CLI_TEXT_OUTPUT_H_
 #define UNSTICK_CLIENTS_CLI_TEXT_OUTPUT_H_
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -26,7 +27,10 @@ std::string EngineTable(const std::vector<v1::EngineStatus>& engines);
 std::string RunTable(const std::vector<v1::RunSummary>& runs);
 
 std::string SidecarLine(const v1::Sidecar& sidecar);
-std::string StatusText(const v1::GetStatusResponse& status);
+// `more` gives the lines that follow a run's publishers.
+std::string StatusText(
+    const v1::GetStatusResponse& status,
+    const std::function<std::string(const v1::RunStatus&)>& more);
 
 }  // namespace unstick::cli
 

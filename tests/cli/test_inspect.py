@@ -25,7 +25,8 @@ def test_status_for_people(sidecar):
         engine.load_into({"w": np.zeros(1000, BF16)})
         publish(sidecar, W, 5, run="größe")
         text = sidecar.cli("status")
-    assert "run 'größe': version 2\n  step 5, stochastic, seed 0: 1 tensor, 2.0 KiB" in text
+    assert re.search(r"run 'größe': version 2, committed \d+ s ago\n", text)
+    assert " ago\n  step 5, stochastic, seed 0: 1 tensor, 2.0 KiB" in text
     assert re.search(r"engine-0 +0 of 1 +1 +4 +read-back +1 of 1 +shared +1 version behind", text)
     assert re.search(r"1 version behind \(1 step, \d+ s\)\n", text)
 

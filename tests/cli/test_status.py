@@ -1,4 +1,4 @@
-"""How `status` shows the way that a subscriber's slices take."""
+"""How `status` shows the way that a subscriber's slices take, and a trainer's waits."""
 
 from concurrent.futures import ThreadPoolExecutor
 from json import loads
@@ -6,10 +6,28 @@ from json import loads
 import grpc
 
 import unstick
-from support.sidecar import succeeds
-from unstick.v1 import control_pb2, model_pb2
+from support.sidecar import eventually, succeeds
+from support.weights import BF16, masters
+from unstick.v1 import control_pb2, model_pb2, stats_pb2
 
 WHY = "they do not fit in the memory budget"
+
+
+def test_it_says_whom_the_trainer_waited_for_and_what_doctor_notes(sidecar, spawn):
+    with unstick.Publisher(sidecar.address) as trainer, unstick.Client(sidecar.address) as client:
+        trainer.publish({"w": masters(10)}, 1)
+        assert "waited" not in sidecar.cli("status")
+        wait = stats_pb2.ReportWaitRequest(version=1, seconds=2.5, waited_for="engine gen")
+        answer = stats_pb2.ReportWaitResponse
+        client._connection.call("ReportWait", wait, answer, 60, service="StatsService")
+        trainer.publish({"w": masters(10)}, 2)
+        assert "at version 1, the trainer waited 2.5 s for engine gen" in sidecar.cli("status")
+
+        engine = spawn(unstick.Subscriber, sidecar.address, name="gen")
+        engine.begin("load_into", {"w": masters(10).astype(BF16)}).result()
+        eventually(lambda: sidecar.subscriber("gen")["heartbeats"])
+        engine.kill()
+        eventually(lambda: "note: Subscriber 'gen' vanished" in sidecar.cli("status"))
 
 
 def test_stored_and_staged_slices_are_told_apart(short_path):
