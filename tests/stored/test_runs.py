@@ -169,7 +169,7 @@ def test_a_crash_midway_is_made_up_for_also_by_a_sidecar_that_was_away(serve, tm
 
 
 def test_runs_come_and_go_with_flat_memory_descriptors_and_disk(keeping, folder):
-    """bench/many_runs.py does this with a thousand, and follows the heap too."""
+    """bench/many_runs.py does this with a thousand, and measures the heap and the disk too."""
     sidecar = keeping()
 
     def come_and_go(client, numbers):
