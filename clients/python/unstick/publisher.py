@@ -16,6 +16,7 @@ from unstick._endpoint import Endpoint
 from unstick._memory_file import MemoryFile, shared_files
 from unstick._model_files import Files, model_files_of
 from unstick._shards import Shards
+from unstick._writes import WriteWatch
 from unstick.credentials import Credentials
 from unstick.layout import SavedTensor, layout_message
 from unstick.prepared import Describer
@@ -137,6 +138,9 @@ class Publisher(Endpoint[PublishResponse]):
         Tensors on a GPU are read after the work on PyTorch's current stream. It returns once
         the version is committed. If it is refused, every rank raises with the reason, and the
         previous version stays current. It is safe to retry.
+
+        Nothing may write to the tensors meanwhile, or the version would mix two steps. It is
+        refused if PyTorch's version counters show such a write, but they do not show all.
         """
         step = _checks.whole("step", step)
         begin = weights_pb2.Begin(step=step, timeout_seconds=self._timeout)
@@ -147,7 +151,10 @@ class Publisher(Endpoint[PublishResponse]):
             self._tell_the_others(begin, problem)
             raise
         begin.gpu = _native.uuid_of(shards.gpu)
-        response = self._exchange(lambda session: self._step(session, begin, shards), begin.gpu)
+        watch = WriteWatch(shards)
+        response = self._exchange(
+            lambda session: self._step(session, begin, shards, watch), begin.gpu
+        )
         if not response.HasField("committed"):
             raise errors.from_code(response.failure.code, response.failure.message)
         return version_of(response.committed)
@@ -175,10 +182,14 @@ class Publisher(Endpoint[PublishResponse]):
             self._exchange(attempt)
 
     def _step(
-        self, session: Session[PublishResponse], begin: weights_pb2.Begin, shards: Shards
+        self,
+        session: Session[PublishResponse],
+        begin: weights_pb2.Begin,
+        shards: Shards,
+        watch: WriteWatch,
     ) -> PublishResponse:
         for _ in range(2):
-            response = self._attempt(session, begin, shards)
+            response = self._attempt(session, begin, shards, watch)
             if response.HasField("committed"):
                 self._join.settings.afresh = False
                 break
@@ -189,7 +200,11 @@ class Publisher(Endpoint[PublishResponse]):
         return response
 
     def _attempt(
-        self, session: Session[PublishResponse], begin: weights_pb2.Begin, shards: Shards
+        self,
+        session: Session[PublishResponse],
+        begin: weights_pb2.Begin,
+        shards: Shards,
+        watch: WriteWatch,
     ) -> PublishResponse:
         request = PublishRequest(begin=begin)
         file = None
@@ -219,7 +234,13 @@ class Publisher(Endpoint[PublishResponse]):
             self._send_chunks(session, self._stream, ring, shards)
         finally:
             let_go(ring)
-        session.send(PublishRequest(finish=weights_pb2.Finish()))
+        finish = weights_pb2.Finish()
+        if (name := watch.written()) is not None:
+            finish.error = (
+                f"tensor {name!r}, or memory that it is a view of, was written to while it was "
+                "being published: let publish return first, or publish a copy"
+            )
+        session.send(PublishRequest(finish=finish))
         return session.receive(self._patience)
 
     def _send_chunks(
