@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <functional>
 #include <memory>
 
 #include "base/file.h"
@@ -29,6 +30,32 @@ absl::StatusOr<Address> UnixAddress(const std::filesystem::path& path) {
                    Quoted(path.native()), kLongest);
   }
   return address;
+}
+
+bool HasComma(const std::string& path) {
+  return path.find(',') != std::string::npos;
+}
+
+std::string UsualRuntimeDirectory() {
+  return fmt::format("/tmp/unstick-{}", geteuid());
+}
+
+std::string RuntimeDirectory() {
+  const std::string given = Environment("UNSTICK_RUNTIME_DIR");
+  return given.empty() ? UsualRuntimeDirectory() : given;
+}
+
+absl::Status CheckPrivate(const std::filesystem::path& directory) {
+  struct stat info = {};
+  if (lstat(directory.c_str(), &info) == 0 &&
+      (!S_ISDIR(info.st_mode) || info.st_uid != geteuid() ||
+       (info.st_mode & (S_IWGRP | S_IWOTH)) != 0)) {
+    return Refused(
+        "{} is not a directory that only you can write to: set "
+        "UNSTICK_RUNTIME_DIR to one that is",
+        directory.native());
+  }
+  return absl::OkStatus();
 }
 
 bool IsHost(std::string_view host) {
@@ -83,18 +110,31 @@ absl::StatusOr<Address> ParseAddress(std::string_view text) {
 }
 
 absl::StatusOr<Address> DefaultAddress(std::string_view name) {
-  std::filesystem::path directory = Environment("UNSTICK_RUNTIME_DIR");
-  if (directory.empty()) directory = fmt::format("/tmp/unstick-{}", geteuid());
-  struct stat info = {};
-  if (lstat(directory.c_str(), &info) == 0 &&
-      (!S_ISDIR(info.st_mode) || info.st_uid != geteuid() ||
-       (info.st_mode & (S_IWGRP | S_IWOTH)) != 0)) {
-    return Refused(
-        "{} is not a directory that only you can write to: set "
-        "UNSTICK_RUNTIME_DIR to one that is",
-        directory.native());
-  }
+  const std::filesystem::path directory = RuntimeDirectory();
+  RETURN_IF_ERROR(CheckPrivate(directory));
   return UnixAddress(directory / fmt::format("{}.sock", name));
+}
+
+absl::StatusOr<Address> DialableAddress(const Address& address) {
+  if (!HasComma(address.path)) return address;
+  std::error_code error;
+  std::filesystem::path directory =
+      std::filesystem::absolute(RuntimeDirectory(), error);
+  if (error || HasComma(directory)) directory = UsualRuntimeDirectory();
+  mkdir(directory.c_str(), 0700);  // If it fails, so does the link.
+  RETURN_IF_ERROR(CheckPrivate(directory));
+  const std::filesystem::path link =
+      directory /
+      fmt::format("{:016x}.link", std::hash<std::string>()(address.path));
+  std::filesystem::create_symlink(address.path, link, error);
+  std::error_code unread;
+  if (error && std::filesystem::read_symlink(link, unread) != address.path) {
+    return Refused(
+        "the socket path {} has a comma, so it is reached through a link, and "
+        "{} cannot be made: {}",
+        Quoted(address.path), link.native(), error.message());
+  }
+  return UnixAddress(link);
 }
 
 std::string HostName() {

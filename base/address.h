@@ -34,6 +34,11 @@ absl::StatusOr<Address> ParseAddress(std::string_view text);
 // but others could have put a socket there.
 absl::StatusOr<Address> DefaultAddress(std::string_view name = "sidecar");
 
+// gRPC's clients take a comma for the start of another address, however it is
+// escaped. For a path that has one, this makes a link to it in the directory of
+// the default sockets, and returns that.
+absl::StatusOr<Address> DialableAddress(const Address& address);
+
 std::string HostName();
 
 // The numeric address from which this host would reach `host`, or 127.0.0.1 if

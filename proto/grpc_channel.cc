@@ -31,7 +31,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Address& address,
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
   }
   return grpc::CreateCustomChannel(
-      address.ToGrpc(),
+      DialableAddress(address).value_or(address).ToGrpc(),  // See TlsHint.
       passport.authorities().empty()
           ? grpc::InsecureChannelCredentials()
           : grpc::SslCredentials({passport.authorities(), "", ""}),
@@ -48,7 +48,8 @@ std::string TlsHint(const grpc::Status& status, const Address& address,
   const auto says = [&](const char* words) {
     return status.error_message().find(words) != std::string::npos;
   };
-  if (address.is_unix() || !says("failed to connect")) return "";
+  if (address.is_unix()) return MessageOf(DialableAddress(address).status());
+  if (!says("failed to connect")) return "";
   if (passport.authorities().empty()) {
     if (!says("closed") && !says("reset")) return "";
     return "it hung up at once: if it uses TLS, give --tls-ca (UNSTICK_TLS_CA)";

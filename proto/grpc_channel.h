@@ -23,7 +23,8 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Address& address,
 // Before each call.
 void ShowToken(const Passport& passport, grpc::ClientContext& context);
 
-// What to check, if a call could not connect and TLS may be why. Else empty.
+// What to check, if a call could not connect and TLS or a Unix socket's path
+// may be why. Else empty.
 std::string TlsHint(const grpc::Status& status, const Address& address,
                     const Passport& passport);
 

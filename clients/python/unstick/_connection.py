@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import grpc
 from google.protobuf.message import Message
 
-from unstick import errors
+from unstick import _address, _forking, errors
 from unstick.credentials import Credentials, Passport
 from unstick.v1 import control_pb2
 
@@ -50,7 +50,7 @@ def _serialize(message: Message) -> bytes:
 
 def _open_channel(address: str, passport: Passport) -> grpc.Channel:
     if address.startswith("unix:"):
-        target = urllib.parse.quote(address, safe="/:", errors="surrogateescape")
+        target = urllib.parse.quote(_address.dialable(address), safe="/:", errors="surrogateescape")
         return grpc.insecure_channel(target, (*_OPTIONS, ("grpc.default_authority", "localhost")))
     if passport.authorities is None:
         return grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
@@ -75,12 +75,15 @@ class Connection:
     def __init__(
         self, address: str, connect_timeout: float, credentials: Credentials | None = None
     ) -> None:
+        _forking.check_can_connect()
+        self._maker = _forking.Maker()
         self.address = address
         self._connect_timeout, self._credentials = connect_timeout, credentials
         self.passport = Passport(address, credentials)
         self._channel: grpc.Channel | None = _open_channel(address, self.passport)
         try:
-            self.sidecar = self._greet()
+            with _forking.calling():
+                self.sidecar = self._greet()
         except BaseException:
             self.close()
             raise
@@ -113,11 +116,14 @@ class Connection:
 
     @property
     def channel(self) -> grpc.Channel:
+        self._maker.check("connection")
         if self._channel is None:
             raise errors.UnstickError(f"the connection to {self.address} is closed")
         return self._channel
 
     def close(self) -> None:
+        if self._maker.is_another:
+            return
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.close()
@@ -134,7 +140,8 @@ class Connection:
         path = f"/unstick.v1.{service}/{method}"
         try:
             stub = self.channel.unary_unary(path, _serialize, response.FromString)
-            return stub(request, timeout, self.passport.metadata())
+            with _forking.calling():
+                return stub(request, timeout, self.passport.metadata())
         except grpc.RpcError as error:
             raise self.translate(error) from None
 
@@ -160,7 +167,8 @@ class Connection:
         stub = self.channel.unary_stream(path, _serialize, parse)
         call = stub(request, timeout, self.passport.metadata())
         try:
-            yield from call
+            with _forking.calling():
+                yield from call
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise self.translate(error) from None
@@ -168,7 +176,8 @@ class Connection:
                 f"waited {timeout:g} s for the publishers of run {request.run!r}"
             ) from None
         finally:
-            call.cancel()
+            if not self._maker.is_another:
+                call.cancel()
 
     def translate(self, error: grpc.RpcError | None) -> errors.UnstickError:
         """None stands for a stream that ended while we were waiting for an answer."""
@@ -288,10 +297,11 @@ def _read(
     call: Iterator[Any], responses: "queue.SimpleQueue[Any]", room: threading.Semaphore
 ) -> None:
     try:
-        for response in call:
-            responses.put(response)
-            # A slow consumer must not end up with a whole model in the queue.
-            room.acquire()
+        with _forking.calling():
+            for response in call:
+                responses.put(response)
+                # A slow consumer must not end up with a whole model in the queue.
+                room.acquire()
         responses.put(None)
     except grpc.RpcError as error:
         responses.put(error)

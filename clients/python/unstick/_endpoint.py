@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
-from unstick import _address, _checks
+from unstick import _address, _checks, _forking
 from unstick._buffers import choose_transport
 from unstick._connection import GRACE_SECONDS, Pulse, Response, Session, connect_near
 from unstick._native import uuid_of
@@ -36,6 +36,7 @@ class Endpoint(abc.ABC, Generic[Response]):
         credentials: Credentials | None,
         gpu: str = "",
     ) -> None:
+        self._maker = _forking.Maker()
         self._address = _address.resolve(address)
         self._credentials = credentials
         self._asked_transport = transport
@@ -61,7 +62,12 @@ class Endpoint(abc.ABC, Generic[Response]):
         return self.transport == "shared" and bool(session and not session.connection.sidecar.gpu)
 
     def close(self) -> None:
-        """Leaves the run. A call in progress in another thread fails."""
+        """Leaves the run. A call in progress in another thread fails.
+
+        In a forked child it does nothing.
+        """
+        if self._maker.is_another:
+            return
         self._closed = True
         self._drop(wait=not self._lock.locked(), goodbye=True)
         with self._lock:
@@ -72,7 +78,8 @@ class Endpoint(abc.ABC, Generic[Response]):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, UnstickError):
+        crashed = isinstance(error, Exception) and not isinstance(error, UnstickError)
+        if crashed and not self._maker.is_another:
             self._closed = True
             self._drop(wait=not self._lock.locked())  # A crash is no goodbye.
         self.close()
@@ -123,6 +130,7 @@ class Endpoint(abc.ABC, Generic[Response]):
 
         `gpu` is the UUID of the one that the tensors are on. If that is new, so may the sidecar be.
         """
+        self._maker.check(type(self).__name__)  # Before the lock, which may be held for good.
         with self._lock:
             moved, self._gpu = gpu not in ("", self._gpu), gpu or self._gpu
             if (session := self._session) is not None:
