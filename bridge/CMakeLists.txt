@@ -36,7 +36,7 @@ add_library(unstick_bridge STATIC
     stats/backlog.cc stats/history.cc stats/local_api.cc stats/mismatch_alarm.cc
     stats/mismatch_book.cc stats/records.cc stats/statistics.cc
     stats/sticking_alarms.cc stats/sticking_book.cc stats/sync_alarms.cc
-    stats/tracker.cc
+    stats/tracker.cc stats/waits.cc
     transport/buckets.cc transport/gloo_communicator.cc transport/link.cc
     transport/link_process.cc transport/links.cc
     transport/nccl_communicator.cc)

@@ -15,6 +15,8 @@ namespace {
 
 // The square of such an exponential is still a double, and so is any sum.
 constexpr double kLargestExponent = 300;
+// Engines write such as -9999 in place of minus infinity, which JSON lacks.
+constexpr float kLeastStandIn = 1000;
 constexpr double kChiSquareClamp = 20;
 constexpr double kLargestWeight = 2;
 constexpr uint64_t kTokensPerOutlier = 10'000;
@@ -128,13 +130,17 @@ void SetToToken(double trainer, double rollout, v1::TokenSums& token) {
   token.set_gap(std::abs(d));
 }
 
+bool IsUsable(float log_probability) {
+  return std::abs(log_probability) < kLeastStandIn;  // False of a NaN.
+}
+
 void AddSequence(std::span<const float> trainer, std::span<const float> rollout,
                  v1::MismatchSums& sums) {
   v1::TokenSums token;
   uint64_t length = 0;
   double log_ratio = 0;
   for (size_t i = 0; i < trainer.size(); ++i) {
-    if (!std::isfinite(trainer[i]) || !std::isfinite(rollout[i])) continue;
+    if (!IsUsable(trainer[i]) || !IsUsable(rollout[i])) continue;
     SetToToken(trainer[i], rollout[i], token);
     Add(token, At(*sums.mutable_bands(), BandOf(token.gap())));
     ++At(*sums.mutable_gap_histogram(), BucketOf(token.gap()));
@@ -281,6 +287,10 @@ void Merge(const v1::MismatchRecord& from, v1::MismatchRecord& into) {
   }
   std::sort(all.pointer_begin(), all.pointer_end(),
             [](auto* a, auto* b) { return LagOf(*a) < LagOf(*b); });
+}
+
+void AddBands(const v1::MismatchSums& from, v1::MismatchSums& into) {
+  AddEach(from.bands(), *into.mutable_bands());
 }
 
 const v1::MismatchSums* AtLagZero(const v1::MismatchRecord& record) {

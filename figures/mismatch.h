@@ -22,6 +22,9 @@ absl::StatusOr<v1::MismatchRecord> SumsOf(
 // Merges the entries that have the same lag.
 void Merge(const v1::MismatchRecord& from, v1::MismatchRecord& into);
 
+// Adds only what the means are made from.
+void AddBands(const v1::MismatchSums& from, v1::MismatchSums& into);
+
 // Null if there is no such entry.
 const v1::MismatchSums* AtLagZero(const v1::MismatchRecord& record);
 

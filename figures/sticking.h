@@ -30,6 +30,10 @@ inline constexpr int kBinades = 32;
 inline constexpr int kSmallestUpdate = -16;
 inline constexpr int kUpdateSizes = 21;
 
+// Whether chance alone could make `update_delivered` read as half or as all,
+// given its standard error.
+inline bool IsNoise(double standard_error) { return standard_error > 0.25; }
+
 // The distance between the two bf16 values around a weight.
 double Bf16StepAt(float weight);
 // The nearest bf16, by the rounding contract.

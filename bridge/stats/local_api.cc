@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "bridge/coordinator/identity.h"
 #include "bridge/stats/sync_alarms.h"
+#include "bridge/stats/waits.h"
 #include "proto/sync_words.h"
 
 namespace unstick {
@@ -89,9 +90,12 @@ class LocalStatsApi final : public StatsApi {
     v1::GetStatusResponse status;
     RETURN_IF_ERROR(coordinator_.GetStatus(question, status));
     const auto now = TimestampNow();
+    const AlarmLimits& limits = statistics_.settings().limits;
+    AddSidecarAlarms(status, now, limits, response);
     for (const v1::RunStatus& run : status.runs()) {
       response.add_runs(run.name());
-      AddSyncAlarms(run, now, statistics_.settings().limits, response);
+      AddSyncAlarms(run, now, limits, response);
+      waits_.AddNote(run, response);
       if (run.has_current()) statistics_.AddAlarms(run.current(), response);
     }
     for (auto* list : {response.mutable_alarms(), response.mutable_notes()}) {
@@ -129,6 +133,8 @@ class LocalStatsApi final : public StatsApi {
     }
     RETURN_IF_ERROR(
         CheckOwn(current.run(), request.version(), request.identity()));
+    waits_.Take(current.run(), request);
+    if (request.ongoing() || request.seconds() == 0) return absl::OkStatus();
     v1::Stages stages;
     stages.set_waited(request.seconds());
     stages.set_waited_for(Printable(request.waited_for()));
@@ -182,6 +188,7 @@ class LocalStatsApi final : public StatsApi {
   CoordinatorChannel& coordinator_;
   Statistics& statistics_;
   const IsOwnVersion is_own_;
+  Waits waits_;
 };
 
 }  // namespace

@@ -22,6 +22,11 @@ constexpr uint64_t kReportsPerVersion = 4;
 constexpr uint64_t kQuietVersions = 20;
 // Rounding alone seldom gives more.
 constexpr double kLargestNumericalK3 = 0.01;
+// Up to this share of its limit, k3 is no fault however small it used to be.
+constexpr double kHarmlessShare = 0.1;
+// A run's own level of noise is taken from at least this many.
+constexpr uint64_t kFirstVersions = 3;
+constexpr uint64_t kFirstTokens = 250;
 
 constexpr std::string_view kSmallCause =
     "A gap of this size usually comes from arithmetic: the two sides use other "
@@ -34,13 +39,25 @@ constexpr std::string_view kSmallFix =
 constexpr std::string_view kLargeCause =
     "The gap is more than rounding usually explains. The two sides apply "
     "another temperature, top-p or penalty; or the engine computes with "
-    "something stale or damaged that is not a weight, such as its prefix cache "
-    "or its rotary tables; or the tokens are not aligned.";
+    "something stale or damaged, such as its weights, its prefix cache or its "
+    "rotary tables; or the trainer does not compute with the served bits; or "
+    "the tokens are not aligned.";
 constexpr std::string_view kLargeFix =
     "Check that both sides take log-probabilities of the same tokens with the "
     "same sampling settings (vLLM leaves the temperature out unless it runs "
     "with --logprobs-mode processed_logprobs), and that dropout is off. Then "
     "flush the engine's caches, or restart it.";
+constexpr std::string_view kGrownCause =
+    "The two sides agreed better at first, so they have drifted apart. The "
+    "engine is older than the version that it is reported with, or the trainer "
+    "does not compute with the served bits, as when only the rollouts' weights "
+    "are rounded stochastically; or a cache or buffer of the engine's has gone "
+    "stale or been damaged.";
+constexpr std::string_view kGrownFix =
+    "See in `unstick status` that the engine is verified on the current "
+    "version, and that the trainer uses `attach`. Then flush the engine's "
+    "caches, or restart it. If you changed the sampling on purpose, raise "
+    "--alarm-k3-growth.";
 
 struct Rule {
   std::string_view name;
@@ -71,43 +88,73 @@ constexpr std::array kRules = {
          &AlarmLimits::chi_square},
 };
 
-struct Finding {
-  uint64_t tokens = 0;   // That it rests on.
-  std::string excesses;  // Empty if all is well.
-};
-
-// A figure must be past its limit both with the outliers and without.
-Finding Examine(const v1::MismatchSums& sums, const AlarmLimits& limits) {
-  const v1::Mismatch all = MismatchOf(sums);
-  const v1::Mismatch most = MismatchWithoutOutliers(sums);
-  Finding finding = {.tokens = most.tokens(), .excesses = {}};
-  if (finding.tokens == 0) return finding;
-  for (const Rule& rule : kRules) {
-    if (!rule.IsPast(all, limits) || !rule.IsPast(most, limits)) continue;
-    finding.excesses +=
-        fmt::format("{}{} is {:.4g} (--alarm-{} {:g})",
-                    finding.excesses.empty() ? "" : ", ", rule.name,
-                    (all.*rule.figure)(), rule.flag, limits.*rule.limit);
-  }
-  return finding;
+bool AreEnough(const v1::FirstReports& first) {
+  return first.versions() >= kFirstVersions &&
+         MismatchOf(first.sums()).tokens() >= kFirstTokens;
 }
 
 }  // namespace
 
+void AddToFirst(uint64_t version, const v1::MismatchSums& sums,
+                v1::FirstReports& first) {
+  if (version > first.last_version()) {
+    if (AreEnough(first)) return;
+    first.set_versions(first.versions() + 1);
+    first.set_last_version(version);
+  }
+  AddBands(sums, *first.mutable_sums());
+}
+
+// A figure must be past its limit both with the outliers and without.
+MismatchStreak::Finding MismatchStreak::Examine(
+    uint64_t version, const v1::MismatchSums& sums) const {
+  const v1::Mismatch all = MismatchOf(sums);
+  const v1::Mismatch most = MismatchWithoutOutliers(sums);
+  Finding finding = {.tokens = most.tokens(), .excesses = {}};
+  if (finding.tokens == 0) return finding;
+  const auto add = [&](const std::string& excess) {
+    finding.excesses += (finding.excesses.empty() ? "" : ", ") + excess;
+  };
+  for (const Rule& rule : kRules) {
+    if (!rule.IsPast(all, limits_) || !rule.IsPast(most, limits_)) continue;
+    add(fmt::format("{} is {:.4g} (--alarm-{} {:g})", rule.name,
+                    (all.*rule.figure)(), rule.flag, limits_.*rule.limit));
+  }
+
+  const double k3 = std::min(all.k3(), most.k3());
+  if (k3 <= kHarmlessShare * limits_.k3) return finding;
+  const v1::FirstReports& first = recent_.first();
+  const double usual = MismatchWithoutOutliers(first.sums()).k3();
+  finding.has_grown = AreEnough(first) && version > first.last_version() &&
+                      k3 > limits_.k3_growth * usual;
+  if (finding.has_grown) {
+    add(
+        fmt::format("k3 has grown to {:.4g} from {:.4g} in the first versions "
+                    "(--alarm-k3-growth {:g})",
+                    all.k3(), usual, limits_.k3_growth));
+  }
+  // The arithmetic of fp16 gives a fiftieth of the k3 of bf16.
+  if (finding.excesses.empty() && current_.mode() == v1::MODE_FP16) {
+    add(fmt::format("k3 is {:.4g} (in fp16, a tenth of --alarm-k3 {:g})",
+                    all.k3(), limits_.k3));
+  }
+  return finding;
+}
+
 bool MismatchStreak::Extend(uint64_t version, const v1::MismatchSums& sums) {
-  Finding finding = Examine(sums, limits_);
+  Finding finding = Examine(version, sums);
   if (finding.tokens == 0) return true;
   if (finding.excesses.empty()) {
     was_well_ = true;
     return false;
   }
+  tokens_ += finding.tokens;
   if (versions_++ == 0) {
     newest_ = version;
     figures_ = MismatchOf(sums);
-    excesses_ = std::move(finding.excesses);
+    finding_ = std::move(finding);
   }
   oldest_ = version;
-  tokens_ += finding.tokens;
   return !Persists();
 }
 
@@ -115,31 +162,29 @@ bool MismatchStreak::Persists() const {
   return versions_ >= limits_.versions && tokens_ >= kLeastTokens;
 }
 
-std::optional<std::string> MismatchStreak::InEachReport(
-    const v1::MismatchRecord& recent) const {
+std::optional<std::string> MismatchStreak::InEachReport() const {
   if (was_well_) return std::nullopt;
   uint64_t reports = 0;
-  for (int i = recent.sums_size() - 1; i >= 0; --i, ++reports) {
-    if (Examine(recent.sums(i), limits_).excesses.empty()) break;
+  for (int i = recent_.sums_size() - 1; i >= 0; --i, ++reports) {
+    if (Examine(newest_, recent_.sums(i)).excesses.empty()) break;
   }
   if (reports / kReportsPerVersion < limits_.versions) return std::nullopt;
   return fmt::format("each of the last {} reports", reports);
 }
 
-void MismatchStreak::Conclude(const v1::Version& current,
-                              const v1::MismatchRecord& recent,
-                              v1::GetAlarmsResponse& response) const {
+void MismatchStreak::Conclude(v1::GetAlarmsResponse& response) const {
   if (tokens_ < kLeastTokens) return;
   std::optional<std::string> shown_in;
   if (!Persists()) {
-    shown_in = InEachReport(recent);
+    shown_in = InEachReport();
   } else if (versions_ == 1) {
     shown_in = "the last version that was reported";
   } else {
     shown_in =
         fmt::format("the last {} versions that were reported", versions_);
   }
-  const uint64_t quiet = current.number() - std::min(newest_, current.number());
+  const uint64_t quiet =
+      current_.number() - std::min(newest_, current_.number());
   const uint64_t usual =
       (newest_ - oldest_) / std::max<uint64_t>(versions_ - 1, 1);
   const bool stopped = quiet > std::max(kQuietVersions, 3 * usual);
@@ -148,11 +193,11 @@ void MismatchStreak::Conclude(const v1::Version& current,
   v1::Alarm& alarm =
       shown_in && !stopped ? *response.add_alarms() : *response.add_notes();
   alarm.set_kind(v1::ALARM_KIND_POLICY_MISMATCH);
-  alarm.set_run(current.run());
+  alarm.set_run(current_.run());
   std::string seen = fmt::format(
       "With version {} on both sides, the trainer and the engine gave "
       "different probabilities to {}: {}. ",
-      newest_, Counted(figures_.tokens(), "token"), excesses_);
+      newest_, Counted(figures_.tokens(), "token"), finding_.excesses);
   seen += shown_in ? fmt::format("It shows in {}.", *shown_in)
                    : fmt::format(
                          "It becomes an alarm if it shows in {} in a row, and "
@@ -165,8 +210,14 @@ void MismatchStreak::Conclude(const v1::Version& current,
   }
   alarm.set_seen(seen);
   const bool large = figures_.k3() > kLargestNumericalK3;
-  alarm.set_cause(std::string(large ? kLargeCause : kSmallCause));
-  alarm.set_fix(std::string(large ? kLargeFix : kSmallFix));
+  auto [cause, fix] = large ? std::pair(kLargeCause, kLargeFix)
+                            : std::pair(kSmallCause, kSmallFix);
+  if (finding_.has_grown) {
+    cause = kGrownCause;
+    fix = kGrownFix;
+  }
+  alarm.set_cause(std::string(cause));
+  alarm.set_fix(std::string(fix));
 }
 
 }  // namespace unstick

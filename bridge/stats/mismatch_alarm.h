@@ -16,25 +16,40 @@ namespace unstick {
 // How many of a run's last reports `Conclude` can make use of.
 inline constexpr int kRecentReports = 64;
 
+// Pools a report into a training's first ones, unless those are enough.
+void AddToFirst(uint64_t version, const v1::MismatchSums& sums,
+                v1::FirstReports& first);
+
 // Follows a figure that is past its limit back through a run's versions.
 class MismatchStreak {
  public:
-  explicit MismatchStreak(const AlarmLimits& limits) : limits_(limits) {}
+  // `recent` has the run's first and last reports. The arguments must outlive
+  // this.
+  MismatchStreak(const v1::Version& current, const v1::MismatchRecord& recent,
+                 const AlarmLimits& limits)
+      : current_(current), recent_(recent), limits_(limits) {}
 
   // Newest first. False if older versions can change nothing.
   bool Extend(uint64_t version, const v1::MismatchSums& sums);
 
-  // Adds an alarm, a note or nothing. `recent` has the run's last reports.
-  void Conclude(const v1::Version& current, const v1::MismatchRecord& recent,
-                v1::GetAlarmsResponse& response) const;
+  // Adds an alarm, a note or nothing.
+  void Conclude(v1::GetAlarmsResponse& response) const;
 
  private:
+  struct Finding {
+    uint64_t tokens = 0;   // That it rests on.
+    std::string excesses;  // Empty if all is well.
+    bool has_grown = false;
+  };
+
+  Finding Examine(uint64_t version, const v1::MismatchSums& sums) const;
   bool Persists() const;
   // How it has shown, if it did so report after report from the start.
-  std::optional<std::string> InEachReport(
-      const v1::MismatchRecord& recent) const;
+  std::optional<std::string> InEachReport() const;
 
-  const AlarmLimits limits_;
+  const v1::Version& current_;
+  const v1::MismatchRecord& recent_;
+  const AlarmLimits& limits_;
   uint64_t versions_ = 0;
   uint64_t tokens_ = 0;
   uint64_t newest_ = 0;
@@ -42,7 +57,7 @@ class MismatchStreak {
   bool was_well_ = false;  // Before the streak.
   // Of the newest version.
   v1::Mismatch figures_;
-  std::string excesses_;
+  Finding finding_;
 };
 
 }  // namespace unstick

@@ -13,7 +13,8 @@
 namespace unstick {
 namespace {
 
-// No version has this number, so it holds the run's last reports at lag 0.
+// No version has this number, so it holds the run's first and last reports at
+// lag 0.
 constexpr uint64_t kRecent = 0;
 // The alarm looks back over this many reported versions, beside those it needs.
 constexpr uint64_t kLookBack = 256;
@@ -63,7 +64,7 @@ absl::StatusOr<bool> Remember(Records& records, const std::string& run,
 }
 
 absl::Status AddToRecent(Records& records, const std::string& run,
-                         const v1::MismatchRecord& report) {
+                         uint64_t version, const v1::MismatchRecord& report) {
   const v1::MismatchSums* sums = AtLagZero(report);
   if (sums == nullptr || sums->bands().empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(v1::MismatchRecord recent, Load(records, run, kRecent));
@@ -71,6 +72,7 @@ absl::Status AddToRecent(Records& records, const std::string& run,
     recent.mutable_sums()->DeleteSubrange(0, 1);
   }
   *recent.add_sums()->mutable_bands() = sums->bands();
+  AddToFirst(version, *sums, *recent.mutable_first());
   return Store(records, run, kRecent, recent);
 }
 
@@ -94,7 +96,7 @@ absl::StatusOr<v1::ReportMismatchResponse> MismatchBook::Add(
     ASSIGN_OR_RETURN(v1::MismatchRecord pooled, Load(records_, run, version));
     Merge(added, pooled);
     RETURN_IF_ERROR(Store(records_, run, version, pooled));
-    return AddToRecent(records_, run, added);
+    return AddToRecent(records_, run, version, added);
   };
   RETURN_IF_ERROR(records_.Transact(store));
   return response;
@@ -124,7 +126,9 @@ absl::Status MismatchBook::AddAlarms(const v1::Version& current, uint64_t base,
       kLookBack + std::min(limits.versions, current.number());
   ASSIGN_OR_RETURN(const std::vector<uint64_t> versions,
                    records_.Newest(run, RecordKind::kMismatch, count));
-  MismatchStreak streak(limits);
+  ASSIGN_OR_RETURN(const v1::MismatchRecord recent,
+                   Load(records_, run, kRecent));
+  MismatchStreak streak(current, recent, limits);
   for (const uint64_t version : versions) {
     if (version == kRecent || version < base) break;
     ASSIGN_OR_RETURN(const v1::MismatchRecord record,
@@ -132,9 +136,7 @@ absl::Status MismatchBook::AddAlarms(const v1::Version& current, uint64_t base,
     const v1::MismatchSums* sums = AtLagZero(record);
     if (sums != nullptr && !streak.Extend(version, *sums)) break;
   }
-  ASSIGN_OR_RETURN(const v1::MismatchRecord recent,
-                   Load(records_, run, kRecent));
-  streak.Conclude(current, recent, response);
+  streak.Conclude(response);
   return absl::OkStatus();
 }
 

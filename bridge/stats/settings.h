@@ -16,14 +16,16 @@ struct AlarmLimits {
   uint64_t lag_versions = 4;
   double lag_seconds = 600;
   double silent_seconds = 60;
-  double forget_seconds = 3600;  // For a subscriber that has vanished.
+  double forget_seconds = 3600;  // For whatever has vanished.
 
+  // These lie above the noise of bf16 arithmetic, whose k3 is 0.001 to 0.004.
   double k1 = 0.1;
-  double k3 = 1e-3;
-  double multiplicative_error = 1.05;
-  double probability_gap = 0.01;
+  double k3 = 0.01;
+  double multiplicative_error = 1.15;
+  double probability_gap = 0.05;
   double effective_sample_size = 0.3;
   double chi_square = 1;
+  double k3_growth = 4;  // As a multiple of the run's first.
 };
 
 struct StatsSettings {

@@ -25,6 +25,13 @@ struct Sighted {
   std::vector<Rank> ranks;
 };
 
+// Only a new launch, or a step that has gone back, is taken for what may be
+// another training. The arguments are of the version before.
+inline bool MayBeAnotherTraining(const v1::Version& version, uint64_t epoch,
+                                 uint64_t step) {
+  return version.epoch() != epoch || version.step() < step;
+}
+
 }  // namespace unstick
 
 #endif  // UNSTICK_BRIDGE_STATS_SIGHTED_H_

@@ -77,7 +77,10 @@ class Books final : public Statistics {
     const bool may_be_base =
         std::exchange(run.definition, sighted.plan->definition) !=
             sighted.plan->definition ||
-        sighted.afresh;
+        sighted.afresh ||
+        MayBeAnotherTraining(sighted.version, run.epoch, run.step);
+    run.epoch = sighted.version.epoch();
+    run.step = sighted.version.step();
     if (run.waiting >= kMostWaiting && !may_be_base) {
       spdlog::warn(
           "run {}: version {} gets only the exact figures, since the sums are "
@@ -146,6 +149,8 @@ class Books final : public Statistics {
  private:
   struct Run {
     std::shared_ptr<const Definition> definition;
+    uint64_t epoch = 0;
+    uint64_t step = 0;
     uint64_t last_task = 0;
     uint64_t awaited = 0;
     int waiting = 0;       // Versions in the backlog.
@@ -154,9 +159,12 @@ class Books final : public Statistics {
 
   void Take(Sighted sighted) {
     const std::string run = sighted.version.run();
-    absl::Status outcome;
-    if (sighted.afresh) outcome = mismatch_.ForgetRecent(run);
-    outcome.Update(sticking_.Take(std::move(sighted)));
+    const bool afresh = sighted.afresh;
+    const absl::StatusOr<bool> unrelated = sticking_.Take(std::move(sighted));
+    absl::Status outcome = unrelated.status();
+    if (afresh || unrelated.value_or(false)) {
+      outcome.Update(mismatch_.ForgetRecent(run));
+    }
     NoteOutcome(run, outcome);
     const std::lock_guard lock(mutex_);
     --runs_[run].waiting;
@@ -169,6 +177,9 @@ class Books final : public Statistics {
                      sticking_.Latest(current.run(), limits.versions + 1));
     AddStickingAlarms(current, latest, limits, response);
     const uint64_t base = latest.empty() ? 0 : latest[0].base_version();
+    ASSIGN_OR_RETURN(const bool unrelated,
+                     sticking_.WasUnrelated(current.run(), base));
+    if (unrelated) AddNewBaseNote(current, base, response);
     return mismatch_.AddAlarms(current, base, limits, response);
   }
 

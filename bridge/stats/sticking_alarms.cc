@@ -16,6 +16,8 @@ constexpr double kStandardErrors = 4;
 // sums in bf16 cannot move the very largest.
 constexpr double kMostMoved = 1.0 / 3;
 
+constexpr uint64_t kNewBaseVersions = 20;
+
 constexpr char kUseFp32Masters[] =
     "Load the model in float32, so that the optimizer updates fp32 masters, "
     "and "
@@ -133,6 +135,21 @@ std::optional<v1::Alarm> Sticking(const v1::Version& current,
 }
 
 }  // namespace
+
+void AddNewBaseNote(const v1::Version& current, uint64_t base,
+                    v1::GetAlarmsResponse& response) {
+  if (current.number() >= base + kNewBaseVersions) return;
+  v1::Alarm& note = *response.add_notes() = AlarmOf(
+      v1::ALARM_KIND_NEW_BASE,
+      fmt::format("The masters of version {} do not continue those before it, "
+                  "so the figures now count from there.",
+                  base),
+      "Another job has used the same run name, or training has started over, "
+      "or "
+      "from another checkpoint.",
+      "Nothing, if that was meant. Otherwise give each job a run of its own.");
+  note.set_run(current.run());
+}
 
 void AddStickingAlarms(const v1::Version& current,
                        std::span<const v1::TotalsRecord> latest,

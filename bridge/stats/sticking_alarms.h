@@ -16,6 +16,10 @@ void AddStickingAlarms(const v1::Version& current,
                        const AlarmLimits& limits,
                        v1::GetAlarmsResponse& response);
 
+// For `base`, whose masters did not continue the run. It stands for a while.
+void AddNewBaseNote(const v1::Version& current, uint64_t base,
+                    v1::GetAlarmsResponse& response);
+
 }  // namespace unstick
 
 #endif  // UNSTICK_BRIDGE_STATS_STICKING_ALARMS_H_

@@ -78,6 +78,30 @@ absl::StatusOr<bool> StickingBook::LoadBase(const std::string& run,
   return true;
 }
 
+absl::StatusOr<bool> StickingBook::AreUnrelated(
+    const v1::Version& version, const Tracker& tracker,
+    std::span<const float> masters) {
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> newest,
+                   records_.Newest(version.run(), RecordKind::kTotals, 1));
+  // A step that is published again has been judged.
+  if (newest.empty() || newest[0] >= version.number()) return false;
+  v1::TotalsRecord totals;
+  // With a damaged record the pace is unknown, which is no reason to stop.
+  records_.Read(version.run(), RecordKind::kTotals, newest[0], totals)
+      .IgnoreError();
+  const v1::Course& last = totals.course();
+  return MayBeAnotherTraining(version, last.epoch(), last.step()) &&
+         !tracker.IsContinuedBy(last, version.step(), masters);
+}
+
+absl::StatusOr<bool> StickingBook::WasUnrelated(const std::string& run,
+                                                uint64_t version) {
+  v1::TotalsRecord totals;
+  RETURN_IF_ERROR(
+      records_.Read(run, RecordKind::kTotals, version, totals).status());
+  return totals.unrelated();
+}
+
 absl::Status StickingBook::StoreBase(const v1::Version& version,
                                      const Tracker& tracker,
                                      std::span<const float> masters) {
@@ -119,7 +143,7 @@ absl::Status StickingBook::Store(const v1::Version& version,
                       summed.detail.bytes());
 }
 
-absl::Status StickingBook::Take(Sighted sighted) {
+absl::StatusOr<bool> StickingBook::Take(Sighted sighted) {
   const v1::Version& version = sighted.version;
   Followed& run = Follow(sighted);
   Tracker& tracker = *run.tracker;
@@ -128,7 +152,11 @@ absl::Status StickingBook::Take(Sighted sighted) {
   if (!run.has_base && !sighted.afresh) {
     ASSIGN_OR_RETURN(run.has_base, LoadBase(version.run(), tracker));
   }
-  if (!run.has_base) {
+  bool unrelated = false;
+  if (run.has_base) {
+    ASSIGN_OR_RETURN(unrelated, AreUnrelated(version, tracker, masters));
+  }
+  if (!run.has_base || unrelated) {
     // With the sample turned off, a stored base waits for its return.
     if (!masters.empty() || sighted.afresh) {
       RETURN_IF_ERROR(records_.Transact(
@@ -137,8 +165,10 @@ absl::Status StickingBook::Take(Sighted sighted) {
     tracker.SetBase(version.number(), version.step(), masters);
     run.has_base = true;
   }
-  const Summed summed = tracker.Advance(sighted, std::move(masters));
-  return records_.Transact([&] { return Store(version, summed); });
+  Summed summed = tracker.Advance(sighted, std::move(masters));
+  summed.totals.set_unrelated(unrelated);
+  RETURN_IF_ERROR(records_.Transact([&] { return Store(version, summed); }));
+  return unrelated;
 }
 
 absl::Status StickingBook::Read(v1::Detail detail, size_t worst,

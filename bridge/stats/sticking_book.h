@@ -19,11 +19,14 @@ class StickingBook {
   StickingBook(Records& records, std::optional<uint64_t> sample_every)
       : records_(records), sample_every_(sample_every) {}
 
-  // For one thread. The others are thread-safe.
-  absl::Status Take(Sighted sighted);
+  // For one thread. The others are thread-safe. Returns whether the masters
+  // became the base for not continuing the run.
+  absl::StatusOr<bool> Take(Sighted sighted);
 
   // Fills in the figures of `stats.version()`.
   absl::Status Read(v1::Detail detail, size_t worst, v1::VersionStats& stats);
+  // Whether that version became the base for not continuing the run.
+  absl::StatusOr<bool> WasUnrelated(const std::string& run, uint64_t version);
   // Newest first.
   absl::StatusOr<std::vector<v1::TotalsRecord>> Latest(const std::string& run,
                                                        uint64_t count);
@@ -38,6 +41,9 @@ class StickingBook {
 
   Followed& Follow(const Sighted& sighted);
   absl::StatusOr<bool> LoadBase(const std::string& run, Tracker& tracker);
+  absl::StatusOr<bool> AreUnrelated(const v1::Version& version,
+                                    const Tracker& tracker,
+                                    std::span<const float> masters);
   absl::Status StoreBase(const v1::Version& version, const Tracker& tracker,
                          std::span<const float> masters);
   absl::Status Store(const v1::Version& version, const Summed& summed);

@@ -319,4 +319,29 @@ void AddSyncAlarms(const v1::RunStatus& run,
   for (const auto& [name, ranks] : subscribers) judge.Subscriber(ranks);
 }
 
+void AddSidecarAlarms(const v1::GetStatusResponse& status,
+                      const google::protobuf::Timestamp& now,
+                      const AlarmLimits& limits,
+                      v1::GetAlarmsResponse& response) {
+  for (const v1::MemberStatus& member : status.members()) {
+    const double age = SecondsBetween(member.last_seen(), now);
+    if (member.lost().empty() || age > limits.forget_seconds) continue;
+    v1::Alarm& alarm = *response.add_alarms();
+    alarm.set_kind(v1::ALARM_KIND_SIDECAR_LOST);
+    alarm.set_subject(member.sidecar().name());
+    alarm.set_seen(Printable(fmt::format(
+        "Sidecar {} on host {} is lost, and was last heard from {} ago: {}.",
+        Quoted(member.sidecar().name()), Quoted(member.host()),
+        FormatSeconds(age), member.lost())));
+    alarm.set_cause(
+        "Its process was killed or crashed, or its host is down or cut off. "
+        "Its trainer ranks cannot publish, its engines cannot load, and the "
+        "shards that only it held are gone.");
+    alarm.set_fix(fmt::format(
+        "Read its log, and start it again under the same name. Otherwise it "
+        "is forgotten after {}.",
+        FormatSeconds(limits.forget_seconds)));
+  }
+}
+
 }  // namespace unstick

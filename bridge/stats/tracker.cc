@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "figures/grid_watch.h"
+#include "figures/lineage.h"
 
 namespace unstick {
 namespace {
@@ -87,7 +88,7 @@ absl::StatusOr<std::vector<float>> Tracker::Merge(
 
 Tracker::Snapshot Tracker::Serve(uint64_t version, uint64_t step,
                                  std::vector<float> masters) const {
-  Snapshot snapshot = {version, DrawForStep(definition_->rounding, step),
+  Snapshot snapshot = {version, step, DrawForStep(definition_->rounding, step),
                        std::move(masters), std::vector<uint16_t>(size())};
   for (size_t i = 0; i < samples_.size(); ++i) {
     const bool rounded = tensors()[i].rounded;
@@ -110,6 +111,13 @@ void Tracker::SetBase(uint64_t version, uint64_t step,
   anchors_.resize(size());
   std::ranges::transform(masters, anchors_.begin(), NearestBits);
   base_ = Serve(version, step, std::move(masters));
+  previous_ = {};
+}
+
+bool Tracker::IsContinuedBy(const v1::Course& last, uint64_t step,
+                            std::span<const float> masters) const {
+  return Continues({base_.step, base_.masters}, {last.step(), last.distance()},
+                   {step, masters});
 }
 
 TensorSums Tracker::Sum(size_t tensor, const Snapshot& now,
@@ -208,6 +216,10 @@ Summed Tracker::Advance(const Sighted& sighted, std::vector<float> masters) {
   summed.totals.set_sample_every(every_);
   if (size() > 0) {
     summed.totals.set_base_version(base_.version);
+    v1::Course& course = *summed.totals.mutable_course();
+    course.set_epoch(version.epoch());
+    course.set_step(version.step());
+    course.set_distance(DistanceBetween(base_.masters, now.masters));
     if (follows) summed.totals.set_moved(HasMoved(now));
   }
   previous_ = std::move(now);

@@ -37,12 +37,15 @@ class Tracker {
   void SetBase(uint64_t version, uint64_t step, std::vector<float> masters);
   // Masters on the grid are watched from the next version on, not the base.
   void DropAnchors() { anchored_.assign(anchored_.size(), false); }
-  // Needs a base.
+  // These two need a base. `last` is that of the run's previous version.
+  bool IsContinuedBy(const v1::Course& last, uint64_t step,
+                     std::span<const float> masters) const;
   Summed Advance(const Sighted& sighted, std::vector<float> masters);
 
  private:
   struct Snapshot {
     uint64_t version = 0;
+    uint64_t step = 0;
     Draw draw = {};
     std::vector<float> masters = {};
     std::vector<uint16_t> served = {};

@@ -227,10 +227,12 @@ size_t AddMismatch(const v1::GetStatsResponse& recent, const Labels& labels,
 }
 
 // Each kind has a series even at 0, so that a rule can tell none from no data.
+// An empty `run` gives the kinds that are of none.
 void AddAlarms(const v1::GetAlarmsResponse& all, const std::string& run,
                const Labels& labels, Families& out) {
   for (int number = 1; number <= v1::AlarmKind_MAX; ++number) {
     const auto kind = static_cast<v1::AlarmKind>(number);
+    if (run.empty() != (kind == v1::ALARM_KIND_SIDECAR_LOST)) continue;
     const auto matches = [&](const v1::Alarm& alarm) {
       return alarm.kind() == kind && alarm.run() == run;
     };
@@ -273,6 +275,7 @@ std::string MetricsText(const Snapshot& snapshot) {
   out.Add("build_info", "Always 1.", {{"release", std::string(kRelease)}}, 1);
   out.Add("alarms_standing", "Alarms of all runs, also those left out.", {},
           snapshot.alarms.alarms_size());
+  AddAlarms(snapshot.alarms, "", {}, out);
 
   size_t subscribers_left_out = 0;
   size_t lags_left_out = 0;

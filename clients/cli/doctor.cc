@@ -9,6 +9,8 @@
 #include "clients/cli/sticking_text.h"
 #include "clients/cli/table.h"
 #include "figures/named.h"
+#include "figures/sticking.h"
+#include "proto/sync_words.h"
 
 namespace unstick::cli {
 namespace {
@@ -17,8 +19,8 @@ namespace {
 constexpr uint64_t kRecentVersions = 10;
 
 std::string AlarmText(const char* label, const v1::Alarm& alarm) {
-  std::string text = fmt::format("{} {} in run {}", label,
-                                 AlarmName(alarm.kind()), Quoted(alarm.run()));
+  std::string text = fmt::format("{} {}", label, AlarmName(alarm.kind()));
+  if (!alarm.run().empty()) text += " in run " + Quoted(alarm.run());
   if (!alarm.subject().empty()) text += ", for " + Quoted(alarm.subject());
   text += '\n';
   for (const auto& [lead, words] : {std::pair("  seen   ", &alarm.seen()),
@@ -39,9 +41,30 @@ std::string WeightsChecked(const v1::VersionStats& stats) {
   if (stats.base_version() == stats.version().number()) {
     return "not checked yet: there is no earlier version to compare with";
   }
+  if (IsNoise(stats.model().update_delivered_stderr())) {
+    return "too early to tell: the masters have moved too little";
+  }
   return fmt::format("{} of {} compared with version {}",
                      Grouped(stats.model().sampled()),
                      Grouped(stats.model().weights()), stats.base_version());
+}
+
+std::string TrainerChecked(const v1::RunStatus& run) {
+  std::string text = fmt::format(
+      "last commit {} ago",
+      FormatSeconds(std::max(
+          0.0, SecondsBetween(run.current().commit_time(), TimestampNow()))));
+  if (run.launches().empty()) return text + "; not connected";
+  for (const v1::LaunchStatus& launch : run.launches()) {
+    if (launch.waiting_for().empty()) continue;
+    std::vector<std::string> ranks;
+    for (const uint32_t rank : launch.waiting_for()) {
+      ranks.push_back(fmt::format("rank {}", rank));
+    }
+    text +=
+        fmt::format("; step {} waits for {}", launch.step(), JoinSome(ranks));
+  }
+  return text;
 }
 
 std::string SyncChecked(const v1::RunStatus& run) {
@@ -93,7 +116,8 @@ absl::StatusOr<std::string> Checked(Connection& connection,
   return fmt::format("\nLooked at run {}, version {} (step {}):\n",
                      Quoted(run.name()), newest.version().number(),
                      newest.version().step()) +
-         Table({{"weights", WeightsChecked(newest)},
+         Table({{"trainer", TrainerChecked(run)},
+                {"weights", WeightsChecked(newest)},
                 {"sync", SyncChecked(run)},
                 {"mismatch", MismatchChecked(recent)}});
 }

@@ -91,7 +91,7 @@ Json StatsJson(const v1::VersionStats& stats, v1::Detail detail) {
 
 Json AlarmJson(const v1::Alarm& alarm) {
   return {{"name", AlarmName(alarm.kind())},
-          {"run", alarm.run()},
+          {"run", OrNull(!alarm.run().empty(), alarm.run())},
           {"subject", OrNull(!alarm.subject().empty(), alarm.subject())},
           {"seen", alarm.seen()},
           {"cause", alarm.cause()},

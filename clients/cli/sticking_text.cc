@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -48,21 +49,32 @@ class Cells {
 
   bool Has(const Known& figure) const { return values_.contains(figure.name); }
 
+  bool IsAllNoise(const Known& figure) const {
+    return std::string_view(figure.name).starts_with("update_delivered") &&
+           IsNoise(ErrorOf(figure));
+  }
+
   std::string Value(const Known& figure) const {
     if (!Has(figure)) return "-";
+    if (IsAllNoise(figure)) return "noise";
     const double value = values_.at(figure.name);
     return figure.share ? Percent(value) : fmt::format("{:.3f}", value);
   }
 
   // "± 0.12", or nothing if the figure is exact.
   std::string Error(const Known& figure) const {
-    const auto error = values_.find(std::string(figure.name) + "_stderr");
-    if (error == values_.end() || error->second == 0) return "";
-    return figure.share ? fmt::format("± {:.2f}", 100 * error->second)
-                        : fmt::format("± {:.3f}", error->second);
+    const double error = ErrorOf(figure);
+    if (error == 0) return "";
+    return figure.share ? fmt::format("± {:.2f}", 100 * error)
+                        : fmt::format("± {:.3f}", error);
   }
 
  private:
+  double ErrorOf(const Known& figure) const {
+    const auto error = values_.find(std::string(figure.name) + "_stderr");
+    return error == values_.end() ? 0 : error->second;
+  }
+
   std::map<std::string, double> values_;
 };
 
@@ -134,7 +146,8 @@ std::string StickingTable(const v1::Sticking& figures) {
   for (const Known& figure : kFigures) {
     if (!cells.Has(figure)) continue;
     rows.push_back({figure.name, cells.Value(figure), cells.Error(figure),
-                    figure.meaning});
+                    cells.IsAllNoise(figure) ? "too little movement to tell"
+                                             : figure.meaning});
   }
   if (figures.saturated() > 0) {
     rows.push_back({"saturated", Grouped(figures.saturated()), "",

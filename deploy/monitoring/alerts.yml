@@ -19,7 +19,7 @@ groups:
           description: Someone computes with other weights than they should. `unstick doctor` says who.
 
       - alert: UnstickAlarm
-        expr: unstick_alarms{kind!~"wrong_weights|replicas_disagree"} > 0
+        expr: unstick_alarms{kind!~"wrong_weights|replicas_disagree|sidecar_lost"} > 0
         for: 2m
         labels: {severity: warning}
         annotations:

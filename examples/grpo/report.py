@@ -1,6 +1,10 @@
 """Shows what reaches the rollout process. Training needs none of this."""
 
+import os
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,6 +73,13 @@ class Report:
             )
             if (k3 := self._bridge.stats().get("mismatch/k3")) is not None:
                 print(f"Their probabilities for the last rollouts differ by a k3 of {k3:.1e}.")
+            self._ask_doctor()
+
+    def _ask_doctor(self) -> None:
+        folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+        command = shutil.which("unstick", path=folders) or "unstick"
+        print("\n$ unstick doctor", flush=True)
+        subprocess.run([command, "doctor", "--address", self._bridge.address])
 
     def _holders(self) -> list[unstick.SubscriberStatus]:
         with unstick.Client(self._bridge.address) as client:

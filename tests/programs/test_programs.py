@@ -23,6 +23,7 @@ def test_the_demo_without_a_hub_says_so_and_shows_the_sticking(tmp_path):
     row = re.search(r"^ +2 +3 +\w{8} .* ([\d.]+)% +([\d.]+)%$", result.stdout, re.MULTILINE)
     assert 85 < float(row[1]) < 115
     assert float(row[2]) < 20
+    assert "$ unstick doctor\nNo alarms.\n" in result.stdout
 
 
 def test_the_readmes_python_example(sidecar):

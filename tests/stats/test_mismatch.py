@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -13,15 +14,18 @@ import torch
 
 import unstick
 from support import stats
+from support.sidecar import ROOT
 
 NAN, INF = math.nan, math.inf
 
 
 class Run(contextlib.ExitStack):
-    def __init__(self, sidecar, name="default"):
+    def __init__(self, sidecar, name="default", **options):
         super().__init__()
         self.client = self.enter_context(unstick.Client(sidecar.address, run=name, timeout=60))
-        self._publisher = self.enter_context(unstick.Publisher(sidecar.address, run=name))
+        self._publisher = self.enter_context(
+            unstick.Publisher(sidecar.address, run=name, **options)
+        )
         self.version = 0
 
     def publish(self, count=1):
@@ -149,8 +153,7 @@ def test_tensors_arrays_and_ragged_lists_give_the_same(run):
 
 
 def test_figures_are_finite_whatever_comes_in(run):
-    huge = float(np.finfo("f4").max)
-    for pair in [(huge, -huge), (-huge, huge), (huge, huge), (-9999, 0), (0, -1e-45), (0, 0)]:
+    for pair in [(999, -999), (-999, 999), (999, 999), (-999, 0), (0, -1e-45), (0, 0)]:
         run.step(*([value] * 300 for value in pair))
         figures = run.mismatch(histograms=True)
         assert all(map(math.isfinite, figures.values())), pair
@@ -161,6 +164,16 @@ def test_figures_are_finite_whatever_comes_in(run):
     assert run.mismatch() == counts | {"version": run.version, "temperature": 1}
     run.step([], [])
     assert run.mismatch() == {}
+
+
+@pytest.mark.parametrize("stand_in", [-9999, -1e9, float(np.finfo("f4").min), 9999])
+def test_what_stands_in_for_an_infinity_is_counted_apart(run, stand_in):
+    trainer, rollout = noisy(7, (1, 1000), 0.01)
+    figures = expected(trainer, rollout, np.arange(1000)[None] >= 2)
+    trainer[0, 0] = rollout[0, 1] = stand_in
+    run.report(trainer, rollout)
+    found = run.mismatch()
+    assert (found["tokens"], found["non_finite"], found["k3"]) == (998, 2, figures["k3"])
 
 
 def test_lags_are_kept_apart_and_bounded(sidecar, run):
@@ -279,7 +292,7 @@ def test_the_alarm_needs_versions_in_a_row_and_ends_with_the_fault(sidecar, run)
     run.publish(5)  # Versions without a report break no row.
     assert run.step(*BAD) == ALARM
     (alarm,) = run.client.alarms()
-    assert f"k3 is {run.mismatch()['k3']:.4g} (--alarm-k3 0.001)" in alarm.seen
+    assert f"k3 is {run.mismatch()['k3']:.4g} (--alarm-k3 0.01)" in alarm.seen
     assert "temperature" in alarm.cause
     assert "processed_logprobs" in alarm.fix
     sidecar.restart()
@@ -298,10 +311,10 @@ def test_starting_afresh_ends_the_alarm(sidecar, run):
 
 def test_what_only_looks_like_a_mismatch_raises_nothing(run):
     trainer, rollout = noisy(6, 100_000, 0.01)
-    trainer[17] += 6
+    trainer[17] += 8
     for _ in range(4):
         assert run.step(trainer, rollout) == []
-        assert run.mismatch()["k3"] > 1e-3
+        assert run.mismatch()["k3"] > 1e-2
     for _ in range(4):
         assert run.step(BAD[0][:20], BAD[1][:20]) == []
         run.report(*BAD, lag=1)
@@ -311,6 +324,52 @@ def test_what_only_looks_like_a_mismatch_raises_nothing(run):
     # One token in 500 is no outlier.
     trainer[::500] += 6
     assert [run.step(trainer, rollout) for _ in range(3)][-1] == ALARM
+
+
+def with_k3(k3, tokens=200):
+    """Both sides' log-probabilities."""
+    trainer, rollout = noisy(8, tokens, 1)
+    d = trainer - rollout
+    return rollout + d * np.sqrt(2 * k3 / np.mean(d**2)), rollout
+
+
+@pytest.mark.parametrize(
+    ("arm", "first_alarm"),
+    [("held-1", None), ("stochastic-3", None), ("fp16-1", None), ("rollouts-only-1", 6)],
+)
+def test_the_gaps_that_the_study_measured(sidecar, arm, first_alarm):
+    steps = json.loads((ROOT / f"bench/study/results/{arm}.json").read_text())["steps"]
+    with Run(sidecar, mode="fp16" if "fp16" in arm else "stochastic") as run:
+        alarmed = (one["step"] for one in steps if run.step(*with_k3(one["k3"])))
+        assert next(alarmed, None) == first_alarm
+
+
+def test_a_gap_that_grows_is_found_below_the_fixed_limits(sidecar, run):
+    assert not any(run.step(*with_k3(k3)) for k3 in [1.1e-3] * 3 + [3e-3] * 9)
+    assert run.notes() == []
+    sidecar.restart()
+    with Run(sidecar) as again:
+        again.version = run.version
+        assert [again.step(*with_k3(6e-3)) for _ in range(3)] == [[], [], ALARM]
+        (alarm,) = again.client.alarms()
+    assert re.search(r"tokens: k3 has grown to 0.00[56]\d* from 0.001\d* in the first", alarm.seen)
+    assert "drifted apart" in alarm.cause
+
+    # Another training has a level of its own.
+    with Run(sidecar) as other:
+        assert not any(other.step(*with_k3(6e-3)) for _ in range(7))
+
+
+def test_growth_from_next_to_nothing_is_no_fault_and_its_limit_is_a_setting(serve, run):
+    assert not any(run.step(*with_k3(k3)) for k3 in [0] * 3 + [8e-4] * 4)
+    with Run(serve("--alarm-k3-growth", "9")) as lenient:
+        assert not any(lenient.step(*with_k3(k3)) for k3 in [1e-3] * 3 + [6e-3] * 4)
+
+
+@pytest.mark.parametrize(("mode", "found"), [("stochastic", []), ("fp16", ALARM)])
+def test_the_noise_of_bf16_is_a_fault_in_fp16(sidecar, mode, found):
+    with Run(sidecar, mode=mode) as run:
+        assert [run.step(*with_k3(2e-3)) for _ in range(3)][-1] == found
 
 
 def test_a_run_that_stays_on_one_version(run):

@@ -120,7 +120,7 @@ def rollouts(address, fault):
             optimizer.step()
             optimizer.zero_grad()
         k3 = max(value for key, value in bridge.stats().items() if key.endswith("/k3"))
-        return [alarm.name for alarm in bridge.alarms()], k3 > 1e-3
+        return [alarm.name for alarm in bridge.alarms()], k3 > 1e-2
 
 
 def each_fault(address):

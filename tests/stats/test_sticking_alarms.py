@@ -208,3 +208,57 @@ def test_the_limits_are_settings(serve):
     training = Training(torch.float32)
     assert not any(training.run(sidecar, 10, mode="nearest"))
     assert training.run(sidecar, 2, train=False) == [[], ["masters_frozen"]]
+
+
+def drift(sidecar, start, steps, **options):
+    """One launch, whose masters move from `start` as far as Adam could take them."""
+    with unstick.Publisher(sidecar.address, **options) as publisher:
+        for step in steps:
+            publisher.publish({"w": start + np.float32(RATE * step) * DIRECTION}, step)
+    return stats(sidecar)[0].base_version, alarm_names(sidecar), names_of(alarms(sidecar).notes)
+
+
+def checkpoint(weights):
+    return weights.astype(BF16).astype(np.float32)
+
+
+START = checkpoint(masters(100_000))
+DIRECTION = np.sign(masters(100_000, seed=1))
+OTHER = checkpoint(masters(100_000, seed=2))
+FINE_TUNED = checkpoint(START + OTHER / 50)
+
+
+@pytest.mark.parametrize(
+    ("start", "first_step", "restart"),
+    [(OTHER, 1, False), (FINE_TUNED, 0, True), (FINE_TUNED, 2, False), (FINE_TUNED, 7, True)],
+    ids=["another model", "an earlier step", "a step in between", "the next step"],
+)
+def test_a_second_stuck_job_gets_a_new_base_and_its_own_alarm(sidecar, start, first_step, restart):
+    assert drift(sidecar, START, range(1, 7), mode="nearest") == (1, ["updates_sticking"], [])
+    if restart:
+        sidecar.restart()
+    start = start - np.float32(RATE * (first_step - 1)) * DIRECTION
+    steps = range(first_step, first_step + 21)
+    assert drift(sidecar, start, steps[:2]) == (7, [], ["new_base"])
+    assert "version 7 do not continue" in alarms(sidecar).notes[0].seen
+    assert not stats(sidecar, first=7, last=7)[0].model.HasField("stuck_last")
+    assert drift(sidecar, start, steps[2:6]) == (7, ["updates_sticking"], ["new_base"])
+    assert drift(sidecar, start, steps[6:])[2] == []
+
+
+def test_another_model_after_a_single_version_gets_a_new_base(sidecar):
+    drift(sidecar, START, [1])
+    assert drift(sidecar, OTHER, [50]) == (2, [], ["new_base"])
+
+
+def test_another_checkpoint_that_is_loaded_into_a_live_trainer_gets_a_new_base(sidecar):
+    with unstick.Publisher(sidecar.address) as publisher:
+        for step, start in [(1, START), (2, START), (1, FINE_TUNED)]:
+            publisher.publish({"w": start + np.float32(RATE * step)}, step)
+    assert stats(sidecar)[0].base_version == 3
+
+
+def test_resuming_and_publishing_checkpoints_keep_the_base(sidecar):
+    for steps in ([1], [500], [501, 1000], [3], [2, 3], [5000]):
+        assert drift(sidecar, START, steps) == (1, [], [])
+    assert drift(sidecar, START, [1])[2] == ["new_base"]  # It starts over.

@@ -4,6 +4,7 @@ A look-alike is set up before the fault, so it has lasted at least as long when 
 """
 
 import contextlib
+import re
 import signal
 import subprocess
 import sys
@@ -18,11 +19,12 @@ import pytest
 import unstick
 from support import wire
 from support.scripted_engine import SHAPES, ScriptedEngine
-from support.sidecar import EXECUTABLE, eventually
-from support.stats import alarms, names_of, stats
+from support.sidecar import EXECUTABLE, eventually, run
+from support.stats import alarms, call, names_of, stats
 from support.weights import BF16, masters, publish, publish_together
 
 KINDS = {"replicas_disagree", "wrong_weights", "subscriber_lagging", "subscriber_silent"}
+KINDS |= {"sidecar_lost", "run_taken_over", "trainer_waiting"}
 W = {"w": masters(1000)}
 
 # A subscriber that never closes, and whose daemon thread is waiting when the process ends.
@@ -408,3 +410,58 @@ def test_a_long_wait_ends_at_its_deadline_and_says_how_long_it_was(sidecar, foll
     (status,) = rows(sidecar, "e")
     assert (status.waiting, status.error, status.held) == (False, None, 1)
     assert status.stages.verify > 0
+
+
+def test_a_lost_sidecar(serve):
+    head = serve("--peer-timeout", "2")
+    killed, stopped, _ = (serve("--join", head.address, "--name", n) for n in ("k", "s", "well"))
+    publish(killed, W)
+    assert not standing(head)
+    killed.stop(signal.SIGKILL)
+    stopped.process.send_signal(signal.SIGSTOP)
+    first, second = until_just(head, "sidecar_lost", "k", "s")
+    assert first.seen.endswith("it disconnected.")
+    assert second.seen.endswith("no heartbeat for 2 s.")
+    result = run("doctor", "--address", head.address, "--run", "default")
+    assert (result.returncode, result.stdout.splitlines()[0]) == (3, "ALARM sidecar_lost, for 'k'")
+
+    stopped.process.send_signal(signal.SIGCONT)
+    killed.start()
+    until_just(head)
+
+
+def test_a_lost_sidecar_is_forgotten(serve):
+    head = serve("--alarm-forget-seconds", "0.5")
+    serve("--join", head.address, "--name", "k").stop(signal.SIGKILL)
+    eventually(lambda: head.member("k")["lost"])
+    until_just(head)
+
+
+def test_a_wait_is_a_note_while_it_lasts(sidecar):
+    def report(**fields):
+        call(sidecar, "ReportWait", version=1, waited_for="engine e", **fields)
+        return [note.seen for note in standing(sidecar, "notes").values()]
+
+    with unstick.Publisher(sidecar.address) as trainer:
+        trainer.publish(W, 1)
+        waiting = ["At version 1, the trainer has waited 7 s for engine e."]
+        assert report(seconds=7, ongoing=True) == waiting
+        assert report(seconds=0) == []
+        assert not stats(sidecar)[0].stages.HasField("waited")
+        assert report(seconds=7, ongoing=True) == waiting
+        trainer.publish(W, 2)
+        assert not standing(sidecar, "notes")
+
+
+def test_doctor_names_the_ranks_that_a_step_waits_for(sidecar):
+    with (
+        ThreadPoolExecutor(1) as pool,
+        unstick.Publisher(sidecar.address, rank=0, world_size=2) as first,
+        unstick.Publisher(sidecar.address, rank=1, world_size=2) as second,
+    ):
+        for step in (1, 2):
+            begun = pool.submit(first.publish, W, step)
+            sidecar.wait_for_step([1])
+            text = sidecar.cli("doctor")
+            assert second.publish(W, step) == begun.result()
+    assert re.search(r"trainer +last commit \d+ s ago; step 2 waits for rank 1\n", text)

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import math
+import re
 import shutil
+import signal
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
@@ -216,6 +218,26 @@ def test_it_shows_pauses_waits_and_spacing(page, server):
         assert chart["Waited"][1:] == [second.stages.waited, None]
 
 
+def test_it_says_what_is_noise_who_is_waited_for_and_which_sidecar_is_lost(page, server, serve):
+    start = weights.masters(1000)
+    with unstick.Publisher(server.address) as publisher:
+        for step in (0, 1):
+            publisher.publish({"w": start + 1e-7 * step}, step)
+        page.open()
+        page.shows("#summary-sticking", "the figure is all noise")
+
+        def shows_the_wait():
+            wait = {"version": 2, "seconds": 5, "waited_for": "engine e", "ongoing": True}
+            stats.call(server, "ReportWait", **wait)
+            return any("has waited 5 s for engine e" in one for one in page.texts("#alarms dd"))
+
+        eventually(shows_the_wait)
+    serve("--join", server.address, "--name", "k").stop(signal.SIGKILL)
+    page.shows("#alarms h3", "A sidecar is lost: k")
+    assert page.texts("#summary-sync .badge") == ["1 alarm"]
+    assert web.Metrics(server)("alarms", kind="sidecar_lost") == 1
+
+
 def test_a_row_says_how_its_slices_arrive(page):
     page.open()
     rows = [{"name": "a", "slices_stored": True}, {"name": "b", "slices_staged": "no room"}]
@@ -251,7 +273,7 @@ def test_alarms_and_odd_names_are_text_at_any_width_and_in_the_dark(page, server
         page.browser.refresh()
         for alarm in stats.alarms(server).alarms:
             for text in (alarm.seen, alarm.cause, alarm.fix):
-                page.shows("#alarms dd", text.split("`")[0])
+                page.shows("#alarms dd", re.split(r"`|\d+ (?:s|min)\b", text)[0])  # Clocks run on.
         assert page.texts("#summary .badge") == ["1 alarm", "1 alarm", "No data"]
         assert page.texts("#holders tbody bdi") == [run]
         page.choose("layer-figure", "on_grid")

@@ -73,7 +73,7 @@ function showRunChoice({ runs, alarms, name, run }) {
 }
 
 function showRun({ run, now, alarms, notes }) {
-  const isOurs = (alarm) => alarm.run === run.name;
+  const isOurs = (alarm) => !alarm.run || alarm.run === run.name;
   const standing = {
     alarms: alarms.filter(isOurs),
     notes: notes.filter(isOurs),

@@ -4,6 +4,8 @@ import { faultOf } from "./alarms.js";
 import { badge, element, withAttributes } from "./dom.js";
 import { NONE, ago, bytes, count, counted, figure, number, percent, whole, word } from "./format.js";
 
+const LARGEST_ERROR = 0.25; // As IsNoise in figures/sticking.h.
+
 export function headline({ current }, now) {
   if (!current) return element("h2", "No version yet");
   const facts = [
@@ -44,6 +46,9 @@ export function whyNoUpdate(versions) {
 function sticking(versions) {
   const model = versions.at(-1)?.model ?? {};
   if (model.update_delivered === undefined) return { remark: whyNoUpdate(versions) };
+  if (model.update_delivered_stderr > LARGEST_ERROR) {
+    return { remark: "Too early to tell: the masters have moved so little that the figure is all noise." };
+  }
   const nearest = figure(model.update_delivered_nearest);
   return {
     value: percent(figure(model.update_delivered)),

@@ -20,8 +20,9 @@ class Alarm:
     name: str
     """Such as "policy_mismatch"."""
     run: str
+    """Empty if it concerns them all."""
     subject: str
-    """The subscriber or engine, if it is about one."""
+    """The subscriber, engine or sidecar, if it is about one."""
     seen: str
     cause: str
     fix: str
