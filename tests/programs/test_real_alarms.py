@@ -130,8 +130,9 @@ def test_rounding_for_the_rollouts_only(sidecar, folder):
 
 
 @pytest.mark.filterwarnings("ignore:no tensor is float32")
-def test_bf16_masters_and_the_usual_cast_beside_their_sound_twins(sidecar, folder):
+def test_bf16_masters_and_the_usual_cast_beside_their_sound_twins(serve, folder):
     """Each run trains a layer of its own, and publishes that."""
+    sidecar = serve("--sample-every", "35")  # About 100,000 weights.
     problems, _ = task.training_and_held_out(folder, 40)
     model = load_model(folder, torch.bfloat16, "sdpa").requires_grad_(False)
     names = ["bf16", "kahan", "nearest", "stochastic"]
@@ -147,12 +148,13 @@ def test_bf16_masters_and_the_usual_cast_beside_their_sound_twins(sidecar, folde
     publishers = {
         run: unstick.Publisher(sidecar.address, run=run, mode=modes[run]) for run in names
     }
-    random, seen = torch.Generator().manual_seed(1), set()
+    random, seen = torch.Generator().manual_seed(1), {}
     for step in range(30):
         for run, publisher in publishers.items():
             publisher.publish(masters[run], step)
         found = alarms(sidecar).alarms
-        seen |= {(one.run, name) for one, name in zip(found, names_of(found), strict=True)}
+        for one, name in zip(found, names_of(found), strict=True):
+            seen.setdefault((one.run, name), step)
         prompts, answers = problems.draw(2, random)
         (-log_probabilities(model, prompts).gather(1, answers).mean()).backward()
         for run, layer in layers.items():
@@ -163,7 +165,8 @@ def test_bf16_masters_and_the_usual_cast_beside_their_sound_twins(sidecar, folde
         model.zero_grad()
     for publisher in publishers.values():
         publisher.close()
-    assert seen == {("bf16", "masters_bf16"), ("nearest", "updates_sticking")}
+    print("first at step:", seen)
+    assert seen.keys() == {("bf16", "masters_bf16"), ("nearest", "updates_sticking")}
 
 
 def test_replicas_that_resume_after_a_crash_are_quiet(serve, sidecar, folder):
@@ -190,11 +193,13 @@ def grpo_with_trl(folder, out, address):
         model=folder,
         reward_funcs=lambda completions, **_: [float(len(text)) for text in completions],
         train_dataset=Dataset.from_dict({"prompt": ["The sea is", "In winter,", "A city has"] * 5}),
-        args=GRPOConfig(out, max_steps=5, use_cpu=True, save_strategy="no", **sizes),
+        # Autocast would undo multiply_in_fp32. The weights and activations are bf16 all the same.
+        args=GRPOConfig(out, max_steps=5, use_cpu=True, bf16=False, save_strategy="no", **sizes),
     )
     multiply_in_fp32(trainer.model)
-    unstick.integrations.trl.attach(trainer, address=address)
+    callback = unstick.integrations.trl.attach(trainer, address=address)
     trainer.train()
+    callback.bridge.close()
 
 
 def test_five_healthy_steps_of_trl(sidecar, folder, tmp_path):
