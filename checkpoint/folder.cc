@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "checkpoint/json.h"
+#include "checkpoint/model_config.h"
 #include "checkpoint/safetensors.h"
 #include "model/limits.h"
 #include "model/names.h"
@@ -79,13 +80,26 @@ absl::Status CheckPartsComplete(const Names& files) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Names> FindAdapter(const Names& names) {
+  for (const char* model : {kSingleFile, kIndexFile}) {
+    if (!Has(names, model)) continue;
+    return Invalid(
+        "it has both a PEFT adapter's {} and a whole model's {}: remove the "
+        "stale one",
+        kAdapterConfigFile, model);
+  }
+  if (Has(names, kAdapterFile)) return Names{kAdapterFile};
+  for (const std::string& name : names) {
+    if (name.starts_with("adapter_model."))
+      RETURN_IF_ERROR(WithContext(Printable(name), RefusePickle(name, "")));
+  }
+  return Invalid("it has a PEFT adapter's {}, but no {}", kAdapterConfigFile,
+                 kAdapterFile);
+}
+
 absl::StatusOr<Names> FindWeights(const fs::path& path, const Names& names,
                                   Folder& folder) {
-  if (Has(names, "adapter_config.json")) {
-    return Invalid(
-        "it holds a PEFT adapter, which is not supported: merge the adapter "
-        "into the model first");
-  }
+  if (Has(names, kAdapterConfigFile)) return FindAdapter(names);
   Names indexes = EndingIn(names, ".safetensors.index.json");
   if (Has(indexes, kIndexFile)) indexes = {kIndexFile};
   if (indexes.size() > 1) {

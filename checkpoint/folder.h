@@ -14,6 +14,7 @@ namespace unstick {
 
 inline constexpr char kSingleFile[] = "model.safetensors";
 inline constexpr char kIndexFile[] = "model.safetensors.index.json";
+inline constexpr char kAdapterFile[] = "adapter_model.safetensors";
 
 struct Folder {
   std::vector<std::filesystem::path> weight_files;

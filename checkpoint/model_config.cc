@@ -35,28 +35,33 @@ std::string AsJson(const std::string& config) {
   return absl::StrReplaceAll(config, {{"Infinity", "0"}, {"NaN", "0"}});
 }
 
-}  // namespace
-
-absl::Status CheckConfig(const ModelFiles& files) {
-  const auto file = files.find(kConfigFile);
+absl::Status CheckIsObject(const ModelFiles& files, const char* name) {
+  const auto file = files.find(name);
   if (file == files.end()) return absl::OkStatus();
   const std::string text = AsJson(file->second);
   if (ParseJson(text).is_object()) return absl::OkStatus();
   try {
     const bool is_object = nlohmann::json::parse(text).is_object();
-    return is_object ? Invalid("{} has more than {} levels", kConfigFile,
-                               kMaxJsonDepth)
-                     : Invalid("{} is not a JSON object", kConfigFile);
+    return is_object
+               ? Invalid("{} has more than {} levels", name, kMaxJsonDepth)
+               : Invalid("{} is not a JSON object", name);
   } catch (const nlohmann::json::exception& error) {
     const std::string_view what = error.what();
-    return Invalid("{} is not JSON in UTF-8:{}", kConfigFile,
+    return Invalid("{} is not JSON in UTF-8:{}", name,
                    Printable(what.substr(what.find(']') + 1, 200)));
   }
 }
 
+}  // namespace
+
+absl::Status CheckConfig(const ModelFiles& files) {
+  RETURN_IF_ERROR(CheckIsObject(files, kConfigFile));
+  return CheckIsObject(files, kAdapterConfigFile);
+}
+
 HeadTie HeadTieOf(const ModelFiles& files) {
   const auto file = files.find(kConfigFile);
-  if (file == files.end()) return HeadTie::kNo;
+  if (file == files.end() || IsAdapter(files)) return HeadTie::kNo;
   const auto config = ParseJson(AsJson(file->second));
   const auto tied = config.find("tie_word_embeddings");
   // Transformers 4 leaves the key out when it has its default, true.

@@ -1,4 +1,4 @@
-// What Unstick reads and changes in a model's config.json.
+// What Unstick reads and changes in a model's config.json, or an adapter's.
 #ifndef UNSTICK_CHECKPOINT_MODEL_CONFIG_H_
 #define UNSTICK_CHECKPOINT_MODEL_CONFIG_H_
 
@@ -11,6 +11,12 @@
 namespace unstick {
 
 inline constexpr char kConfigFile[] = "config.json";
+inline constexpr char kAdapterConfigFile[] = "adapter_config.json";
+
+// Whether the weights that go with these files are a PEFT adapter.
+inline bool IsAdapter(const ModelFiles& files) {
+  return files.contains(kAdapterConfigFile);
+}
 
 // Refuses a config that cannot be read, since it decides on the tie.
 absl::Status CheckConfig(const ModelFiles& files);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "checkpoint/model_config.h"
 #include "model/names.h"
 
 namespace unstick {
@@ -99,8 +100,9 @@ Patterns ScalesIn(const Layout& layout) {
 void KeepWhatIsNoMaster(const Checkpoint& checkpoint, const Asked& asked,
                         Terms& terms) {
   const Layout& layout = checkpoint.layout();
+  // PEFT may save a frozen embedding of 16 bits beside an adapter's masters.
   const bool narrow = checkpoint.is_folder() && !asked.all_are_masters &&
-                      IsMostlyNarrow(layout);
+                      !IsAdapter(checkpoint.files()) && IsMostlyNarrow(layout);
   Patterns found = narrow ? Patterns{"*"} : ScalesIn(layout);
   std::vector<std::string> names;
   for (const Shard& shard : layout.shards) {

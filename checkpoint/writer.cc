@@ -64,13 +64,13 @@ absl::Status CheckFolderIsOurs(const fs::path& path) {
       record.contains("files") ? record["files"] : json::array(), path, "");
 }
 
-// For each file, its tensors in the manifest's order. Wider types come first in
+// For each file, its tensors in the order given. Wider types come first in
 // the data, so that every tensor is aligned with no padding.
-std::vector<std::vector<StoredTensor>> PlaceTensors(const Manifest& manifest,
-                                                    uint64_t part_bytes) {
+std::vector<std::vector<StoredTensor>> PlaceTensors(
+    const std::vector<Tensor>& tensors, uint64_t part_bytes) {
   std::vector<std::vector<StoredTensor>> parts(1);
   uint64_t bytes = 0;
-  for (const Tensor& tensor : manifest.tensors()) {
+  for (const Tensor& tensor : tensors) {
     if (part_bytes > 0 && bytes > 0 &&
         bytes + tensor.served_bytes() > part_bytes) {
       parts.emplace_back();
@@ -140,11 +140,23 @@ absl::Status CheckpointWriter::CreateParts() {
   if (is_folder && mkdir(output_->path().c_str(), 0777) != 0) {
     return SystemError("cannot create", destination_.path.native());
   }
-  auto placed =
-      PlaceTensors(saved_.manifest(), is_folder ? destination_.part_bytes : 0);
+  // PEFT reads one file, and looks in it for each name of a tie.
+  const bool is_adapter = IsAdapter(definition_->files);
+  std::vector<Tensor> stored = saved_.manifest().tensors();
+  for (size_t saved = 0, count = stored.size(); is_adapter && saved < count;
+       ++saved) {
+    const Tensor& original = saved_.manifest().tensors()[saved];
+    for (const std::string& alias : original.aliases) {
+      stored.emplace_back(original).name = alias;
+      copied_.push_back(saved);
+    }
+  }
+  const char* single = is_adapter ? kAdapterFile : kSingleFile;
+  auto placed = PlaceTensors(
+      stored, is_folder && !is_adapter ? destination_.part_bytes : 0);
   for (std::vector<StoredTensor>& tensors : placed) {
     Part part = {.name = placed.size() == 1
-                             ? kSingleFile
+                             ? single
                              : fmt::format("model-{:05}-of-{:05}.safetensors",
                                            parts_.size() + 1, placed.size()),
                  .tensors = std::move(tensors)};
@@ -233,6 +245,23 @@ absl::Status CheckpointWriter::Transpose(size_t saved) const {
   return absl::OkStatus();
 }
 
+absl::Status CheckpointWriter::WriteCopies() const {
+  constexpr uint64_t kStep = uint64_t{1} << 20;
+  std::vector<std::byte> buffer(copied_.empty() ? 0 : kStep);
+  const std::vector<Tensor>& tensors = saved_.manifest().tensors();
+  for (size_t copy = 0; copy < copied_.size(); ++copy) {
+    const Place& from = places_[copied_[copy]];
+    const Place& to = places_[tensors.size() + copy];
+    const uint64_t bytes = tensors[copied_[copy]].served_bytes();
+    for (uint64_t at = 0; at < bytes; at += kStep) {
+      const auto some = std::span(buffer).first(std::min(kStep, bytes - at));
+      RETURN_IF_ERROR(parts_[from.part].file.Read(from.offset + at, some));
+      RETURN_IF_ERROR(parts_[to.part].file.Write(to.offset + at, some));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckpointWriter::WriteFolderFiles(
     const Digest& model_digest) const {
   ModelFiles files = definition_->files;
@@ -272,9 +301,10 @@ absl::Status CheckpointWriter::WriteFolderFiles(
 }
 
 absl::Status CheckpointWriter::Commit(const Digest& model_digest) {
-  for (size_t saved = 0; saved < places_.size(); ++saved) {
+  for (size_t saved = 0; saved < saved_.tensors().size(); ++saved) {
     if (saved_.tensors()[saved].transposed) RETURN_IF_ERROR(Transpose(saved));
   }
+  RETURN_IF_ERROR(WriteCopies());
   for (const Part& part : parts_) {
     const std::string header = Header(part, model_digest);
     RETURN_IF_ERROR(part.file.Write(0, std::as_bytes(std::span(header))));

@@ -23,8 +23,9 @@ namespace unstick {
 struct Destination {
   std::filesystem::path path;
   bool overwrite = false;  // Also replace a file that Unstick did not write.
-  uint64_t part_bytes =
-      0;  // If not 0, a folder's weights are in files of about this size.
+  // If not 0, a folder's weights are in files of about this size, unless they
+  // are an adapter.
+  uint64_t part_bytes = 0;
 
   bool is_folder() const { return path.extension() != ".safetensors"; }
 };
@@ -64,6 +65,7 @@ class CheckpointWriter {
   absl::Status CreateParts();
   std::string Header(const Part& part, const Digest& model_digest) const;
   absl::Status Transpose(size_t saved) const;
+  absl::Status WriteCopies() const;
   absl::Status WriteFolderFiles(const Digest& model_digest) const;
 
   Destination destination_;
@@ -72,7 +74,8 @@ class CheckpointWriter {
   uint64_t step_ = 0;
   std::unique_ptr<StagedOutput> output_;
   std::vector<Part> parts_;
-  std::vector<Place> places_;  // For each saved tensor.
+  std::vector<Place> places_;   // For each saved tensor, and then each copy.
+  std::vector<size_t> copied_;  // The saved tensor that each copy repeats.
 };
 
 }  // namespace unstick

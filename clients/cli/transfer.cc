@@ -33,7 +33,8 @@ class Warnings {
   }
   void CheckLoadable(const Destination& destination,
                      const Definition& definition) {
-    if (!destination.is_folder() || definition.files.contains(kConfigFile)) {
+    if (!destination.is_folder() || definition.files.contains(kConfigFile) ||
+        IsAdapter(definition.files)) {
       return;
     }
     texts_.emplace_back(

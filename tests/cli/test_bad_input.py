@@ -116,7 +116,16 @@ BAD_FOLDERS = {
         {"model.safetensors": GOOD, "config.json": b'{"a":' * 65 + b"1" + b"}" * 65},
         "more than 64 levels",
     ),
-    "adapter": ({"model.safetensors": GOOD, "adapter_config.json": b"{}"}, "PEFT adapter"),
+    "adapter and model": (
+        {"model.safetensors": GOOD, "adapter_config.json": b"{}"},
+        "both a PEFT adapter's adapter_config.json and a whole model's model.safetensors",
+    ),
+    "adapter with no weights": ({"adapter_config.json": b"{}"}, "no adapter_model.safetensors"),
+    "pickled adapter": ({"adapter_config.json": b"{}", "adapter_model.bin": b"x"}, "pickle"),
+    "adapter's config": (
+        {"adapter_model.safetensors": GOOD, "adapter_config.json": b"{"},
+        "adapter_config.json is not JSON",
+    ),
 }
 
 
