@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "bridge/engines/version_folders.h"
 #include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
 
@@ -165,16 +166,20 @@ absl::Status CheckAdapter(const Shipment& shipment, const v1::EngineSpec& spec,
   return absl::OkStatus();
 }
 
-absl::Status CheckNoAdapterNamed(const Http& http, const std::string& run,
-                                 const Identity& engine) {
+std::string AdapterSource(const v1::EngineSpec& spec) {
+  if (spec.folder().empty()) return "unstick:" + spec.run();
+  return EngineLinkIn(spec.folder(), spec.name());
+}
+
+absl::Status CheckNoAdapterLeft(const Http& http, const v1::EngineSpec& spec,
+                                const Identity& engine) {
   if (!engine.adapters.lacking.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Json entry, ListedModel(http, run));
-  if (At(entry, "/parent").is_null()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Json entry, ListedModel(http, spec.run()));
+  if (TextAt(entry, "/root") != AdapterSource(spec)) return absl::OkStatus();
   return Refused(
-      "the run is a whole model, but requests for its name, {}, would get an "
-      "adapter: unload that "
-      "first",
-      Quoted(run));
+      "the run is now a whole model, but requests for its name, {}, would get "
+      "its old adapter: unload that first",
+      Quoted(spec.run()));
 }
 
 absl::Status AdapterName::CheckFree() const {
