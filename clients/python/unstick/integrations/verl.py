@@ -10,14 +10,14 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id, get_device_name, get_torch_device, get_vendor
 from verl.utils.model import convert_weight_keys
-from verl.workers.engine import BaseEngine, EngineRegistry
+from verl.workers.engine import BaseEngine, EngineRegistry, MegatronEngine
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
@@ -51,6 +51,10 @@ def _device() -> torch.device:
     return torch.device(get_device_id())
 
 
+class _Conversion(Protocol):
+    def apply(self, stream: whole_tensors.Stream) -> Weights: ...
+
+
 @dataclass(frozen=True)
 class _Naming:
     """verl's own conversion to the names and layout that rollout engines load."""
@@ -72,7 +76,7 @@ class _Offer:
     run: str
     version: int
     entries: list[whole_tensors.Entry]
-    naming: _Naming
+    naming: _Conversion
 
 
 class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
@@ -166,8 +170,8 @@ class UnstickCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             return None
         if len(_actors) != 1:
             raise RefusedError(
-                f"this worker has {len(_actors)} attached actors, not one: use the strategy fsdp "
-                f"or fsdp2, and set actor_rollout_ref.model.external_lib={__name__}"
+                f"this worker has {len(_actors)} attached actors, not one: use the strategy fsdp, "
+                f"fsdp2 or megatron, and set actor_rollout_ref.model.external_lib={__name__}"
             )
         offer = next(iter(_actors)).offer()
         return offer if self._is_master else None
@@ -228,7 +232,7 @@ class UnstickCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
 class _Unsupported(BaseEngine):  # type: ignore[misc]
     def __init__(self, **_: object) -> None:
-        raise RefusedError(f"{__name__} serves only the strategies fsdp and fsdp2")
+        raise RefusedError(f"{__name__} serves only the strategies fsdp and fsdp2, and megatron")
 
 
 def _register(engine: type, *strategies: str) -> None:
@@ -239,5 +243,7 @@ def _register(engine: type, *strategies: str) -> None:
 
 
 _register(UnstickEngine, "fsdp", "fsdp2")
-_register(_Unsupported, "automodel", "fsdp_turbo", "megatron", "torchtitan", "veomni")
+_register(_Unsupported, "automodel", "fsdp_turbo", "torchtitan", "veomni")
 CheckpointEngineRegistry.register("unstick")(UnstickCheckpointEngine)
+if MegatronEngine is not None:  # Megatron is installed.
+    import unstick.integrations._verl_megatron  # noqa: F401
