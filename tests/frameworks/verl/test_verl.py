@@ -15,11 +15,6 @@ import unstick
 from support import language_model, training
 from support.job import run_job
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("VERL_PLATFORM") != "host",
-    reason="verl needs an older transformers: scripts/test-verl runs these",
-)
-
 PLUGIN = "unstick.integrations.verl"
 
 
