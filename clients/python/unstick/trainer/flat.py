@@ -93,17 +93,22 @@ def _pieces_of(one: MasterRange) -> Iterator[Piece]:
         )
 
 
+def pieces_of(ranges: Sequence[MasterRange], terms: Terms) -> list[Piece]:
+    for one in ranges:
+        if not isinstance(one, MasterRange):
+            raise RefusedError(f"expected MasterRange objects, not a {type(one).__name__}")
+        if problem := _problem_with(one, terms):
+            raise RefusedError(f"tensor {one.name!r}: {problem}")
+    return [piece for one in ranges for piece in _pieces_of(one)]
+
+
 class _Ranges(Setup):
     """The caller says when masters change, and gathers the forward weights itself."""
 
     def __init__(self, ranges: Iterable[MasterRange], terms: Terms) -> None:
         self._ranges = list(ranges)
         self.updates = 0
-        for one in self._ranges:
-            if not isinstance(one, MasterRange):
-                raise RefusedError(f"expected MasterRange objects, not a {type(one).__name__}")
-            if problem := _problem_with(one, terms):
-                raise RefusedError(f"tensor {one.name!r}: {problem}")
+        pieces_of(self._ranges, terms)
 
     def pieces(self) -> list[Piece]:
         return [piece for one in self._ranges for piece in _pieces_of(one)]
