@@ -17,6 +17,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 # Those that are not installed are passed over.
 _CONTEXT.set_forkserver_preload(
     [
+        "deepspeed",
         "peft",
         "pytest",
         "torch._dynamo",

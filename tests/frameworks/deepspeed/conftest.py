@@ -1,0 +1,3 @@
+import os
+
+os.environ.update(DS_ACCELERATOR="cpu")
