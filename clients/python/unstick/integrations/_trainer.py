@@ -114,7 +114,8 @@ class Serving(_Following):
         lora_in(trainer.model, options.lora)
         self._check(options.mode)
         super().__init__(trainer)
-        self._record_with_saves()
+        if not trainer.is_deepspeed_enabled:  # That saves the served weights, not the masters.
+            self._record_with_saves()
 
     @property
     def bridge(self) -> Bridge:
