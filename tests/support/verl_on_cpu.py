@@ -1,8 +1,10 @@
-"""What verl needs in order to run with no GPU and no Ray cluster: a platform and a rollout.
+"""What verl needs in order to run with no GPU: a platform and a rollout.
 
 verl imports it through VERL_USE_EXTERNAL_MODULES, and selects it by VERL_PLATFORM=host.
 """
 
+import importlib
+import os
 from unittest import mock
 
 import ray
@@ -11,7 +13,23 @@ from torch.distributed.fsdp import _init_utils
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
-ray.init = mock.Mock(side_effect=AssertionError("these tests start no cluster"))
+
+def _join(*, rank, world_size, **_):
+    """verl would name the CPU's back end twice. A store on TCP would look its clients up in DNS."""
+    store = f"file://{os.environ['UNSTICK_TEST_RECEIVED']}/store-{os.environ['MASTER_PORT']}"
+    torch.distributed.distributed_c10d.init_process_group("gloo", store, None, world_size, rank)
+
+
+if "UNSTICK_TEST_RECEIVED" in os.environ:
+    from verl.workers.rollout import base, replica
+
+    torch.distributed.init_process_group = _join
+    base._ROLLOUT_REGISTRY["stand_in", "async"] = "support.verl_on_ray.Adapter"
+    replica.RolloutReplicaRegistry.register(
+        "stand_in", lambda: importlib.import_module("support.verl_on_ray").Replica
+    )
+else:
+    ray.init = mock.Mock(side_effect=AssertionError("only test_trainers.py may start a cluster"))
 # FSDP1 refuses to broadcast its first weights from a CPU, though Gloo can.
 _init_utils._check_module_states_for_sync_module_states = lambda states: None
 

@@ -60,9 +60,10 @@ def configuration(folder, *overrides):
 
 
 def actor_worker(config):
-    from verl.workers.engine_workers import ActorRolloutRefWorker
+    """The asynchronous trainers' worker, which adds only the swap of masters to the usual one."""
+    from verl.experimental.separation.engine_workers import DetachActorWorker
 
-    worker = ActorRolloutRefWorker(config, "actor_rollout")
+    worker = DetachActorWorker(config, "actor_rollout")
     worker.init_model()
     return worker
 
@@ -183,7 +184,9 @@ def three_rounds(folder, strategy, backend):
             if dist.get_rank() == 0:
                 record = json.loads((folder / "saved/unstick-rounding.json").read_text())
                 assert (record["seed"], record["step"]) == ("2", "2")
-        worker.update_actor(as_batch(rows, padded=padded))
+        metrics = worker.update_actor(as_batch(rows, padded=padded))["metrics"]
+        assert metrics["unstick/version"] == [label + 1]
+        assert 0 < metrics["unstick/mismatch/k3"][0] < 1e-3
     assert not training.same(served[1]["model.norm.weight"], served[2]["model.norm.weight"])
 
     worker.load_checkpoint(str(folder / "saved"))
@@ -207,8 +210,100 @@ def test_the_forward_pass_and_the_rollouts_get_the_served_bits(folder, sidecar, 
     assert all(one["mismatch/log_probability_gap_max"] < 0.05 for one in history)
 
 
+def swaps(folder, strategy, backend):
+    """As the asynchronous trainers go through the steps between two syncs."""
+    config = configuration(
+        folder, f"actor.strategy={strategy}", f"rollout.checkpoint_engine.backend={backend}"
+    )
+    sync = sync_colocated if backend == "naive" else sync_apart
+    worker = actor_worker(config)
+    module = worker.actor.engine.module
+    witness, rows = language_model.Witness(module), []
+
+    def assert_computes_with(expected):
+        witness.seen.clear()
+        worker.compute_log_prob(as_batch(rows, padded=False))
+        witness.assert_saw(expected)
+
+    # The first masters are bf16 values, which every step would round alike.
+    worker.update_actor(
+        as_batch(sample(folder, sync(worker, config, 0), [(0, 0)] * 4), padded=False)
+    )
+    served = sync(worker, config, 1)
+    rows += sample(folder, served, [(1, 1)] * 4)
+    worker.save_model_to_cpu(0)
+    assert_computes_with(served)
+    for step in (4, 6):
+        worker.update_actor(as_batch(rows, padded=False))
+        masters = masters_of(module)
+        worker.save_model_to_cpu(step)
+        worker.restore_model_from_cpu(0)
+        assert_computes_with(served)
+        with pytest.raises(unstick.RefusedError, match="masters of step 2 are swapped in"):
+            sync(worker, config, 2)
+        worker.restore_model_from_cpu(step)
+        worker.clear_cpu_model(step)
+        training.assert_same(masters_of(module), masters)
+    current = language_model.rounded(masters, 6, "--seed", 2)
+    training.assert_same(sync(worker, config, 2), current)
+    assert_computes_with(current)
+
+
+@pytest.mark.parametrize(("strategy", "backend"), [("fsdp", "naive"), ("fsdp2", "unstick")])
+def test_older_masters_that_are_swapped_in_give_the_bits_that_were_served(
+    folder, sidecar, strategy, backend
+):
+    run_job(2, swaps, folder, strategy, backend)
+    assert training.published_steps(sidecar.address) == [0, 2, 6]
+    with unstick.Client(sidecar.address) as client:
+        (figures,) = client.stats_range(2, 2)
+    assert figures["mismatch/sequences"] == 3 * 8
+    assert figures["mismatch/log_probability_gap_max"] < 0.05
+
+
+def merged_lora(folder, strategy):
+    import transformers
+    from verl.utils import tensordict_utils
+
+    config = configuration(
+        folder, f"actor.strategy={strategy}", "model.lora_rank=2", "model.lora.merge=true"
+    )
+    worker = actor_worker(config)
+    witness = language_model.Witness(worker.actor.engine.module)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype="bfloat16")
+
+    def assert_computes_with(expected, **flags):
+        data = as_batch(rows, padded=False)
+        tensordict_utils.assign_non_tensor(data, **flags)
+        witness.seen.clear()
+        worker.compute_log_prob(data)
+        witness.seen = [
+            (name.removeprefix("base_model.model.").replace(".base_layer", ""), weight)
+            for name, weight in witness.seen
+            if ".lora_" not in name
+        ]
+        witness.assert_saw(expected)
+
+    for label in range(3):
+        served = sync_colocated(worker, config, label)
+        training.assert_same(served, training.served(worker.actor.engine.bridge.address))
+        rows = sample(folder, served, [(label, label)] * 4)
+        assert_computes_with(served)
+        assert_computes_with(base.state_dict(), no_lora_adapter=True)  # The reference policy.
+        assert_computes_with(served)
+        worker.update_actor(as_batch(rows, padded=False))
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert not training.same(served[name], base.state_dict()[name])
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_a_lora_is_served_merged(folder, sidecar, strategy):
+    run_job(2, merged_lora, folder, strategy)
+    assert training.published_steps(sidecar.address) == [0, 2, 4]
+
+
 def refusals(folder):
-    with pytest.raises(unstick.RefusedError, match="PEFT adapters are not supported"):
+    with pytest.raises(unstick.RefusedError, match="a LoRA is served only merged"):
         actor_worker(configuration(folder, "actor.strategy=fsdp2", "model.lora_rank=2"))
     engine = actor_worker(configuration(folder, "actor.strategy=fsdp2")).actor.engine
     with pytest.raises(unstick.RefusedError, match="would send the masters"):

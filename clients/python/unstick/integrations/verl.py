@@ -23,7 +23,9 @@ from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from unstick.credentials import Credentials
 from unstick.errors import RefusedError
+from unstick.integrations._logs import figures_for_log
 from unstick.integrations._verl_mismatch import Batch, MismatchReporter
+from unstick.integrations._verl_swaps import StepOfMasters, follow_swaps
 from unstick.records import Version
 from unstick.subscriber import Subscriber
 from unstick.trainer import Keywords, attach, whole_tensors
@@ -82,10 +84,19 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         trains = not self.engine_config.forward_only
         if trains and self._qat_enabled:
             raise RefusedError("quantization-aware training rounds the weights in its own way")
+        keywords = _keywords()
+        if trains and self._is_lora:
+            form = keywords.setdefault("lora", "merged")
+            if form != "merged" or not self.model_config.lora.get("merge"):
+                raise RefusedError(
+                    "under verl a LoRA is served only merged, since verl's sync of adapters would "
+                    "not send the served bits: set actor_rollout_ref.model.lora.merge=true"
+                )
         super().initialize()
         if not trains:
             return
-        self.bridge = attach(self.module, self.optimizer, **_keywords())
+        self._step = StepOfMasters(self.module, self.optimizer)
+        self.bridge = attach(self.module, self.optimizer, step=self._step, **keywords)
         names = {name: name for entry in self.bridge.entries for name in entry.names}
         converted = convert_weight_keys(names, getattr(self.module, "module", self.module))
         self._naming = _Naming(
@@ -95,9 +106,20 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         self._offered: Version | None = None
         _actors.add(self)
 
+    def train_batch(self, data: Batch, loss_function: Callable[..., object]) -> dict[str, Any]:
+        output: dict[str, Any] = super().train_batch(data, loss_function)
+        is_last = tensordict_utils.get(data, "update_lr_scheduler", True)
+        if is_last and self.is_mp_src_rank_with_outputs() and self.get_data_parallel_rank() == 0:
+            # verl joins the ranks' lists, which have a value for each micro-batch.
+            figures = figures_for_log(self.bridge)
+            output["metrics"] |= {name: [value] for name, value in figures.items()}
+        return output
+
     def forward_backward_batch(
         self, data: Batch, loss_function: Callable[..., object] | None, forward_only: bool = False
     ) -> dict[str, Any]:
+        if self in _actors and not forward_only:
+            self._step.begin_training()
         reports = (
             self in _actors
             and self.is_mp_src_rank_with_outputs()
@@ -109,6 +131,11 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         if reports and (log_probs := output["model_output"].get("log_probs")) is not None:
             self._mismatch.report(data, log_probs)
         return output
+
+    def load_checkpoint(self, *args: object, **kwargs: object) -> None:
+        super().load_checkpoint(*args, **kwargs)
+        if self in _actors:
+            self._step.end_swap()
 
     def save_checkpoint(self, local_path: str, *args: object, **kwargs: object) -> None:
         super().save_checkpoint(local_path, *args, **kwargs)
@@ -122,6 +149,7 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         """For the colocated sync and verl's own back ends. Nothing happens until it is read."""
         if self not in _actors:
             return cast(tuple[Weights, None], super().get_per_tensor_param(*args, **kwargs))
+        self._step.check_current()
         # The worker's `update_weights` gives the sync's label to the rollout, but not to us.
         label = sys._getframe(1).f_locals.get("global_steps")
         self._mismatch.note_sync(label, self._offered)
@@ -142,6 +170,7 @@ class UnstickEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def offer(self) -> _Offer:
         """Collective. Rollouts cannot go on without a sidecar, so it waits out an outage."""
+        self._step.check_current()
         get_torch_device().synchronize()
         bridge = self.bridge
         version = bridge.publish() or bridge.wait_for_engines(0, ahead=sys.maxsize)
@@ -238,6 +267,7 @@ def _register(engine: type, *strategies: str) -> None:
     )
 
 
+follow_swaps()
 _register(UnstickEngine, "fsdp", "fsdp2")
 _register(_Unsupported, "automodel", "fsdp_turbo", "megatron", "torchtitan", "veomni")
 CheckpointEngineRegistry.register("unstick")(UnstickCheckpointEngine)
