@@ -10,7 +10,7 @@ BUILD := cmake --build build --parallel $(JOBS)
 PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo wheel test test-programs test-engines test-cuda test-packages \
+.PHONY: all configure demo wheel test test-programs test-engines test-frameworks test-cuda test-packages \
   test-deploy soak sanitize fuzz bench study gpu-bundle gpu-check lint format clean
 .NOTPARALLEL:
 
@@ -55,6 +55,9 @@ test-programs: all build/torchao
 test-engines: all
 	$(BUILD)
 	scripts/test-engines
+
+test-frameworks: all
+	scripts/test-frameworks
 
 soak: all
 	@scripts/install-packages test

@@ -77,6 +77,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._held: Version | None = None
         self._of_parts: Version | None = None
         self._last_loaded: Version | None = None
+        self._read_back = b""  # The digests of the last load's slices.
         self._declaration: SubscribeRequest | None = None
         self._declared: list[str] = []
         # The version of each tensor's last part, or None if that failed. Since the last claim.
@@ -301,6 +302,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
                     digests=digests or _native.digests(shards),
                     verify_seconds=time.perf_counter() - start,
                 )
+                self._read_back = acknowledge.digests
                 session.send(SubscribeRequest(acknowledge=acknowledge))
         return response
 

@@ -163,13 +163,14 @@ class Channel:
         """Returns what `digests_of(forward)` would."""
         assert self._subscriber is not None
         try:
-            if forward:
-                self._subscriber.load_into(forward, version=version)
+            if not forward:
+                return b""
+            self._subscriber.load_into(forward, version=version)
         except errors.RefusedError:
             raise
         except errors.UnstickError as error:
             return Outage(str(error))
-        return digests_of(forward)
+        return self._subscriber._read_back
 
     def _connect(self, patience: float, expect: Tensors | None = None) -> None:
         """Joins as a new launch, since after a failure ranks may differ on where they stand."""
