@@ -173,7 +173,7 @@ def three_rounds(folder, *overrides):
     assert_computes_with(served[1], 1)
     training.assert_same(sync(worker, 1), served[1])
 
-    with pytest.raises(unstick.RefusedError, match="would publish no version"):
+    with pytest.raises(unstick.RefusedError, match="would send the masters"):
         engine.get_per_tensor_param_shard()
     with pytest.raises(unstick.RefusedError, match="LoRA is not supported under Megatron"):
         worker_for(folder, "model.lora.rank=2")
