@@ -83,7 +83,8 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
   bool exists = false;
   bool on_its_way = false;
   // The current version's weights can come back, with a sidecar or a trainer
-  // that reconnects. Those of an older one can come only from disk.
+  // that reconnects, and a pinned one's with a sidecar. Any other is given up
+  // once the disks at hand lack it.
   const auto settled = [&] {
     const uint64_t current = CurrentNumber(run);
     if (current > 0) runs_.at(run).usage().Touch();
@@ -93,7 +94,8 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
         FindFor(run, number, readers) != nullptr)
       return true;
     on_its_way = exists && runs_.at(run).restorer().Seek(number);
-    return exists && ((number < current && !on_its_way) ||
+    return exists && ((number < current && !on_its_way &&
+                       !runs_.at(run).record().pins.contains(number)) ||
                       FindHeld(run, number) != nullptr);
   };
   const Clock::time_point grace = After(kDiskGraceSeconds);
