@@ -12,6 +12,7 @@ add_library(unstick_bridge STATIC
     device/choose_device.cc device/cpu_device.cc device/cuda_device.cc
     device/device.cc device/host_memory.cc device/staging.cc
     disk/keeper.cc disk/weights_dir.cc disk/weights_file.cc
+    engines/adapter.cc engines/adapter_base.cc
     engines/driver.cc engines/engine_server.cc engines/fleet.cc
     engines/folder_route.cc engines/http.cc engines/leased_update.cc
     engines/name_map.cc

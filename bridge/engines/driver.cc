@@ -6,10 +6,12 @@
 #include <set>
 #include <utility>
 
+#include "bridge/engines/adapter.h"
 #include "bridge/engines/reports.h"
 #include "bridge/engines/spec.h"
 #include "bridge/fault_point.h"
 #include "bridge/stats/statistics.h"
+#include "checkpoint/model_config.h"
 
 namespace unstick {
 namespace {
@@ -66,14 +68,21 @@ void Driver::AddLag(v1::EngineStatus& status) const {
 
 absl::Status Driver::Introduce() {
   RETURN_IF_ERROR(Connect());
-  // Whether it can leave parameters as they are shows only in a dry run.
-  if (spec_.skip().empty() || route_kind_ != v1::ENGINE_ROUTE_PLUGIN)
-    return absl::OkStatus();
   const absl::StatusOr<RunRecord> run =
       setting_.coordinator.GetRun(spec_.run());
-  const absl::StatusOr<Sighting> sighting = server_->Look();
-  if (!run.ok() || !sighting.ok() || sighting->asleep) return absl::OkStatus();
+  if (!run.ok()) return absl::OkStatus();
+  // Whether it can leave parameters as they are, or has an adapter's base,
+  // shows only in a dry run.
+  const bool by_plugin = route_kind_ == v1::ENGINE_ROUTE_PLUGIN;
+  if (!IsAdapter(run->definition->files) &&
+      (spec_.skip().empty() || !by_plugin))
+    return absl::OkStatus();
   RETURN_IF_ERROR(KeepShipmentUp(spec_, run->definition, shipment_));
+  if (IsAdapter(*shipment_))
+    RETURN_IF_ERROR(
+        CheckAdapter(*shipment_, spec_, route_kind_, server_->identity()));
+  const absl::StatusOr<Sighting> sighting = server_->Look();
+  if (!by_plugin || !sighting.ok() || sighting->asleep) return absl::OkStatus();
   const absl::Status matched =
       MakePluginRoute(
           {setting_, spec_, http_, *server_, cancelled_, route_notes_})
@@ -240,6 +249,10 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
                                {.version = version, .at_least = at_least},
                                shipment_, stopping));
   current_ = leased.update.version.number();
+  RETURN_IF_ERROR(
+      IsAdapter(*shipment_)
+          ? CheckAdapter(*shipment_, spec_, route_kind_, server_->identity())
+          : CheckNoAdapterNamed(http_, spec_.run(), server_->identity()));
   if (route_kind_ != v1::ENGINE_ROUTE_PLUGIN)
     RETURN_IF_ERROR(CheckExpertsWouldArrive(server_->identity(),
                                             shipment_->model.manifest()));

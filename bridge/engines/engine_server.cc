@@ -41,6 +41,10 @@ class OtherServer final : public EngineServer {
   absl::Status ReloadFrom(const std::string& /*folder*/) override {
     return Refused("its reload route is unknown, so give --reload-path");
   }
+  absl::Status LoadAdapter(const std::string& /*name*/,
+                           const std::string& source) override {
+    return ReloadFrom(source);
+  }
 
  private:
   const Http& http_;

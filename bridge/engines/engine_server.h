@@ -14,12 +14,25 @@
 
 namespace unstick {
 
+// How far a server goes with LoRA adapters.
+struct AdapterSupport {
+  // What to change, unless it can serve one.
+  std::string lacking = "it is neither vLLM nor SGLang";
+  uint64_t max_rank = 0;   // 0 if unknown.
+  std::string dtype = {};  // That it holds them in. Empty if unknown.
+  bool replaces = false;   // A load takes the place of one with the same name.
+  bool scales_like_peft = false;  // Also where that is not one alpha / r.
+  bool limits_modules = false;    // It was told to adapt only some.
+  std::string module_flags = {};  // How to have it adapt more.
+};
+
 struct Identity {
   std::string kind;  // As in EngineStatus.
   std::string release = {};
   uint32_t ranks = 0;      // Over all kinds of parallelism. 0 if unknown.
   std::string stale = {};  // As in EngineStatus.
   bool reloads_by_layer = false;  // As far as is known.
+  AdapterSupport adapters = {};
 };
 
 struct Sighting {
@@ -29,7 +42,7 @@ struct Sighting {
   bool keeps_weights = false;  // Asleep, and certain to wake with them.
 };
 
-enum class OrderKind : uint8_t { kMatch, kLoad, kCheck };
+enum class OrderKind : uint8_t { kMatch, kLoad, kLoadAdapter, kCheck };
 
 class EngineServer {
  public:
@@ -62,6 +75,11 @@ class EngineServer {
 
   // For the folder route. It is paused, and must stay so.
   virtual absl::Status ReloadFrom(const std::string& folder) = 0;
+
+  // Has it serve an adapter under `name`, from a folder or from the plug-in. It
+  // is paused, and must stay so.
+  virtual absl::Status LoadAdapter(const std::string& name,
+                                   const std::string& source) = 0;
 };
 
 // Finds out which server answers. `http` must outlive the result.

@@ -126,6 +126,11 @@ absl::StatusOr<v1::EngineStatus> Fleet::Add(const v1::EngineSpec& given,
                                             const Cancelled& cancelled) {
   ASSIGN_OR_RETURN(const auto driver, MakeDriver(given));
   const v1::EngineSpec& spec = driver->spec();
+  {
+    // A dry run would disturb the workers of an engine that another drives.
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(CheckFree(spec));
+  }
   std::future<absl::Status> pending =
       std::async(std::launch::async, [&] { return driver->Introduce(); });
   while (pending.wait_for(Seconds(0.05)) != std::future_status::ready) {

@@ -41,7 +41,7 @@ class Fleet {
   absl::StatusOr<std::shared_ptr<Driver>> MakeDriver(
       const v1::EngineSpec& given);
   Drivers DriversOf(const std::string& run) const;
-  // It needs `changes_`.
+  // It needs `changes_` or `mutex_`.
   absl::Status CheckFree(const v1::EngineSpec& spec) const;
 
   EngineSetting setting_;

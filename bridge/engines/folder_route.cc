@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "bridge/engines/adapter.h"
 #include "bridge/engines/route.h"
 #include "bridge/engines/version_folders.h"
 
@@ -23,10 +24,14 @@ void FillIn(Json& body, const std::string& path, const std::string& version) {
 
 class FolderRoute final : public EngineRoute {
  public:
-  explicit FolderRoute(const RouteContext& context) : context_(context) {}
+  explicit FolderRoute(const RouteContext& context)
+      : context_(context),
+        adapter_(context,
+                 EngineLinkIn(context.spec.folder(), context.spec.name())) {}
 
   absl::Status Prepare(const Update& update) override {
     const v1::EngineSpec& spec = context_.spec;
+    if (NamesAdapter(update)) RETURN_IF_ERROR(adapter_.CheckFree());
     ASSIGN_OR_RETURN(folder_, WriteVersionFolder(spec.folder(), update.version,
                                                  spec.sidecar().empty()
                                                      ? context_.setting.address
@@ -41,7 +46,14 @@ class FolderRoute final : public EngineRoute {
 
   absl::StatusOr<Proof> Load(const Update& update) override {
     const v1::EngineSpec& spec = context_.spec;
-    if (spec.reload_path().empty()) {
+    loaded_adapter_ = NamesAdapter(update);
+    if (loaded_adapter_) {
+      // A request that waits keeps the path that it came with, and vLLM reads
+      // that again if it has evicted the adapter. So the path never changes.
+      RETURN_IF_ERROR(PointLinkAt(adapter_.source(), folder_));
+      RETURN_IF_ERROR(
+          context_.server.LoadAdapter(spec.run(), adapter_.source()));
+    } else if (spec.reload_path().empty()) {
       RETURN_IF_ERROR(context_.server.ReloadFrom(folder_.path));
     } else {
       Json body = Json::parse(spec.reload_body(), nullptr, false);
@@ -52,9 +64,15 @@ class FolderRoute final : public EngineRoute {
     return Proof();
   }
 
-  absl::Status Check(Depth /*depth*/) override { return absl::OkStatus(); }
+  absl::Status Check(Depth /*depth*/) override {
+    return loaded_adapter_ ? adapter_.CheckListed() : absl::OkStatus();
+  }
 
  private:
+  bool NamesAdapter(const Update& update) const {
+    return IsAdapter(*update.shipment) && context_.spec.reload_path().empty();
+  }
+
   // An old folder that stays is no reason to keep the engine paused.
   void Prune(const Update& update, uint32_t keep) const {
     const absl::Status status =
@@ -65,7 +83,9 @@ class FolderRoute final : public EngineRoute {
   }
 
   const RouteContext context_;
+  const AdapterName adapter_;
   VersionFolder folder_;
+  bool loaded_adapter_ = false;
 };
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "bridge/engines/adapter.h"
+#include "bridge/engines/adapter_base.h"
 #include "bridge/engines/reports.h"
 #include "bridge/engines/route.h"
 
@@ -14,27 +16,47 @@ constexpr double kLateReportSeconds = 2;
 
 class PluginRoute final : public EngineRoute {
  public:
-  explicit PluginRoute(const RouteContext& context) : context_(context) {}
+  explicit PluginRoute(const RouteContext& context)
+      : context_(context), adapter_(context, "unstick:" + context.spec.run()) {}
 
   absl::Status Prepare(const Update& update) override {
+    const bool is_adapter = IsAdapter(*update.shipment);
+    if (is_adapter) RETURN_IF_ERROR(adapter_.CheckFree());
     if (matched_ == update.shipment) return absl::OkStatus();
     matched_ = nullptr;
     match_id_ = RandomId();
     ASSIGN_OR_RETURN(const Reports reports,
                      Ask(OrderKind::kMatch, OrderFor("match", update)));
-    RETURN_IF_ERROR(JudgeMatch(reports, context_.spec));
+    if (is_adapter) {
+      RETURN_IF_ERROR(
+          JudgeAdapterMatch(reports, context_.server.identity().adapters));
+      ASSIGN_OR_RETURN(uncompared_,
+                       JudgeBase(reports, update.shipment->definition->files,
+                                 context_.spec));
+    } else {
+      RETURN_IF_ERROR(JudgeMatch(reports, context_.spec));
+    }
     matched_ = update.shipment;
     return absl::OkStatus();
   }
 
   absl::StatusOr<Proof> Load(const Update& update) override {
-    ASSIGN_OR_RETURN(const Reports reports,
-                     Ask(OrderKind::kLoad, OrderFor("load", update)));
+    loaded_adapter_ = IsAdapter(*update.shipment);
+    ASSIGN_OR_RETURN(
+        const Reports reports,
+        Ask(loaded_adapter_ ? OrderKind::kLoadAdapter : OrderKind::kLoad,
+            OrderFor("load", update)));
     loaded_ = update.version.number();
-    return JudgeLoad(reports, update, context_.spec);
+    ASSIGN_OR_RETURN(Proof proof, JudgeLoad(reports, update, context_.spec));
+    if (!loaded_adapter_) return proof;
+    RETURN_IF_ERROR(NameAdapter());
+    proof.received.insert(proof.received.end(), uncompared_.begin(),
+                          uncompared_.end());
+    return proof;
   }
 
   absl::Status Check(Depth depth) override {
+    if (loaded_adapter_) RETURN_IF_ERROR(adapter_.CheckListed());
     if (!context_.server.TakesChecks()) return absl::OkStatus();
     const Json order =
         OrderFor(depth == Depth::kFull ? "verify" : "check", loaded_);
@@ -43,6 +65,16 @@ class PluginRoute final : public EngineRoute {
   }
 
  private:
+  // Only after a load, so that the name never stands for less than a version.
+  // The workers then load it anew, and later versions take its place.
+  absl::Status NameAdapter() {
+    absl::Status listed = adapter_.CheckListed();
+    if (!absl::IsDataLoss(listed)) return listed;
+    RETURN_IF_ERROR(
+        context_.server.LoadAdapter(context_.spec.run(), adapter_.source()));
+    return Check(Depth::kFull);
+  }
+
   // Elsewhere, the workers look for the sidecar of their own host.
   std::string SidecarAddress() const {
     if (!context_.spec.sidecar().empty()) return context_.spec.sidecar();
@@ -66,6 +98,7 @@ class PluginRoute final : public EngineRoute {
     Json order = OrderFor(action, update.version.number());
     // Orders with the same `match` have the same tensors and names.
     order["match"] = match_id_;
+    if (IsAdapter(*update.shipment)) order["adapter"] = adapter_.source();
     if (!context_.spec.skip().empty())
       order["skipped"] = update.shipment->names.skipped;
     for (const auto& [name, mapped] : update.shipment->names.changes) {
@@ -79,9 +112,10 @@ class PluginRoute final : public EngineRoute {
         context_.server.Order(
             kind, order.dump(-1, ' ', true, Json::error_handler_t::replace));
     const bool clean = errors.ok() && errors->empty();
-    const double patience = kind == OrderKind::kLoad
-                                ? context_.spec.timeout_seconds()
-                                : kLateReportSeconds;
+    const double patience =
+        kind == OrderKind::kLoad || kind == OrderKind::kLoadAdapter
+            ? context_.spec.timeout_seconds()
+            : kLateReportSeconds;
     const Clock::time_point start = Clock::now();
     absl::StatusOr<Reports> reports;
     Poll(After(clean ? patience : 0), [&] {
@@ -109,9 +143,12 @@ class PluginRoute final : public EngineRoute {
   }
 
   const RouteContext context_;
+  const AdapterName adapter_;
   std::shared_ptr<const Shipment> matched_;
   std::string match_id_;
+  std::vector<std::string> uncompared_;  // Of an adapter's base.
   uint64_t loaded_ = 0;
+  bool loaded_adapter_ = false;
 };
 
 }  // namespace

@@ -24,6 +24,19 @@ absl::Status FirstError(const Reports& reports, absl::StatusCode code) {
   return absl::OkStatus();
 }
 
+// Under pipeline or expert parallelism each rank leaves many to the others.
+std::set<std::string> LeftByAll(const Reports& reports) {
+  std::map<std::string, std::set<uint32_t>> left_by;
+  std::set<std::string> unmatched;
+  for (const auto& [rank, report] : reports) {
+    for (const std::string& name : report.unmatched()) {
+      left_by[name].insert(rank);
+      if (left_by[name].size() == reports.size()) unmatched.insert(name);
+    }
+  }
+  return unmatched;
+}
+
 uint64_t CountSent(const Update& update) {
   const auto is_sent = [&](const std::string& name) {
     return update.shipment->names.Sent(name).has_value();
@@ -55,15 +68,9 @@ absl::StatusOr<Reports> ReportsFor(const std::string& request, uint32_t ranks,
 }
 
 absl::Status JudgeMatch(const Reports& reports, const v1::EngineSpec& spec) {
-  // Under pipeline or expert parallelism each rank leaves many to the others.
-  std::map<std::string, std::set<uint32_t>> left_by;
-  std::set<std::string> unmatched;
+  const std::set<std::string> unmatched = LeftByAll(reports);
   std::set<std::string> unfilled;
   for (const auto& [rank, report] : reports) {
-    for (const std::string& name : report.unmatched()) {
-      left_by[name].insert(rank);
-      if (left_by[name].size() == reports.size()) unmatched.insert(name);
-    }
     unfilled.insert(report.unfilled().begin(), report.unfilled().end());
   }
   EraseSkipped(spec, unfilled);
@@ -79,6 +86,15 @@ absl::Status JudgeMatch(const Reports& reports, const v1::EngineSpec& spec) {
   }
   return Refused("the names do not match: {}; see --rename and --skip",
                  JoinSome(problems, "; "));
+}
+
+absl::Status JudgeAdapterMatch(const Reports& reports,
+                               const AdapterSupport& support) {
+  RETURN_IF_ERROR(FirstError(reports, absl::StatusCode::kFailedPrecondition));
+  const std::set<std::string> unmatched = LeftByAll(reports);
+  if (unmatched.empty()) return absl::OkStatus();
+  return Refused("it would ignore the adapter's {}: {}", ListOf(unmatched),
+                 support.module_flags);
 }
 
 absl::Status JudgeHolding(const Reports& reports, uint64_t version) {

@@ -21,6 +21,10 @@ absl::StatusOr<Reports> ReportsFor(const std::string& request, uint32_t ranks,
 // Refuses tensors that no rank takes, and parameters that nothing fills.
 absl::Status JudgeMatch(const Reports& reports, const v1::EngineSpec& spec);
 
+// Refuses an adapter of which no rank takes some tensor.
+absl::Status JudgeAdapterMatch(const Reports& reports,
+                               const AdapterSupport& support);
+
 // kDataLoss unless every rank holds that version. An error of a rank that still
 // holds it is kUnavailable.
 absl::Status JudgeHolding(const Reports& reports, uint64_t version);

@@ -44,6 +44,24 @@ uint32_t CountAt(const Json& info, const std::string& pointer) {
   return count.is_number_unsigned() ? count.get<uint32_t>() : 1;
 }
 
+AdapterSupport SglangAdapters(const Json& info) {
+  const Json& rank = At(info, "/max_lora_rank");
+  AdapterSupport support = {
+      .lacking = "",
+      .max_rank = rank.is_number_unsigned() ? rank.get<uint64_t>() : 0,
+      .module_flags = "name their modules in --lora-target-modules"};
+  if (At(info, "/enable_lora") != true) {
+    support.lacking =
+        "start it with --enable-lora, --max-lora-rank and "
+        "--lora-target-modules";
+  } else if (CountAt(info, "/max_device_loras") < 2) {
+    support.lacking =
+        "the adapter is pinned, so start it with a --max-device-loras of 2 or "
+        "more";
+  }
+  return support;
+}
+
 class Sglang final : public EngineServer {
  public:
   Sglang(const Http& http, const v1::EngineSpec& spec)
@@ -73,6 +91,7 @@ class Sglang final : public EngineServer {
     const std::string drafts = TextAt(*info, "/speculative_algorithm");
     if (!drafts.empty() && drafts != "NGRAM")
       identity_.stale = fmt::format("its draft model ({})", drafts);
+    identity_.adapters = SglangAdapters(*info);
     can_sleep_ = At(*info, "/enable_memory_saver") == true;
     stores_cache_ = !TextAt(*info, "/hicache_storage_backend").empty();
     const Json& loaders = At(*info, "/custom_weight_loader");
@@ -178,6 +197,12 @@ class Sglang final : public EngineServer {
     return Post("/update_weights_from_disk", {{"model_path", folder},
                                               {"load_format", "auto"},
                                               {"flush_cache", false}});
+  }
+
+  absl::Status LoadAdapter(const std::string& name,
+                           const std::string& source) override {
+    return Post("/load_lora_adapter",
+                {{"lora_name", name}, {"lora_path", source}, {"pinned", true}});
   }
 
  private:

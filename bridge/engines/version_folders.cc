@@ -5,6 +5,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include <csignal>
 #include <map>
@@ -123,6 +124,22 @@ absl::StatusOr<VersionFolder> WriteVersionFolder(const fs::path& directory,
     RETURN_IF_ERROR(Share(folder));
   }
   return VersionFolder{folder, Hold(folder, LOCK_SH)};
+}
+
+fs::path EngineLinkIn(const fs::path& directory, const std::string& engine) {
+  return directory / fmt::format(".engine-{:016x}",
+                                 XXH3_64bits(engine.data(), engine.size()));
+}
+
+absl::Status PointLinkAt(const fs::path& link,
+                         const VersionFolder& folder) try {
+  const fs::path fresh = link.native() + ".new";
+  fs::remove(fresh);
+  fs::create_directory_symlink(folder.path.filename(), fresh);
+  fs::rename(fresh, link);
+  return absl::OkStatus();
+} catch (const fs::filesystem_error& error) {
+  return Refused("{}", Printable(error.what()));
 }
 
 absl::Status PruneVersionFolders(const fs::path& directory,

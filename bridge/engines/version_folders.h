@@ -23,6 +23,13 @@ absl::StatusOr<VersionFolder> WriteVersionFolder(
     const std::filesystem::path& directory, const v1::Version& version,
     const std::string& address, const Cancelled& cancelled);
 
+// The place in `directory` for a link that is this engine's own.
+std::filesystem::path EngineLinkIn(const std::filesystem::path& directory,
+                                   const std::string& engine);
+// In one step, so that the link is never missing.
+absl::Status PointLinkAt(const std::filesystem::path& link,
+                         const VersionFolder& folder);
+
 // Removes the run's older folders, so that `keep` are left with this version's.
 // It touches nothing that Unstick did not write.
 absl::Status PruneVersionFolders(const std::filesystem::path& directory,

@@ -1,4 +1,5 @@
 // vLLM's dialect: the routes of its development mode.
+#include <absl/strings/strip.h>
 #include <re2/re2.h>
 
 #include <algorithm>
@@ -9,6 +10,9 @@
 
 namespace unstick {
 namespace {
+
+constexpr char kUnreadable[] =
+    "its settings cannot be read, which happens without pip in its environment";
 
 // For routes that older releases lack.
 absl::Status UnlessAbsent(const absl::Status& status) {
@@ -37,6 +41,27 @@ bool AllHaveOurMethod(const Json& listings) {
          std::all_of(listings.begin(), listings.end(), [](const Json& names) {
            return std::count(names.begin(), names.end(), "unstick") > 0;
          });
+}
+
+AdapterSupport VllmAdapters(const Json& info, const std::string& release) {
+  const Json& lora = At(info, "/vllm_config/lora_config");
+  const Json& rank = At(lora, "/max_lora_rank");
+  const bool loads =
+      !lora.is_null() &&
+      At(info, "/vllm_env/VLLM_ALLOW_RUNTIME_LORA_UPDATING") == true;
+  return {.lacking =
+              loads ? ""
+                    : "start it with --enable-lora, and with "
+                      "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment",
+          .max_rank = rank.is_number_unsigned() ? rank.get<uint64_t>() : 0,
+          .dtype = std::string(
+              absl::StripPrefix(TextAt(lora, "/lora_dtype"), "torch.")),
+          .replaces = true,
+          .scales_like_peft = IsAtLeast(release, 0, 35),
+          .limits_modules = !At(lora, "/target_modules").is_null(),
+          .module_flags =
+              "see --lora-target-modules, --enable-lora-embedding-modules and "
+              "--enable-tower-connector-lora"};
 }
 
 class Vllm final : public EngineServer {
@@ -76,6 +101,8 @@ class Vllm final : public EngineServer {
         info.ok() ? TextAt(*info, "/vllm_env/VLLM_RELOAD_MODE") : "";
     identity_.reloads_by_layer =
         mode == "layerwise" || (mode == "auto" && !ChoosesDirectReload(config));
+    identity_.adapters = info.ok() ? VllmAdapters(*info, identity_.release)
+                                   : AdapterSupport{kUnreadable};
     const std::string drafts = TextAt(config, "/speculative_config/method");
     if (!drafts.empty() && !drafts.starts_with("ngram") && drafts != "suffix") {
       identity_.stale = fmt::format("its draft model ({})", drafts);
@@ -116,10 +143,7 @@ class Vllm final : public EngineServer {
           "environment, and if VLLM_PLUGINS is set, add unstick to that");
     }
     if (!has_plugin_ && !config_problem_.ok()) {
-      return Refused(
-          "its settings cannot be read, which happens without pip in its "
-          "environment: {}",
-          MessageOf(config_problem_));
+      return Refused("{}: {}", kUnreadable, MessageOf(config_problem_));
     }
     if (route == v1::ENGINE_ROUTE_NCCL && backend_ != "nccl") {
       return Refused(
@@ -198,6 +222,15 @@ class Vllm final : public EngineServer {
   absl::Status ReloadFrom(const std::string& folder) override {
     return CallWorkers({{"method", "reload_weights"},
                         {"kwargs", {{"weights_path", folder}}}})
+        .status();
+  }
+
+  absl::Status LoadAdapter(const std::string& name,
+                           const std::string& source) override {
+    return http_
+        .Post("/v1/load_lora_adapter", {{"lora_name", name},
+                                        {"lora_path", source},
+                                        {"load_inplace", true}})
         .status();
   }
 

@@ -375,3 +375,31 @@ def test_bad_orders_are_answered_and_never_raise(sidecar, start, short_path):
     reply = rank.worker.obey(json.dumps(nowhere))
     assert reply["request"] == "r"
     assert f"{short_path}/none" in reply["error"]
+
+
+def test_a_dry_run_follows_a_tensor_into_pinned_memory(publish, start):
+    """Engines pin adapters on a GPU, and a tensor with no values cannot be pinned."""
+    publish(1)
+    rank = start()
+    rank.engine.hooks[NORM] = lambda target, source: target.copy_(source.pin_memory())
+    report = rank.order("match")
+    assert (report["error"], report["unmatched"], report["unfilled"]) == ("", [], [])
+
+
+def test_stacked_tensors_are_read_back_from_longer_rows(publish, start):
+    class Stacking(ToyEngine):
+        def load_weights(self, weights):
+            given = dict(weights)
+            stack = torch.cat([given.pop(Q), given.pop(K)])
+            self.model.layers[1].qk.data.zero_()
+            self.model.wide[:, : stack.shape[1]].copy_(stack)
+            super().load_weights(list(given.items()))
+
+    version, _ = publish(1)
+    engine = Stacking()
+    engine.model.wide = torch.zeros(16, 11, dtype=torch.bfloat16)
+    rank = start(engine)
+    report = rank.order("load", version)
+    assert (report["read_back"], report["received"]) == (TENSORS, [])
+    engine.model.wide[-1, 7] += 1
+    assert K in rank.order("verify")["error"]

@@ -86,3 +86,12 @@ importlib.import_module("support.sglang_faults")
 importlib.import_module("support.sglang_nccl")
 # SGLang asks this for its device, and a CUDA build of PyTorch names CUDA even with no GPU.
 torch.get_device_module = lambda device=None: torch.cpu
+
+
+def _unpinned(create):
+    return lambda *args, pin_memory=False, **options: create(*args, **options)
+
+
+# Its code for adapters pins memory on any device, which takes a GPU's driver.
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda tensor: tensor

@@ -9,7 +9,9 @@ import runpy
 import signal
 import socket
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -117,14 +119,38 @@ class Sglang:
         request = self._request(prompt, tokens) | options
         return self.post("/generate", **request).json()["meta_info"]
 
-    def stream(self, tokens):
+    def stream(self, tokens, **options):
         """A long request. It yields what the server says of it after each token."""
-        request = self._request(PROMPT[::-1], tokens) | {"stream": True}
+        request = self._request(PROMPT[::-1], tokens) | {"stream": True} | options
         with self._call("POST", "/generate", json=request, stream=True) as response:
             for line in response.iter_lines(chunk_size=None):
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))["meta_info"]
 
-    def logprobs(self):
+    def logprobs(self, **options):
         """Of the likeliest tokens. Equal weights, ranks and cached prefixes give equal ones."""
-        return self.generate(return_logprob=True, top_logprobs_num=5)["output_top_logprobs"]
+        reply = self.generate(return_logprob=True, top_logprobs_num=5, **options)
+        return reply["output_top_logprobs"]
+
+
+@contextlib.contextmanager
+def traffic(server, **options):
+    """Overlapping requests, so that the server is never idle by itself. It yields the replies."""
+    replies, done = [], threading.Event()
+
+    def ask(tokens):
+        while not done.is_set():
+            replies.append(server.generate(PROMPT[tokens:], tokens, **options))
+
+    with ThreadPoolExecutor() as pool:
+        askers = [pool.submit(ask, tokens) for tokens in (2, 3, 5, 7)]
+        try:
+            yield replies
+        finally:
+            done.set()
+        for asker in askers:
+            asker.result()
+
+
+def versions(reply):
+    return [span["version"] for span in reply["weight_versions"]]

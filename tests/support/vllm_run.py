@@ -65,13 +65,13 @@ class Run(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def traffic(server, clients=2):
+def traffic(server, clients=2, **options):
     """Yields the growing list of answers. Any request that fails fails the test."""
     answers, stop = [], threading.Event()
 
     def ask():
         while not stop.is_set():
-            answers.append(server.complete())
+            answers.append(server.complete(**options))
 
     with ThreadPoolExecutor(clients) as pool:
         asking = [pool.submit(ask) for _ in range(clients)]

@@ -36,9 +36,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support/vllm_on_cpu/site",
+    "PYTHONPATH": f"{ROOT}/clients/python:{ROOT}/tests:{ROOT}/tests/support/vllm_on_cpu/site",
     "TORCHDYNAMO_DISABLE": "1",
 }
+LOADS_ADAPTERS = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
 
 def tiny_model(folder):
@@ -166,7 +167,8 @@ class Vllm:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with direct.open(request, timeout=timeout) as response:
-                return json.loads(response.read() or "null")
+                is_json = response.headers.get_content_type() == "application/json"
+                return json.loads(response.read() or "null") if is_json else None
         except urllib.error.HTTPError as error:
             error.msg = error.read().decode()
             raise
@@ -183,6 +185,9 @@ class Vllm:
         request |= {"return_weight_versions": True, **options}
         return self.post("/v1/completions", request, timeout)["choices"][0]
 
-    def logprobs(self, prompt=PROMPT):
+    def load_adapter(self, name, folder, **options):
+        self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), **options})
+
+    def logprobs(self, prompt=PROMPT, **options):
         """Of the likeliest tokens at each step. Equal weights and rank counts give equal ones."""
-        return self.complete(prompt)["logprobs"]["top_logprobs"]
+        return self.complete(prompt, **options)["logprobs"]["top_logprobs"]

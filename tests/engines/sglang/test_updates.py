@@ -1,34 +1,13 @@
 """Live updates of a real SGLang, through the plug-in and through a folder."""
 
 import contextlib
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-from support.sglang_server import LOADER, PROMPT
+import pytest
+
+import unstick
+from support.adapters import AdapterRun
+from support.sglang_server import KEY, LOADER, traffic, versions
 from support.sidecar import eventually
-
-
-@contextlib.contextmanager
-def traffic(server):
-    """Overlapping requests, so that the server is never idle by itself. It yields the replies."""
-    replies, done = [], threading.Event()
-
-    def ask(tokens):
-        while not done.is_set():
-            replies.append(server.generate(PROMPT[tokens:], tokens))
-
-    with ThreadPoolExecutor() as pool:
-        askers = [pool.submit(ask, tokens) for tokens in (2, 3, 5, 7)]
-        try:
-            yield replies
-        finally:
-            done.set()
-        for asker in askers:
-            asker.result()
-
-
-def versions(reply):
-    return [span["version"] for span in reply["weight_versions"]]
 
 
 def test_it_takes_live_updates_and_answers_like_a_fresh_server(engine, run):
@@ -49,6 +28,13 @@ def test_it_takes_live_updates_and_answers_like_a_fresh_server(engine, run):
         assert (status.tensors_read_back, status.loads) == (len(run.client.manifest()), version)
     assert status.last_fault is None
     assert "read-back" in run.sidecar.cli("status")
+
+
+def test_an_adapter_is_refused_without_lora(engine, sidecar, model):
+    with AdapterRun(sidecar, model) as run:
+        run.publish(1)
+        with pytest.raises(unstick.RefusedError, match="--enable-lora"):
+            run.add(engine, api_key=KEY)
 
 
 def update_during_a_request(engine, run, in_flight, tokens):

@@ -135,6 +135,11 @@ def linear(x, weight, bias=None):
     return torch.nn.functional.linear(x.to(wide), weight.to(wide), bias).to(x.dtype)
 
 
+def einsum(equation, x, weights):
+    """The same for an adapter's products."""
+    return torch.einsum(equation, x.double(), weights.double()).to(x.dtype)
+
+
 @_kernel
 def cpu_prepack_moe_weight(weight, isa):
     """Reverses the rows, where the real one cuts tiles."""

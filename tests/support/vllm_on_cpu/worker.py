@@ -2,8 +2,10 @@
 
 import os
 import time
+import types
 
 import torch
+from vllm.lora.ops.torch_ops import lora_ops
 from vllm.model_executor.layers import utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -13,6 +15,7 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None
 utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(
     layer, "cpu_linear", kernels.linear
 )
+lora_ops.torch = types.SimpleNamespace(**vars(torch) | {"einsum": kernels.einsum})
 
 
 class HostWorker(CPUWorker):
@@ -42,6 +45,17 @@ class HostWorker(CPUWorker):
         """The lowest of one element of a parameter."""
         if self.rank == int(rank):
             self.get_model().get_parameter(name).data.view(torch.int16).view(-1)[int(index)] ^= 1
+
+    def newest_adapter_slot(self):
+        """Of the adapter that was used last."""
+        manager = self.get_model().lora_manager
+        return {"slot": manager.lora_index_to_id.index(list(manager._active_adapters.order)[-1])}
+
+    def flip_adapter_bit(self, module, rank="0"):
+        """In the last row of that adapter's B."""
+        if self.rank == int(rank):
+            stacked = self.get_model().get_submodule(module).lora_b_stacked[0]
+            stacked.view(torch.int16)[self.newest_adapter_slot()["slot"], 0, -1, 0] ^= 1
 
     def negate_buffer(self, name):
         self.get_model().get_buffer(name).neg_()

@@ -13,6 +13,7 @@ from unstick.engines.engine import Engine
 from unstick.engines.groups import Item
 from unstick.engines.provenance import Piece, Provenance
 from unstick.engines.staging import Slice, slices_of
+from unstick.layout import Box
 
 
 class Placement(NamedTuple):
@@ -60,21 +61,28 @@ def find_homes(
     return homes
 
 
+def box_of(piece: Piece, shape: tuple[int, ...]) -> tuple[Box, Region] | None:
+    """If a rehearsal's piece is a box of its tensor: that, and its region with the box's axes."""
+    source, target = piece.expected.source, piece.region
+    if source is None or (found := source.place_in(shape)) is None:
+        return None
+    box, axes = found
+    strides = dict(zip(axes, target.strides, strict=True))
+    return box, target._replace(
+        shape=box.extent, strides=tuple(strides.get(d, 1) for d in range(len(box.extent)))
+    )
+
+
 def _placement(piece: Piece, item: Item, shapes: Mapping[str, tuple[int, ...]]) -> Placement | None:
     source, target = piece.expected.source, piece.region
     if (
         source is None
         or not source.dtype == target.dtype == item.dtype
         or any(part.reshapes for part in item.saved.parts)
+        or (found := box_of(piece, item.shape)) is None
     ):
         return None
-    if (found := source.place_in(item.shape)) is None:
-        return None
-    box, axes = found
-    strides = dict(zip(axes, target.strides, strict=True))
-    place = target._replace(
-        shape=box.extent, strides=tuple(strides.get(d, 1) for d in range(len(box.extent)))
-    )
+    box, place = found
     slices = list(slices_of(item, box, place, shapes))
     # A GPU would copy a transposed one element by element.
     return (

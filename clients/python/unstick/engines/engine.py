@@ -2,14 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
 from unstick.engines.observer import is_plain
+from unstick.errors import RefusedError
+
+if TYPE_CHECKING:
+    from unstick.engines.adapter import AdapterSlot
 
 
 class Engine:
     """One rank's model. As it stands, it suits a model that loads in place."""
+
+    loads_at_once = False
+    """Whether it needs all tensors in one group."""
 
     def __init__(
         self, model: torch.nn.Module, device: torch.device, rank: int = 0, world_size: int = 1
@@ -18,6 +26,9 @@ class Engine:
 
     def begin(self) -> None:
         """Comes before the first group of a load."""
+
+    def adjust(self, name: str, tensor: torch.Tensor) -> None:
+        """May change what has arrived of a tensor, in place. The read-back expects the result."""
 
     def load_weights(self, weights: list[tuple[str, torch.Tensor]]) -> None:
         """Takes a group of tensors in a checkpoint's shapes, on this thread. It may keep them."""
@@ -38,9 +49,25 @@ class Engine:
 
         vLLM and SGLang mark quantized layers in the same way.
         """
-        module = self.model.get_submodule(parameter.rpartition(".")[0])
-        method = getattr(module, "quant_method", None)
+        method = getattr(self._module_of(parameter), "quant_method", None)
         return method is not None and not type(method).__name__.startswith("Unquantized")
+
+    def may_move(self, parameter: str) -> bool:
+        """Whether post-processing may have moved its elements about, as it does with experts."""
+        module = self._module_of(parameter)
+        return hasattr(module, "moe_config") or hasattr(module, "moe_runner_config")
+
+    def _module_of(self, parameter: str) -> object:
+        module = self.model.get_submodule(parameter.rpartition(".")[0])
+        return getattr(module, "base_layer", module)  # Beneath what serves its adapters.
+
+    def make_slot(self, name: str, source: str) -> "AdapterSlot":
+        """The place for an adapter on top of this model. It is asked for once for each name."""
+        raise RefusedError("the engine cannot serve an adapter")
+
+    def is_resident(self) -> bool:
+        """False while the engine has put the weights aside, and will fetch them by itself."""
+        return True
 
     def takes_directly(self, parameter: str) -> bool:
         """Whether copies into it, between `begin` and `finish`, need not go through the loader."""

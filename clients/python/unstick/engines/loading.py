@@ -30,7 +30,7 @@ def load(engine: Engine, plan: Plan, fetch: Fetch) -> Provenance:
             engine.begin()
         _place_directly(engine, plan, fetch, provenance)
         for group in plan.groups:
-            weights = _stage(group, plan, engine.device, fetch, provenance)
+            weights = _stage(group, plan, engine, fetch, provenance)
             with observer:
                 engine.load_weights(weights)
             provenance.settle()
@@ -78,10 +78,10 @@ def _place_directly(engine: Engine, plan: Plan, fetch: Fetch, provenance: Proven
 
 @no_collection()
 def _stage(
-    group: list[Item], plan: Plan, device: torch.device, fetch: Fetch, provenance: Provenance
+    group: list[Item], plan: Plan, engine: Engine, fetch: Fetch, provenance: Provenance
 ) -> list[tuple[str, torch.Tensor]]:
     """Loaders may keep what they are given, so these tensors are never used again."""
-    staged = [[item.empty(box, device) for box in item.boxes] for item in group]
+    staged = [[item.empty(box, engine.device) for box in item.boxes] for item in group]
     wanted: dict[str, list[Shard]] = {}
     for item, boxes in zip(group, staged, strict=True):
         for data, slices in zip(boxes, plan.slices[item.name], strict=True):
@@ -94,7 +94,8 @@ def _stage(
     for item, boxes in zip(group, staged, strict=True):
         for at, data in enumerate(boxes):
             boxes[at] = data.contiguous()
+            engine.adjust(item.name, boxes[at])
             provenance.stage(item.name, boxes[at])
-        whole = Hollow.of(item, boxes, device)
+        whole = Hollow.of(item, boxes, engine.device)
         weights += [(name, whole) for name in item.engine_names]
     return weights

@@ -13,7 +13,8 @@ from unstick._regions import storage_of
 from unstick.engines.provenance import Provenance
 
 # They return their first argument's elements, in order. Some arrive only in inference mode.
-_COPIES = {"_to_copy", "clone", "contiguous", "flatten", "reshape", "to"}
+_PINS = {"_pin_memory", "pin_memory"}
+_COPIES = {"_to_copy", "clone", "contiguous", "flatten", "reshape", "to", *_PINS}
 _OVERWRITES = {"fill_", "zero_"}
 # Most of a loader's operations, which move no values.
 _VIEW_NAMES = """alias as_strided chunk detach expand narrow permute select slice split squeeze t
@@ -104,6 +105,8 @@ class Observer(TorchDispatchMode):
             return func(*args, **kwargs)
         if name in ("_local_scalar_dense", "item"):
             return 1
+        if name in _PINS:
+            return args[0].clone()
         args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), (args, kwargs))
         return func(*args, **kwargs)

@@ -199,7 +199,12 @@ class Provenance:
         if len(pieces) == 1 and pieces[0].region.is_dense and pieces[0].region.spans(old):
             # Part of an exact copy that has been checked is as good as part of the staged tensor.
             return [self._piece(pieces[0].name, target, source)]
-        return []
+        # Or several of them, one below another, go where rows are longer.
+        return [
+            self._piece(piece.name, target[rows], source[rows])
+            for piece in pieces
+            if (rows := _rows_of(piece.region, old))
+        ]
 
     def _piece(self, name: str, target: torch.Tensor, source: torch.Tensor) -> Piece:
         piece = Piece(name, Region.of(target), Expected())
@@ -217,6 +222,15 @@ class Provenance:
 
 def _is_wide(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def _rows_of(part: Region, whole: Region) -> slice | None:
+    """If `part` is some whole rows of a packed matrix."""
+    packed = part.is_packed and whole.is_packed and whole.spans(part)
+    if not (packed and len(whole.shape) == 2 and part.shape[1:] == whole.shape[1:]):
+        return None
+    first, rest = divmod(part.offset - whole.offset, whole.shape[1])
+    return None if rest else slice(first, first + part.shape[0])
 
 
 def _touching(pieces: Sequence[Piece], region: Region) -> list[Piece]:

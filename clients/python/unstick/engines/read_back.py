@@ -52,20 +52,59 @@ def _wrong(spots: list[Spot], tensors: Tensors) -> list[Spot]:
     ]
 
 
+class Watch:
+    """Notices changes to some spots, which have their digests."""
+
+    def __init__(self, spots: Iterable[Spot], tensors: Tensors) -> None:
+        self.spots = sorted(spots, key=lambda spot: (-spot.region.elements, spot.name))
+        corners = [
+            spot._replace(region=spot.region.corner(_SPOT_ELEMENTS))
+            for spot in self.spots[:: max(len(self.spots) // _SPOTS, 1)]
+        ]
+        # A few small ones, enough to notice weights that were replaced or discarded.
+        self._samples = _as_they_are(corners, tensors)
+        self._starts = {spot.holder: _start_of(tensors[spot.holder]) for spot in self.spots}
+
+    @staticmethod
+    def of_parameters(engine: Engine) -> "Watch":
+        """All of them, as they are now."""
+        tensors = engine.tensors()
+        names = [name for name, _ in engine.model.named_parameters() if name in tensors]
+        spots = [Spot(name, name, _bytes_of(tensors[name])) for name in names]
+        return Watch(_as_they_are(spots, tensors), tensors)
+
+    def verify(self, engine: Engine, complaint: str, *, in_full: bool) -> None:
+        if engine.is_resident():
+            tensors = engine.tensors()
+            spots = self.spots if in_full else self._samples
+            _refuse_if(_wrong([self._moved(spot, tensors) for spot in spots], tensors), complaint)
+
+    def _moved(self, spot: Spot, tensors: Tensors) -> Spot:
+        """An adapter may have come back to another slot of the same buffers."""
+        start, holder = self._starts[spot.holder], tensors.get(spot.holder)
+        if holder is None or not (shift := _start_of(holder) - start):
+            return spot
+        offset = spot.region.offset + shift // spot.region.dtype.itemsize
+        return spot._replace(region=spot.region._replace(offset=offset))
+
+
+def _start_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
 @dataclass(frozen=True)
 class Holding:
     """What a rank holds after a load."""
 
+    engine: Engine
     version: int
     read_back: int
     received: list[str]
-    spots: list[Spot]
-    samples: list[Spot]
-    """A few small ones, enough to notice weights that were replaced or discarded."""
+    watch: Watch
 
-    def verify(self, engine: Engine, *, in_full: bool) -> None:
-        wrong = _wrong(self.spots if in_full else self.samples, engine.tensors())
-        _refuse_if(wrong, f"no longer holds version {self.version} of")
+    def verify(self, *, in_full: bool) -> None:
+        complaint = f"no longer holds version {self.version} of"
+        self.watch.verify(self.engine, complaint, in_full=in_full)
 
 
 def read_back(engine: Engine, plan: Plan, provenance: Provenance, version: int) -> Holding:
@@ -92,14 +131,8 @@ def read_back(engine: Engine, plan: Plan, provenance: Provenance, version: int) 
     spots += _as_they_are(
         [Spot(name, holder, _bytes_of(tensors[holder])) for holder, name in opaque.items()], tensors
     )
-
-    spots.sort(key=lambda spot: (-spot.region.elements, spot.name))
-    corners = [
-        spot._replace(region=spot.region.corner(_SPOT_ELEMENTS))
-        for spot in spots[:: max(len(spots) // _SPOTS, 1)]
-    ]
-    samples = _as_they_are(corners, tensors)
-    return Holding(version, len(plan.targets) - len(received), sorted(received), spots, samples)
+    count = len(plan.targets) - len(received)
+    return Holding(engine, version, count, sorted(received), Watch(spots, tensors))
 
 
 def _bytes_of(tensor: torch.Tensor) -> Region:

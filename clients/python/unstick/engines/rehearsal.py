@@ -1,8 +1,9 @@
 """A dry run of the engine's loader, which finds what it would take and fill, and writes nothing."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -68,6 +69,8 @@ def rehearse(
     group_bytes: int,
 ) -> Plan:
     """`unskipped` is what the engine would get with no skip rules, if there are any."""
+    if engine.loads_at_once:
+        group_bytes = sum(item.bytes for item in items)
     outcome = _try(engine, groups_of(items, group_bytes), shapes)
     kept = unfilled = sorted(outcome.empty + outcome.partial)
     for name, dtype in outcome.provenance.narrowed.items():
@@ -136,20 +139,34 @@ def _try(
     *,
     quiet: bool = False,
 ) -> _Outcome:
-    provenance = Provenance(rehearsal=True)
-    protected = list(engine.tensors().values())
-    with engine.rehearsing():
-        refusals = _offer(engine, groups, provenance, Observer(provenance, protected))
-        targets: dict[str, set[str]] = {name: set() for name in provenance.consumed}
-        for target, tensor in engine.tensors().items():
-            for name in provenance.read(tensor):
-                targets.setdefault(name, set()).add(target)
+    with dry_run(engine, groups) as (provenance, refusals):
+        targets = targets_of(engine, provenance)
         engine.check_can_fill(set[str]().union(*targets.values()))
         homes = find_homes(engine, provenance, itertools.chain(*groups), shapes)
-        gaps = _gaps(engine, provenance)
+        gaps = gaps_of(engine, provenance)
     for name, reason in list(refusals.items())[: 0 if quiet else 3]:
         _log.warning("unstick: the model refuses tensor %r: %.300s", name, reason)
     return _Outcome(provenance, set(refusals), targets, homes, *gaps)
+
+
+@contextlib.contextmanager
+def dry_run(
+    engine: Engine, groups: list[list[Item]]
+) -> Iterator[tuple[Provenance, dict[str, str]]]:
+    """Yields where the tensors went, which holds only within it, and those that were refused."""
+    provenance = Provenance(rehearsal=True)
+    protected = list(engine.tensors().values())
+    with engine.rehearsing():
+        yield provenance, _offer(engine, groups, provenance, Observer(provenance, protected))
+
+
+def targets_of(engine: Engine, provenance: Provenance) -> dict[str, set[str]]:
+    """For each tensor that was taken, the engine's that it went into."""
+    targets: dict[str, set[str]] = {name: set() for name in provenance.consumed}
+    for target, tensor in engine.tensors().items():
+        for name in provenance.read(tensor):
+            targets.setdefault(name, set()).add(target)
+    return targets
 
 
 def _offer(
@@ -163,6 +180,8 @@ def _offer(
             with observer:
                 engine.load_weights(weights)
         except Exception as error:
+            if engine.loads_at_once:
+                raise
             if len(weights) == 1:
                 refusals[weights[0][0]] = f"{type(error).__name__}: {error}"
             else:
@@ -179,7 +198,7 @@ def _offer(
     return refusals
 
 
-def _gaps(engine: Engine, provenance: Provenance) -> tuple[list[str], list[str]]:
+def gaps_of(engine: Engine, provenance: Provenance) -> tuple[list[str], list[str]]:
     """The parameters that are not written, and those that are only in part."""
     empty, partial = [], []
     tensors = engine.tensors()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from unstick.engines.adapter import AdapterSlot
 from unstick.engines.worker import Engine, Worker
 
 if TYPE_CHECKING:
@@ -52,6 +53,11 @@ class _Sglang(Engine):
         self.finished = True
         if error:
             raise RuntimeError(error)
+
+    def make_slot(self, name: str, source: str) -> AdapterSlot:
+        from unstick.engines.sglang_adapter import SglangSlot
+
+        return SglangSlot(self, name, source, self.updates.tp_worker.model_runner.lora_manager)
 
     def is_released(self) -> bool:
         saves_memory = self.updates.memory_saver_adapter.enabled
@@ -104,7 +110,7 @@ def _end_update(
 
 
 def _answer(original: Callable[..., object], updates: "Updates", request: "Request") -> object:
-    """Takes the orders that write nothing, between two batches. An empty one does nothing."""
+    """Takes all orders but the load of a whole model, between two batches. One may be empty."""
     from sglang.srt.distributed.communication_op import control_request_all_gather_object
     from sglang.srt.managers.io_struct import GetWeightsByNameReqOutput
 

@@ -5,11 +5,13 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 
 from unstick.client import Client
+from unstick.engines.adapter import CONFIG_FILE, AdapterSlot
+from unstick.engines.base import BASE_FILE, Base, describe_base
 from unstick.engines.engine import Engine
 from unstick.engines.groups import items_of
 from unstick.engines.loading import Fetch, load
@@ -42,6 +44,8 @@ class Order:
     """If there are skip rules: what those that they match would have been called."""
     match: str = ""
     """If it is that of the last order, so are the run's tensors and these names."""
+    adapter: str = ""
+    """If the run is an adapter: the path that the server is to know it by."""
 
     @staticmethod
     def parse(text: str) -> "Order":
@@ -64,10 +68,19 @@ class Worker:
         self._declared: Plan | None = None
         self._holding: Holding | None = None
         self._mirror: Mirror | None = None
+        # They outlast a subscription, since the engine goes on serving what they hold.
+        self._slots: dict[str, AdapterSlot] = {}
+        self._files: dict[str, bytes] = {}
+        self._base: Base | None = None
+        self._beneath: Base | None = None  # That of the adapter that is held.
         self.asleep = False
         """Set while the weights' memory is unmapped, and must not be touched."""
         self.after_load: Callable[[], object] = lambda: None
         self.room_to_load: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
 
     def obey(self, text: str) -> dict[str, object]:
         """Never raises: after an error in one rank, vLLM's replies stay one call behind."""
@@ -108,7 +121,7 @@ class Worker:
     def close(self) -> None:
         if self._subscriber is not None:
             self._subscriber[1].close()
-        self._subscriber = self._declared = self._holding = self._mirror = None
+        self._subscriber = self._declared = self._holding = self._mirror = self._base = None
 
     def _subscribe(self, order: Order) -> Subscriber:
         identity = order.address, order.run, order.name
@@ -131,22 +144,49 @@ class Worker:
             raise RefusedError("the engine is asleep")
         if order.action in ("check", "verify"):
             if self._holding is not None:
-                self._holding.verify(self._engine, in_full=order.action == "verify")
+                self._holding.verify(in_full=order.action == "verify")
+                if self._beneath is not None:
+                    self._beneath.verify(in_full=order.action == "verify")
             return None
         plan = self._plan(order)
         if plan is not self._declared:
             subscriber.declare(plan.empty_slices("meta"))
             self._declared = plan
         if order.action == "load":
-            if not plan.targets:
-                raise RefusedError("the engine takes none of the run's tensors")
-            self._holding = None
-            with self.room_to_load():
-                provenance = load(self._engine, plan, self._fetcher(order, plan, subscriber))
-                holding = read_back(self._engine, plan, provenance, order.version)
-            self.after_load()
-            self._holding = holding
+            (self._load_adapter if order.adapter else self._load_model)(order, plan, subscriber)
+        elif order.adapter:
+            return replace(plan, unfilled=self._match_base(order))
         return plan
+
+    def _match_base(self, order: Order) -> list[str]:
+        record, now = self._files.get(BASE_FILE), Base(self._engine)
+        if self._base is None or (record is not None and not self._base.equals(now)):
+            self._base = now
+        elif record is None:  # Nothing else would notice that a sleep has discarded it.
+            self._base.verify(in_full=True)
+        self._base.matches.add(order.match)
+        return [] if record is None else describe_base(self._engine, record, self._group_bytes)
+
+    def _load_model(self, order: Order, plan: Plan, subscriber: Subscriber) -> None:
+        if not plan.targets:
+            raise RefusedError("the engine takes none of the run's tensors")
+        self._holding = self._base = self._beneath = None
+        with self.room_to_load():
+            holding = self._load(self._engine, order, plan, subscriber)
+        self.after_load()
+        self._holding = holding
+
+    def _load_adapter(self, order: Order, plan: Plan, subscriber: Subscriber) -> None:
+        if (base := self._base) is None or order.match not in base.matches:
+            raise RefusedError("the engine's base has not been compared with the trainer's")
+        base.verify(in_full=True)
+        self._holding = None
+        holding = self._load(self._slots[order.run], order, plan, subscriber)
+        self._holding, self._beneath = holding, base
+
+    def _load(self, engine: Engine, order: Order, plan: Plan, subscriber: Subscriber) -> Holding:
+        provenance = load(engine, plan, self._fetcher(order, plan, subscriber))
+        return read_back(engine, plan, provenance, order.version)
 
     def _fetcher(self, order: Order, plan: Plan, subscriber: Subscriber) -> Fetch:
         version, timeout = order.version, order.timeout
@@ -162,9 +202,16 @@ class Worker:
         if self._rehearsed is not None and order.match and order.match == self._match:
             return self._rehearsed[1]
         with Client(order.address or None, run=order.run) as client:
-            definition = client._definition()
-        given = definition.tensors, definition.layout, definition.mode, order.names, order.skipped
+            definition = client._definition(with_files=bool(order.adapter))
+        self._files = {
+            file.name: file.content
+            for file in definition.files
+            if file.name in (CONFIG_FILE, BASE_FILE)
+        }
+        run = definition.tensors, definition.layout, definition.mode, self._files
+        given = run, order.names, order.skipped, order.adapter
         if self._rehearsed is None or self._rehearsed[0] != given:
+            engine = self._slot_for(order) if order.adapter else self._engine
             manifest = [tensor_info_of(tensor, definition.mode) for tensor in definition.tensors]
             layout = layout_of(definition.layout)
             items, unskipped = items_of(manifest, layout, order.names), None
@@ -174,10 +221,16 @@ class Worker:
             shapes = {name: one.shape for one in manifest for name in (one.name, *one.aliases)}
             self._rehearsed = (
                 given,
-                rehearse(self._engine, items, unskipped, shapes, self._group_bytes),
+                rehearse(engine, items, unskipped, shapes, self._group_bytes),
             )
         self._match = order.match
         return self._rehearsed[1]
+
+    def _slot_for(self, order: Order) -> AdapterSlot:
+        if order.run not in self._slots:
+            self._slots[order.run] = self._engine.make_slot(order.run, order.adapter)
+        self._slots[order.run].config = json.loads(self._files[CONFIG_FILE])
+        return self._slots[order.run]
 
 
 def _describe(error: Exception) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
+from unstick.engines.adapter import AdapterSlot
 from unstick.engines.engine import Engine
 from unstick.errors import RefusedError
 
@@ -39,6 +40,13 @@ class VllmEngine(Engine):
         self._reload: Any = importlib.util.find_spec(_RELOAD) and importlib.import_module(_RELOAD)
         self._moves_experts = bool(getattr(parallel, "enable_eplb", False))
         self._kernels: list[tuple[Any, object]] = []
+        self.lora_manager: object = None
+        """The model runner's, if vLLM serves adapters."""
+
+    def make_slot(self, name: str, source: str) -> AdapterSlot:
+        from unstick.engines.vllm.adapter import VllmSlot
+
+        return VllmSlot(self, name, source, self.lora_manager)
 
     def begin(self) -> None:
         self._check_experts_stay()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -18,6 +18,8 @@ from unstick.layout import Box, SavedTensor
 def obey(host: Any, order: str) -> dict[str, object]:  # noqa: ANN401
     """`host` is vLLM's worker."""
     worker = worker_of(host.get_model(), host.vllm_config, host.device)
+    engine = cast("VllmEngine", worker.engine)
+    engine.lora_manager = getattr(host.model_runner, "lora_manager", None)
     # A draft model may keep products of the weights.
     worker.after_load = getattr(host.model_runner, "on_target_weights_replaced", lambda: None)
     worker.room_to_load = lambda: _room_to_load(host)
