@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "bridge/engines/version_folders.h"
 #include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
 
@@ -38,8 +39,7 @@ absl::Status CheckAdapterRoute(const v1::EngineSpec& spec,
   if (route == v1::ENGINE_ROUTE_NCCL) {
     return Refused(
         "the NCCL route cannot carry an adapter: install the unstick package "
-        "in the engine's "
-        "environment and use the plug-in route, or {}",
+        "in the engine's environment and use the plug-in route, or {}",
         kMerge);
   }
   if (!spec.reload_path().empty()) {
@@ -50,8 +50,7 @@ absl::Status CheckAdapterRoute(const v1::EngineSpec& spec,
   if (route == v1::ENGINE_ROUTE_FOLDER && !engine.adapters.replaces) {
     return Refused(
         "it cannot replace an adapter from a folder while requests wait for "
-        "it: use the plug-in "
-        "route, or {}",
+        "it: use the plug-in route, or {}",
         kMerge);
   }
   if (!spec.rename().empty()) return Refused("an adapter takes no --rename");
@@ -80,11 +79,11 @@ absl::Status CheckAdapterOptions(const Json& config,
 
 absl::Status CheckAdapterTensor(const Tensor& tensor,
                                 const AdapterSupport& support) {
-  static const auto* const kFactor =
+  static const auto* const factor =
       new RE2(R"(.+\.lora_(?:([AB])\.weight|embedding_([AB])))");
   std::string of_linear;
   std::string of_embedding;
-  if (!RE2::FullMatch(tensor.name, *kFactor, &of_linear, &of_embedding) ||
+  if (!RE2::FullMatch(tensor.name, *factor, &of_linear, &of_embedding) ||
       tensor.shape.size() != 2 || !tensor.aliases.empty()) {
     return Refused(
         "it serves only an adapter's own matrices A and B, and not tensor {}: "
@@ -99,8 +98,7 @@ absl::Status CheckAdapterTensor(const Tensor& tensor,
   if (support.max_rank > 0 && rank > support.max_rank) {
     return Refused(
         "tensor {} has rank {}, and it takes {} at most: start it with a "
-        "--max-lora-rank of {} or "
-        "more",
+        "--max-lora-rank of {} or more",
         Quoted(tensor.name), rank, support.max_rank, rank);
   }
   const std::string_view served = DtypeName(tensor.served_dtype());
@@ -113,19 +111,17 @@ absl::Status CheckAdapterTensor(const Tensor& tensor,
 // Engines pass over what they have no place for, and only the plug-in sees it.
 absl::Status CheckSurelyTaken(const Tensor& tensor,
                               const AdapterSupport& support) {
-  static const auto* const kInLayer =
+  static const auto* const in_layer =
       new RE2(R"(^base_model\.model\.model\.(language_model\.)?layers\.\d+\.)");
   if (support.limits_modules) {
     return Refused(
         "it may ignore some of the adapter in silence: start it without "
-        "--lora-target-modules, or "
-        "use the plug-in route");
+        "--lora-target-modules, or use the plug-in route");
   }
-  if (RE2::PartialMatch(tensor.name, *kInLayer)) return absl::OkStatus();
+  if (RE2::PartialMatch(tensor.name, *in_layer)) return absl::OkStatus();
   return Refused(
       "it may ignore tensor {} in silence, which is outside the language "
-      "model's layers: use the "
-      "plug-in route",
+      "model's layers: use the plug-in route",
       Quoted(tensor.name));
 }
 
@@ -165,16 +161,20 @@ absl::Status CheckAdapter(const Shipment& shipment, const v1::EngineSpec& spec,
   return absl::OkStatus();
 }
 
-absl::Status CheckNoAdapterNamed(const Http& http, const std::string& run,
-                                 const Identity& engine) {
+std::string AdapterSource(const v1::EngineSpec& spec) {
+  if (spec.folder().empty()) return "unstick:" + spec.run();
+  return EngineLinkIn(spec.folder(), spec.name());
+}
+
+absl::Status CheckNoAdapterLeft(const Http& http, const v1::EngineSpec& spec,
+                                const Identity& engine) {
   if (!engine.adapters.lacking.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Json entry, ListedModel(http, run));
-  if (At(entry, "/parent").is_null()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Json entry, ListedModel(http, spec.run()));
+  if (TextAt(entry, "/root") != AdapterSource(spec)) return absl::OkStatus();
   return Refused(
-      "the run is a whole model, but requests for its name, {}, would get an "
-      "adapter: unload that "
-      "first",
-      Quoted(run));
+      "the run is now a whole model, but requests for its name, {}, would get "
+      "its old adapter: unload that first",
+      Quoted(spec.run()));
 }
 
 absl::Status AdapterName::CheckFree() const {
@@ -185,8 +185,7 @@ absl::Status AdapterName::CheckFree() const {
   if (At(entry, "/parent").is_null()) {
     return Refused(
         "the adapter takes the run's name, {}, which its base has: give it "
-        "another "
-        "--served-model-name",
+        "another --served-model-name",
         Quoted(context_.spec.run()));
   }
   if (context_.server.identity().adapters.replaces) return absl::OkStatus();

@@ -3,7 +3,6 @@
 #define UNSTICK_BRIDGE_ENGINES_ADAPTER_H_
 
 #include <string>
-#include <utility>
 
 #include "bridge/engines/route.h"
 
@@ -16,16 +15,19 @@ bool IsAdapter(const Shipment& shipment);
 absl::Status CheckAdapter(const Shipment& shipment, const v1::EngineSpec& spec,
                           v1::EngineRoute route, const Identity& engine);
 
-// Refuses to put a whole model beneath an adapter that has the run's name.
-absl::Status CheckNoAdapterNamed(const Http& http, const std::string& run,
-                                 const Identity& engine);
+// The path by which a server knows the run's adapter.
+std::string AdapterSource(const v1::EngineSpec& spec);
+
+// Refuses to put a whole model beneath an adapter that the run has left there.
+absl::Status CheckNoAdapterLeft(const Http& http, const v1::EngineSpec& spec,
+                                const Identity& engine);
 
 // The run's name in the server's list of models, by which clients ask for the
-// adapter. `source` is the path that the server knows it by.
+// adapter.
 class AdapterName {
  public:
-  AdapterName(const RouteContext& context, std::string source)
-      : context_(context), source_(std::move(source)) {}
+  explicit AdapterName(const RouteContext& context)
+      : context_(context), source_(AdapterSource(context.spec)) {}
 
   const std::string& source() const { return source_; }
 

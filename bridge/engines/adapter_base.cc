@@ -129,8 +129,7 @@ absl::StatusOr<std::vector<std::string>> JudgeBase(const Reports& reports,
   if (problems.empty()) return unknown;
   return Refused(
       "its base is not the trainer's: {}. Start it from the checkpoint that "
-      "the adapter is trained "
-      "on, or --skip what may differ",
+      "the adapter is trained on, or --skip what may differ",
       JoinSome(problems, "; "));
 }
 

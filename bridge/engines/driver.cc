@@ -252,7 +252,7 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
   RETURN_IF_ERROR(
       IsAdapter(*shipment_)
           ? CheckAdapter(*shipment_, spec_, route_kind_, server_->identity())
-          : CheckNoAdapterNamed(http_, spec_.run(), server_->identity()));
+          : CheckNoAdapterLeft(http_, spec_, server_->identity()));
   if (route_kind_ != v1::ENGINE_ROUTE_PLUGIN)
     RETURN_IF_ERROR(CheckExpertsWouldArrive(server_->identity(),
                                             shipment_->model.manifest()));

@@ -25,9 +25,7 @@ void FillIn(Json& body, const std::string& path, const std::string& version) {
 class FolderRoute final : public EngineRoute {
  public:
   explicit FolderRoute(const RouteContext& context)
-      : context_(context),
-        adapter_(context,
-                 EngineLinkIn(context.spec.folder(), context.spec.name())) {}
+      : context_(context), adapter_(context) {}
 
   absl::Status Prepare(const Update& update) override {
     const v1::EngineSpec& spec = context_.spec;

@@ -17,7 +17,7 @@ constexpr double kLateReportSeconds = 2;
 class PluginRoute final : public EngineRoute {
  public:
   explicit PluginRoute(const RouteContext& context)
-      : context_(context), adapter_(context, "unstick:" + context.spec.run()) {}
+      : context_(context), adapter_(context) {}
 
   absl::Status Prepare(const Update& update) override {
     const bool is_adapter = IsAdapter(*update.shipment);

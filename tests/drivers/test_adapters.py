@@ -65,14 +65,14 @@ def test_an_engine_that_came_first_fails_and_is_not_paused(sidecar, client, toy)
     assert not {"/sleep", "/pause", "/update_weight_version"} & set(engine.calls)
 
 
-def test_a_whole_model_is_not_put_beneath_an_adapter_of_its_name(sidecar, client, toy):
+def test_a_whole_model_is_not_put_beneath_the_runs_old_adapter(sidecar, client, toy):
     engine = with_lora(toy())
-    models = [{"owned_by": "vllm"}, {"id": "default", "parent": "base"}]
+    models = [{"owned_by": "vllm"}, {"id": "default", "parent": "base", "root": "unstick:default"}]
     engine.routes["/v1/models"] = lambda _: {"data": models}
     client.add_engine(engine.url)
     weights.publish(sidecar, {"a": weights.masters(64, 64), "b": weights.masters(7)})
-    assert "would get an adapter" in eventually(lambda: client.engines()[0].error)
-    models.pop()
+    assert "would get its old adapter" in eventually(lambda: client.engines()[0].error)
+    models[1]["root"] = "/the/users/own"
     client.wait_for_engines()
 
 

@@ -61,6 +61,8 @@ class AdapterSlot(Engine, abc.ABC):
             return
         try:
             self._write(dict(weights), self._slot() or 0)
+        except RefusedError:
+            raise
         except Exception as error:
             said = f"{type(error).__name__}: {error}"[:1000]
             raise RefusedError(f"the engine refuses the adapter: {said}") from None

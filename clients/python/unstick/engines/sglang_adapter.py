@@ -70,6 +70,10 @@ class SglangSlot(AdapterSlot):
 
     def _write(self, tensors: Tensors, slot: int) -> None:
         manager, uid = self._manager, "dry run"
+        if not self.is_resident() and manager.num_pinned_loras >= manager.max_device_loras - 1:
+            raise RefusedError(
+                "it can pin no more adapters: unload one, or raise --max-device-loras"
+            )
         adapter = LoRAAdapter(
             uid,
             LoRAConfig.from_dict(_with_targets(self.config, tensors)),
