@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from unstick.errors import RefusedError
 from unstick.integrations._trainer import Serving
+from unstick.integrations._trl_adapter import serve_adapter
+from unstick.integrations._trl_async import AsyncCallback
 from unstick.trainer import Bridge, Keywords
+from unstick.trainer.options import options_of
 from unstick.trainer.whole_tensors import as_saved
 
 if TYPE_CHECKING:
@@ -41,8 +43,8 @@ class UnstickCallback(Serving):
         generation = getattr(trainer, "vllm_generation", None)
         if trainer.use_vllm and not hasattr(generation, "_iter_named_params"):
             return "it sends weights to vLLM in another way than TRL 1.20's GRPOTrainer does"
-        if trainer.use_vllm and self._keywords.get("lora") == "adapter":
-            return 'TRL sends vLLM whole weights: use lora="merged"'
+        if self._keywords.get("lora") == "adapter" and _colocated_dtype(trainer) is not None:
+            return 'TRL sends its own vLLM whole weights: use lora="merged", or a vLLM server'
         if mode == "fp16" and (dtype := _colocated_dtype(trainer)) not in (torch.float16, None):
             return (
                 f"its vLLM would cast the served fp16 weights to {dtype}: set the dtype in the "
@@ -63,7 +65,10 @@ class UnstickCallback(Serving):
         if not self._trainer.use_vllm:
             super()._start(bridge)
             return
-        self._feed(self._trainer.vllm_generation)
+        if (options := options_of(self._keywords)).lora == "adapter":
+            serve_adapter(self._trainer.vllm_generation, bridge, options.credentials)
+        else:
+            self._feed(self._trainer.vllm_generation)
         # An evaluation before training has sent it the masters.
         self._trainer._last_loaded_step = -1
 
@@ -112,10 +117,9 @@ def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> Serving:
     It takes the options of `unstick.attach`. With vLLM, the steps that TRL syncs become versions.
     The mismatch between rollouts and training is reported as it goes.
     """
-    if hasattr(trainer, "weight_transfer"):
-        raise RefusedError(f"{type(trainer).__name__} would send its engines the masters")
     if merges_by_itself(trainer) and keywords.get("lora") is None:
         keywords["lora"] = "merged"
-    callback = (UnstickCallback if hasattr(trainer, "use_vllm") else Serving)(trainer, keywords)
+    kind = UnstickCallback if hasattr(trainer, "use_vllm") else Serving
+    callback = (AsyncCallback if hasattr(trainer, "weight_transfer") else kind)(trainer, keywords)
     trainer.add_callback(callback)
     return callback
