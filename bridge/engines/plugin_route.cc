@@ -68,7 +68,7 @@ class PluginRoute final : public EngineRoute {
   // Only after a load, so that the name never stands for less than a version.
   // The workers then load it anew, and later versions take its place.
   absl::Status NameAdapter() {
-    const absl::Status listed = adapter_.CheckListed();
+    absl::Status listed = adapter_.CheckListed();
     if (!absl::IsDataLoss(listed)) return listed;
     RETURN_IF_ERROR(
         context_.server.LoadAdapter(context_.spec.run(), adapter_.source()));

@@ -89,14 +89,14 @@ def grpo(model, server, folder, monkeypatch):
     return GRPOTrainer(str(model), reward, arguments, data, peft_config=lora())
 
 
-def async_grpo(model, server, folder, monkeypatch, max_staleness, peft_config=None):
+def async_grpo(model, server, folder, monkeypatch, peft_config=None):
     from trl.trainer import async_grpo_trainer as module
 
     monkeypatch.setattr(module, "_flash_attn", lambda: FlashAttention)
     monkeypatch.setattr(module, "get_peak_flops_per_device", lambda *_: None)
     arguments = module.AsyncGRPOConfig(
         vllm_server_base_url=server.url,
-        max_staleness=max_staleness,
+        max_staleness=1,
         token_budget=128,
         **settings(folder),
     )
@@ -140,12 +140,34 @@ class Updates(transformers.TrainerCallback):
         print(f"Each sync delivered {self.delivered} bytes.")
 
 
-def gaps_of(trainer):
-    """For each step, between the log-probabilities of TRL's requests and of its forward pass."""
-    key = "sampling/sampling_logp_difference/max"
-    gaps = [entry[key] for entry in trainer.state.log_history if key in entry]
-    assert len(gaps) == STEPS
+def check_gaps(gaps):
+    """For each step, between the log-probabilities of the server and of the forward pass."""
     print(f"The largest gaps were {gaps}.")
+    assert len(gaps) == STEPS
+    assert max(gaps) < GAP
+
+
+def compare_each_pass(trainer, server, **request):
+    """Asynchronous rollouts may be versions old, so the server scores one of them again."""
+    gaps = []
+
+    def compare(_, args, inputs, outputs):
+        tokens, positions, labels = (
+            inputs[name][0].tolist() for name in ("input_ids", "position_ids", "shift_labels")
+        )
+        first = [token for at, token in enumerate(tokens) if positions[at] == at]
+        scored = server.complete(first, max_tokens=1, prompt_logprobs=0, **request)
+        gaps.append(
+            max(
+                abs(outputs.log_probs[0, at].item() - scores[str(token)]["logprob"])
+                for at, (token, scores) in enumerate(
+                    zip(first[1:], scored["prompt_logprobs"][1:], strict=True)
+                )
+                if labels[at] == token
+            )
+        )
+
+    trainer.model.register_forward_hook(compare, with_kwargs=True)
     return gaps
 
 
@@ -169,7 +191,8 @@ def test_grpo_trains_an_adapter(model, servers, serve, tmp_path, monkeypatch):
     with attached.bridge:
         assert asked_for == ["grpo"] * STEPS
         updates.check_adapters(second)
-        assert max(gaps_of(trainer)) < GAP
+        key = "sampling/sampling_logp_difference/max"
+        check_gaps([entry[key] for entry in trainer.state.log_history if key in entry])
 
 
 def test_grpo_stops_if_its_server_is_not_the_one_that_is_driven(
@@ -186,25 +209,24 @@ def test_grpo_stops_if_its_server_is_not_the_one_that_is_driven(
 
 def test_async_grpo_trains_an_adapter(model, servers, serve, tmp_path, monkeypatch):
     (server, second), sidecar = servers, serve()
-    trainer = async_grpo(model, server, tmp_path, monkeypatch, max_staleness=1, peft_config=lora())
+    trainer = async_grpo(model, server, tmp_path, monkeypatch, lora())
     attached = unstick.integrations.trl.attach(trainer, address=sidecar.address, run="async")
     trainer.add_callback(updates := Updates(sidecar, server, "async", tmp_path, model="async"))
+    gaps = compare_each_pass(trainer, server, model="async")
     trainer.train()
     with attached.bridge as bridge:
         assert bridge.version == trainer.model_version == STEPS + 1
         assert trainer.rollout_worker._loop_kwargs["model_name"] == "async"
         updates.check_adapters(second)
-        assert gaps_of(trainer)[0] < GAP  # Later rollouts may be a version old.
+        check_gaps(gaps)
 
 
-def test_async_grpo_counts_no_rollout_as_newer_than_its_weights(
-    model, servers, serve, tmp_path, monkeypatch
-):
-    """Of a whole model. TRL drops what it knows to be stale, so any other would show in the gap."""
+def test_async_grpo_trains_a_whole_model(model, servers, serve, tmp_path, monkeypatch):
     (server, _), sidecar = servers, serve()
-    trainer = async_grpo(model, server, tmp_path, monkeypatch, max_staleness=0)
+    trainer = async_grpo(model, server, tmp_path, monkeypatch)
     attached = unstick.integrations.trl.attach(trainer, address=sidecar.address)
     trainer.add_callback(updates := Updates(sidecar, server, "default", tmp_path))
+    gaps = compare_each_pass(trainer, server)
     try:
         trainer.train()
         attached.bridge.close()
@@ -212,4 +234,4 @@ def test_async_grpo_counts_no_rollout_as_newer_than_its_weights(
         sidecar.cli("push", model, "--step", 0, "--afresh")
         sidecar.cli("engines", "wait")
     assert len(set(map(json.dumps, updates.answers))) == STEPS
-    assert max(gaps_of(trainer)) < GAP
+    check_gaps(gaps)

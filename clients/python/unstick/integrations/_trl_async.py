@@ -13,19 +13,17 @@ _STARTS_ROLLOUTS = "_TrainBeginCallback"
 _REPLACED = "_lora_sync", "_sync_weight_merged", "rollout_worker", "model_version"
 
 
-def _starters(trainer: Trainer) -> list[object]:
-    callbacks = trainer.callback_handler.callbacks
-    return [one for one in callbacks if type(one).__name__ == _STARTS_ROLLOUTS]
-
-
 class AsyncCallback(Serving):
     """An adapter is served as one where TRL would have done so, and is otherwise merged."""
 
     def __init__(self, trainer: Trainer, keywords: Keywords) -> None:
         if getattr(trainer.model, "peft_config", None) and keywords.get("lora") is None:
             keywords["lora"] = "adapter" if getattr(trainer, "_lora_sync", False) else "merged"
+        callbacks = trainer.callback_handler.callbacks
+        self._starters = [one for one in callbacks if type(one).__name__ == _STARTS_ROLLOUTS]
         super().__init__(trainer, keywords)
-        self._starters = [trainer.pop_callback(one) for one in _starters(trainer)]
+        for starter in self._starters:
+            trainer.remove_callback(starter)
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         super().on_train_begin(*args, **kwargs)
@@ -34,7 +32,7 @@ class AsyncCallback(Serving):
 
     def _problem(self, mode: str | None) -> str | None:
         trainer = self._trainer
-        if not (_starters(trainer) and all(hasattr(trainer, name) for name in _REPLACED)):
+        if not (self._starters and all(hasattr(trainer, name) for name in _REPLACED)):
             return "it sends weights to vLLM in another way than TRL 1.20's AsyncGRPOTrainer does"
         return super()._problem(mode)
 
