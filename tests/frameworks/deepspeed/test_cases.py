@@ -130,8 +130,9 @@ def weights_that_are_loaded_past_the_masters(options, folder):
     other = {name: tensor + 0.25 for name, tensor in ds.build().state_dict().items()}
     with attach(engine, **options) as bridge:
         ds.train(engine)
+        assert_in_step(engine, witness, bridge, 1)
         engine.module.load_state_dict(other)
-        with pytest.raises(unstick.RefusedError, match="changed outside DeepSpeed's step"):
+        with torch.no_grad(), pytest.raises(unstick.RefusedError, match="changed outside"):
             engine(**ds.batch())
         engine.optimizer.refresh_fp32_params()
         bridge.publish()

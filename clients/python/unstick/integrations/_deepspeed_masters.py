@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +28,18 @@ def shape_of(parameter: Parameter) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def _kept(parameter: Parameter) -> torch.Tensor:
+    tensor: torch.Tensor = parameter.ds_tensor if hasattr(parameter, "ds_id") else parameter
+    return tensor
+
+
 def stored(parameter: Parameter) -> torch.Tensor:
     """All that this rank keeps of it between passes."""
-    tensor: torch.Tensor = parameter.ds_tensor if hasattr(parameter, "ds_id") else parameter
-    return tensor.detach().view(-1)
+    return _kept(parameter).detach().view(-1)
+
+
+def writes_to(parameters: Iterable[Parameter]) -> int:
+    return sum(_kept(parameter)._version for parameter in parameters)
 
 
 class Masters(abc.ABC):

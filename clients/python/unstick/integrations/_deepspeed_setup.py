@@ -13,6 +13,7 @@ from unstick.integrations._deepspeed_masters import (
     masters_in,
     shape_of,
     stored,
+    writes_to,
 )
 from unstick.trainer.flat import MasterRange, pieces_of
 from unstick.trainer.joining import Terms
@@ -104,6 +105,10 @@ class DeepSpeedSetup(Setup):
                 part.weights.copy_(self._staged[name])
         self.masters.gather()
         self._shared, self.written = self._sample(), False
+
+    def writes(self) -> int:
+        """Much cheaper than a sample of values, but blind to writes through `.data`."""
+        return writes_to(self._rounded)
 
     def is_as_shared(self) -> bool:
         return self._sample() == self._shared

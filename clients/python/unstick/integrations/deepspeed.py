@@ -43,6 +43,7 @@ class DeepSpeedBridge(Bridge):
     ) -> None:
         self._engine, self._weights = engine, setup
         self._announced = False  # The masters have been offered since they were loaded.
+        self._checked: object = None  # How things stood at the last pass that was checked.
 
         def steps_applied() -> int:
             return int(engine.global_steps - engine.skipped_steps)
@@ -123,6 +124,10 @@ class DeepSpeedBridge(Bridge):
         return result
 
     def _before_forward(self) -> None:
+        writes = self._weights.writes()
+        checked = self._checked == (self._progress, writes)
+        if checked and not torch.is_grad_enabled():  # `generate` comes here for every token.
+            return
         if not self._weights.is_as_shared():
             raise RefusedError(
                 "the model's weights were changed outside DeepSpeed's step and load_checkpoint, "
@@ -133,6 +138,7 @@ class DeepSpeedBridge(Bridge):
         if torch.is_grad_enabled() and not self._announced:
             self._announce(resumed=True)
         self._last_pass = self._progress.rounded(self._moment())
+        self._checked = self._progress, writes
 
     def _announce(self, *, resumed: bool) -> None:
         self._announced = True
