@@ -78,4 +78,4 @@ class Adapter(Rollout):
 
 
 def compute_score(solution_str, **_):
-    return sum(map(str.isalpha, solution_str)) / 4
+    return sum(solution_str.encode()) % 97 / 97
