@@ -33,6 +33,8 @@ def test_the_readmes_python_example(sidecar):
     assert "updates_sticking" in result.stdout
     subscribers = [one for run in sidecar.json("status")["runs"] for one in run["subscribers"]]
     assert {one["verification"] for one in subscribers} == {"read-back"}
+    result = python("-c", "".join(examples))  # With no address.
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_cpp_example(sidecar):
