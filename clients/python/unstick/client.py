@@ -360,13 +360,16 @@ class Client:
         (stats,) = self._get_stats(self._stats_request(version, histograms=False))
         return stats.stages.waited_for or None
 
-    def _report_wait(self, version: Version, seconds: float, waited_for: str) -> None:
+    def _report_wait(
+        self, version: Version, seconds: float, waited_for: str, ongoing: bool
+    ) -> None:
         request = stats_pb2.ReportWaitRequest(
             run=self._run,
             version=version,
             identity=identity_of(version),
             seconds=seconds,
             waited_for=waited_for[:250],  # The limit is 1,000 bytes.
+            ongoing=ongoing,
         )
         response = stats_pb2.ReportWaitResponse
         self._connection.call("ReportWait", request, response, self._timeout, service=_STATS)

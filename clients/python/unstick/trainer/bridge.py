@@ -31,6 +31,7 @@ from unstick.trainer.reporting import Reporting
 _POLL_SECONDS = 0.02
 _PROBE_SECONDS = 5.0
 _HURRY_SECONDS = 1.0
+_TELL_SECONDS = 1.0
 
 
 class _Delivery(NamedTuple):
@@ -374,6 +375,7 @@ class Bridge(Reporting):
         start = hurry_at = time.monotonic()
         deadline = start + timeout
         last_behind: Sequence[str] = ()
+        told_at = None
         while True:
             look = self._shared_look(count, ahead, deadline, patient)
             if look.weights_lost and not patient:
@@ -385,7 +387,13 @@ class Bridge(Reporting):
             if not look.awaited or look.too_late:
                 if last_behind and not look.weights_lost:
                     self._note_wait(time.monotonic() - start, last_behind)
+                elif told_at is not None and not look.weights_lost:
+                    self._tell_wait(0, [])
                 return look.awaited
+            now = time.monotonic()
+            if not look.weights_lost and now >= (told_at or start) + _TELL_SECONDS:
+                self._tell_wait(now - start, look.awaited, ongoing=True)
+                told_at = now
             if look.weights_lost:
                 self.publish()
                 start = time.monotonic()  # An outage is no engine's doing.
@@ -393,8 +401,11 @@ class Bridge(Reporting):
 
     def _note_wait(self, seconds: float, laggards: Sequence[str]) -> None:
         self._waited += seconds
+        self._tell_wait(self._waited, laggards)
+
+    def _tell_wait(self, seconds: float, whom: Sequence[str], *, ongoing: bool = False) -> None:
         if self._ranks.rank == 0 and self._progress.version is not None:
-            self._channel.report_wait(self._progress.version, self._waited, some(laggards))
+            self._channel.report_wait(self._progress.version, seconds, some(whom), ongoing=ongoing)
 
     def _shared_look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
         return _Look(*self._ranks.from_first(lambda: self._look(count, ahead, deadline, patient)))

@@ -115,9 +115,11 @@ class Channel:
         """Keeps their `serve_share` from holding `version` back. It does not wait."""
         self.doubt_about_engines(version, 0)
 
-    def report_wait(self, version: Version, seconds: float, waited_for: str) -> None:
+    def report_wait(
+        self, version: Version, seconds: float, waited_for: str, *, ongoing: bool = False
+    ) -> None:
         with contextlib.suppress(errors.UnstickError):  # It is only a statistic.
-            self._control()._report_wait(version, seconds, waited_for)
+            self._control()._report_wait(version, seconds, waited_for, ongoing)
 
     def lend_gpu(self, gpu: int | None, *, back: bool = False) -> str | None:
         """Has that GPU's sidecar hand its memory over, or take it back. Returns why it did not."""
