@@ -15,6 +15,13 @@ bool Launch::HasConnectedRanks() const {
   });
 }
 
+bool Launch::HasAllConnected() const {
+  return seats_.size() == world_size_ &&
+         std::none_of(seats_.begin(), seats_.end(), [](const auto& entry) {
+           return entry.second->state == State::kGone;
+         });
+}
+
 bool Launch::AllAre(State state) const {
   // From the back, since ranks tend to come in order.
   return seats_.size() == world_size_ &&

@@ -29,6 +29,7 @@ struct Draft {
   uint64_t id = 0;
   uint64_t step = 0;
   std::shared_ptr<const Placed> placed;
+  bool takes_over = false;  // Its commit would shut out a job that is alive.
 };
 
 struct Report {
@@ -74,6 +75,7 @@ class Launch {
     return !resumed_ && !seats_.contains(rank);
   }
   bool HasConnectedRanks() const;
+  bool HasAllConnected() const;
   bool AllAre(Seat::State state) const;
 
   // The rank's earlier seat, if any, must be gone.

@@ -120,6 +120,10 @@ v1::RunStatus RunState::Describe() const {
   for (const auto& [epoch, launch] : launches_) {
     *status.add_launches() = launch->Describe();
   }
+  if (takeover_.version() > 0) {
+    *status.mutable_takeover() = takeover_;
+    status.mutable_takeover()->set_first_job_connected(!displaced_.expired());
+  }
   status.set_last_refusal(last_refusal_);
   status.set_disagreement(disagreement_);
   status.set_gave_way(holdings_.gave_way());
@@ -255,18 +259,25 @@ absl::Status RunState::OpenDraft(Launch& launch, uint64_t step) {
   ASSIGN_OR_RETURN(std::shared_ptr<const Placed> placed,
                    launch.PlanStep(record_.definition));
   // An older launch may be stalled for good. If it is not, its clients retry.
+  bool takes_over = false;
   for (const auto& [epoch, older] : launches_) {
+    takes_over |= epoch < launch.epoch() && older->HasAllConnected();
     RefuseDraft(*older, Unavailable("a newer launch has begun to publish"));
   }
 
   restorer_.Yield();
   draft_opened_ = Clock::now();
-  launch.Open({holdings_.OpenDraft(placed), step, placed});
+  launch.Open({holdings_.OpenDraft(placed), step, placed, takes_over});
   return absl::OkStatus();
 }
 
 void RunState::ShutOutOlderLaunches() {
   while (launches_.begin()->first < record_.epoch) {
+    if (launches_.begin()->second->HasAllConnected()) {
+      displaced_ = launches_.begin()->second;
+      takeover_.set_version(record_.current.number());
+      *takeover_.mutable_time() = TimestampNow();
+    }
     launches_.begin()->second->RefuseArrivals(ShutOutError());
     launches_.erase(launches_.begin());
   }

@@ -106,6 +106,8 @@ class RunState {
   Clock::time_point draft_opened_;
   std::string last_refusal_;
   std::string disagreement_;
+  v1::Takeover takeover_;
+  std::weak_ptr<const Launch> displaced_;  // Its ranks' sessions own it.
 };
 
 }  // namespace unstick

@@ -128,6 +128,13 @@ class SeatSession final : public SeatDialogue {
       AssignSample(*placed_->plan, number_,
                    coordinator_.statistics().settings().sample_every,
                    *response.mutable_assignment());
+      if (draft.takes_over) {
+        response.mutable_assignment()->add_warnings(fmt::format(
+            "another job is still publishing to run {}: this step shuts it "
+            "out, and its engines will load these weights. Unless this job "
+            "replaces it, give each a run of its own",
+            Quoted(run_)));
+      }
     }
     return absl::OkStatus();
   }

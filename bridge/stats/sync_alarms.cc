@@ -79,6 +79,22 @@ class SyncJudge {
          "ranks from one checkpoint."});
   }
 
+  void Takeover() {
+    const v1::Takeover& takeover = run_.takeover();
+    const double age = SecondsBetween(takeover.time(), now_);
+    const bool both = takeover.first_job_connected();
+    if (!run_.has_takeover() || (!both && age > limits_.forget_seconds)) return;
+    Add(both ? kAlarm : kNote, v1::ALARM_KIND_RUN_TAKEN_OVER, "",
+        {fmt::format("A second job took this run {} ago, with version {}, from "
+                     "one that {}.",
+                     FormatSeconds(age), takeover.version(),
+                     both ? "is still connected" : "has since ended"),
+         "Two jobs use the same run name. The first can publish no more, and "
+         "its engines load the second one's weights.",
+         "Stop the first job, and distrust its rollouts from that version on. "
+         "To run both, give each its own `run`."});
+  }
+
   void Engine(const v1::EngineStatus& engine) {
     const std::string& name = engine.spec().name();
     const std::string who = "Engine " + Quoted(name);
@@ -308,6 +324,7 @@ void AddSyncAlarms(const v1::RunStatus& run,
                    const AlarmLimits& limits, v1::GetAlarmsResponse& response) {
   SyncJudge judge(run, now, limits, response);
   judge.Publishers();
+  judge.Takeover();
   std::map<std::string, Ranks> subscribers;
   for (const v1::SubscriberStatus& one : run.subscribers()) {
     subscribers[one.name()].push_back(&one);

@@ -465,3 +465,18 @@ def test_doctor_names_the_ranks_that_a_step_waits_for(sidecar):
             text = sidecar.cli("doctor")
             assert second.publish(W, step) == begun.result()
     assert re.search(r"trainer +last commit \d+ s ago; step 2 waits for rank 1\n", text)
+
+
+def test_a_second_live_job(sidecar):
+    publish(sidecar, W, 1)  # A job that has ended is taken nothing from.
+    with unstick.Publisher(sidecar.address) as first:
+        first.publish(W, 2)
+        assert standing(sidecar) == standing(sidecar, "notes") == {}
+        with pytest.warns(unstick.UnstickWarning, match="still publishing to run 'default'"):
+            publish(sidecar, W, 3)
+        (alarm,) = until_just(sidecar, "run_taken_over", "")
+        assert "with version 3, from one that is still connected" in alarm.seen
+        with pytest.raises(unstick.ShutOutError):
+            first.publish(W, 3)
+    until_just(sidecar, "run_taken_over", "", level="notes")
+    assert not standing(sidecar)

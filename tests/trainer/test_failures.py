@@ -16,6 +16,9 @@ from support import toy, training
 from support.job import run_job
 from support.sidecar import eventually
 
+# A trainer that connects again is no second job.
+pytestmark = pytest.mark.filterwarnings("error::unstick.UnstickWarning")
+
 
 def ask(folder, what):
     """Has the test's own process do something, as only it can restart the sidecar."""
@@ -217,9 +220,12 @@ def test_a_replaced_trainer_does_not_take_the_run_back_after_an_outage(start, si
 
 
 def test_a_replaced_trainer_is_shut_out(start):
-    _, train_old = start()
+    old, train_old = start()
     train_old()
-    start()[0].publish()
+    with pytest.warns(unstick.UnstickWarning, match="another job is still publishing"):
+        start()[0].publish()
+    with pytest.raises(unstick.ShutOutError):
+        old.wait_for_engines(0)
     for _ in range(2):
         with pytest.raises(unstick.ShutOutError):
             train_old()

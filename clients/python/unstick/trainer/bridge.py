@@ -424,6 +424,7 @@ class Bridge(Reporting):
             and status.current.ledger_id == self._progress.version.ledger_id
         ):
             return _Look([f"the sidecars at {self.address}"], True, too_late)
+        self._channel.check_not_replaced(status)  # Or another job's versions would end the wait.
         # An engine that has loaded nothing yet is behind by any measure, if it is asked for.
         needed = max(self._progress.version - ahead, int(patient))
         behind = engines.laggards(status, needed)

@@ -230,9 +230,13 @@ class Channel:
             status = self.status()
         except errors.NotFoundError:
             return
+        self.check_not_replaced(status)
+
+    def check_not_replaced(self, status: RunStatus) -> None:
         # A commit of ours may have gone through just before the connection broke.
         if (
-            status.epoch > self._epoch
+            self._epoch is not None
+            and status.epoch > self._epoch
             and status.current
             and status.current.step not in self._unanswered
         ):
