@@ -166,6 +166,7 @@ void Cluster::Take(const std::string& id, const Orders& orders,
     ++messages_;
   }
   Hear(*member);
+  if (request.heartbeat().stopped()) return Drop(id, "it was stopped");
   if (request.has_surveyed()) {
     const auto asked = surveys_.find(request.surveyed().id());
     if (asked == surveys_.end()) return;

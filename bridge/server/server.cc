@@ -65,7 +65,8 @@ class Server final : public Service {
     web_ = nullptr;
     if (fleet_ != nullptr) fleet_->Stop();
     grpc_ = nullptr;
-    if (membership_ != nullptr) membership_->Stop();
+    if (membership_ != nullptr)
+      membership_->Stop(/*in_order=*/device_->Health().ok());
   }
 
   absl::StatusOr<bool> Check() override {

@@ -19,6 +19,17 @@ constexpr double kStopSeconds = 0.05;  // How soon a stop is noticed.
 // Below the clients' grace, so that they learn the reason.
 constexpr double kEngageSeconds = 2.5;
 
+// The coordinator answers by hanging up.
+void SayGoodbye(Attendance& attendance, v1::MemberStatus last) {
+  v1::AttendRequest request;
+  *request.mutable_heartbeat() = std::move(last);
+  request.mutable_heartbeat()->set_stopped(true);
+  attendance.Send(std::move(request));
+  const Clock::time_point deadline = After(1);
+  while (Clock::now() < deadline && attendance.Receive(deadline).ok()) {
+  }
+}
+
 }  // namespace
 
 void Membership::Start(v1::Hello hello, Figures figures) {
@@ -185,6 +196,7 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     Obey(*order, tell);
     relay_.Obey(*std::move(order));
   }
+  if (in_order_ && !channel_.in_process()) SayGoodbye(*attendance, figures_());
   return Unavailable("this sidecar is stopping");
 }
 

@@ -3,6 +3,7 @@
 #ifndef UNSTICK_BRIDGE_SIDECAR_MEMBERSHIP_H_
 #define UNSTICK_BRIDGE_SIDECAR_MEMBERSHIP_H_
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -28,7 +29,11 @@ class Membership {
 
   // `hello` lacks only the member's figures and its IP address.
   void Start(v1::Hello hello, Figures figures);
-  void Stop() { thread_ = {}; }
+  // Unless it is `in_order`, the coordinator raises an alarm.
+  void Stop(bool in_order) {
+    in_order_ = in_order;
+    thread_ = {};
+  }
 
   // OK while it is a member, and kUnavailable while it tries to be one. Any
   // other error is the coordinator's refusal.
@@ -57,6 +62,7 @@ class Membership {
   Keeper* const keeper_;
   v1::Hello hello_;
   Figures figures_;
+  std::atomic<bool> in_order_ = false;
 
   mutable std::mutex mutex_;
   absl::Status state_ = Unavailable("this sidecar has not joined yet");

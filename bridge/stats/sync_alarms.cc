@@ -343,7 +343,8 @@ void AddSidecarAlarms(const v1::GetStatusResponse& status,
   for (const v1::MemberStatus& member : status.members()) {
     const double age = SecondsBetween(member.last_seen(), now);
     if (member.lost().empty() || age > limits.forget_seconds) continue;
-    v1::Alarm& alarm = *response.add_alarms();
+    v1::Alarm& alarm =
+        member.stopped() ? *response.add_notes() : *response.add_alarms();
     alarm.set_kind(v1::ALARM_KIND_SIDECAR_LOST);
     alarm.set_subject(member.sidecar().name());
     alarm.set_seen(Printable(fmt::format(
@@ -351,7 +352,10 @@ void AddSidecarAlarms(const v1::GetStatusResponse& status,
         Quoted(member.sidecar().name()), Quoted(member.host()),
         FormatSeconds(age), member.lost())));
     alarm.set_cause(
-        "Its process was killed or crashed, or its host is down or cut off. "
+        std::string(member.stopped()
+                        ? "Its job has ended, or its host was taken away. "
+                        : "Its process was killed or crashed, or its host is "
+                          "down or cut off. ") +
         "Its trainer ranks cannot publish, its engines cannot load, and the "
         "shards that only it held are gone.");
     alarm.set_fix(fmt::format(

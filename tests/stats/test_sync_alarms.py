@@ -414,8 +414,10 @@ def test_a_long_wait_ends_at_its_deadline_and_says_how_long_it_was(sidecar, foll
 
 def test_a_lost_sidecar(serve):
     head = serve("--peer-timeout", "2")
-    killed, stopped, _ = (serve("--join", head.address, "--name", n) for n in ("k", "s", "well"))
+    killed, stopped, done = (serve("--join", head.address, "--name", n) for n in ("k", "s", "done"))
     publish(killed, W)
+    assert done.stop() == 0
+    until_just(head, "sidecar_lost", "done", level="notes")
     assert not standing(head)
     killed.stop(signal.SIGKILL)
     stopped.process.send_signal(signal.SIGSTOP)
