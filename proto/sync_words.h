@@ -13,7 +13,7 @@ namespace unstick {
 
 inline constexpr double kSubscriberHeartbeatSeconds = 1;
 
-// Starts an error that says so, also in the report of an engine's rank.
+// Starts an error that says so.
 inline constexpr char kWrongWeights[] = "wrong weights: ";
 
 // To the millisecond. Protobuf's own has whole seconds in some releases.

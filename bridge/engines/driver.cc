@@ -226,7 +226,8 @@ bool Driver::TryUpdate() {
   if (belief_.held == 0) route_ = nullptr;
   Fail(fmt::format("version {} {}: {}", current_,
                    belief_.unfit ? "failed to load" : "was not loaded",
-                   MessageOf(outcome)));
+                   MessageOf(outcome)),
+       IsWrongWeights(outcome));
   retry_at_ = After(SecondsBeforeRetry(++failures_));
   if (!belief_.stray_pause) return false;
   // Within the update, since a driver that is stopped takes no further step.
@@ -391,7 +392,8 @@ void Driver::Check(Depth depth) {
     return;
   }
   Fail(fmt::format("it has lost version {}: {}", belief_.held,
-                   MessageOf(outcome)));
+                   MessageOf(outcome)),
+       IsWrongWeights(outcome));
   belief_.held = 0;
   belief_.unfit = true;
   Halt();
@@ -417,9 +419,9 @@ void Driver::Halt() {
   out_of_sight_ = server_->Pause(v1::IN_FLIGHT_ABORT);
 }
 
-void Driver::Fail(const std::string& why) {
+void Driver::Fail(const std::string& why, bool wrong_weights) {
   failure_ = why;
-  board_.NoteFault(why);
+  board_.NoteFault(why, wrong_weights);
 }
 
 void Driver::Show() {

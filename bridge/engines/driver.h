@@ -63,7 +63,7 @@ class Driver {
   absl::Status Verdict(const absl::Status& outcome) const;
   void NoteIfAnswered(const absl::Status& outcome);
   void Halt();
-  void Fail(const std::string& why);
+  void Fail(const std::string& why, bool wrong_weights = false);
   void Show();
 
   const EngineSetting& setting_;

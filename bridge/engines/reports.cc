@@ -9,6 +9,8 @@
 namespace unstick {
 namespace {
 
+constexpr char kWrongWeightsMark[] = "unstick/wrong-weights";
+
 std::string ListOf(const std::set<std::string>& names) {
   std::vector<std::string> quoted;
   quoted.reserve(names.size());
@@ -101,7 +103,9 @@ absl::Status JudgeHolding(const Reports& reports, uint64_t version) {
   for (const auto& [rank, report] : reports) {
     if (report.version() == version) continue;
     if (!report.error().empty()) {
-      return WrongBits("rank {}: {}", rank, Printable(report.error()));
+      const absl::Status failure =
+          WrongBits("rank {}: {}", rank, Printable(report.error()));
+      return report.wrong_weights() ? AsWrongWeights(failure) : failure;
     }
     return WrongBits("rank {} does not hold version {}", rank, version);
   }
@@ -120,12 +124,17 @@ absl::Status JudgeCheck(const Reports& reports, uint64_t version) {
 }
 
 absl::Status AsWrongWeights(const absl::Status& status) {
-  const std::string message = MessageOf(status);
-  if (!absl::IsDataLoss(status) ||
-      message.find(kWrongWeights) != std::string::npos) {
-    return status;
-  }
-  return WrongBits("{}{}", kWrongWeights, message);
+  if (!absl::IsDataLoss(status)) return status;
+  std::string message = MessageOf(status);
+  if (message.find(kWrongWeights) == std::string::npos)
+    message.insert(0, kWrongWeights);
+  absl::Status marked = WrongBits("{}", message);
+  marked.SetPayload(kWrongWeightsMark, {});
+  return marked;
+}
+
+bool IsWrongWeights(const absl::Status& status) {
+  return status.GetPayload(kWrongWeightsMark).has_value();
 }
 
 absl::StatusOr<Proof> JudgeLoad(const Reports& reports, const Update& update,

@@ -32,8 +32,9 @@ absl::Status JudgeHolding(const Reports& reports, uint64_t version);
 // The same after a read-back, where a rank's reason is that weights are wrong.
 absl::Status JudgeCheck(const Reports& reports, uint64_t version);
 
-// Makes a kDataLoss say "wrong weights", which raises that alarm.
+// Marks a kDataLoss as wrong weights, which raises that alarm.
 absl::Status AsWrongWeights(const absl::Status& status);
+bool IsWrongWeights(const absl::Status& status);
 
 // JudgeMatch and JudgeHolding, and that every tensor that was sent is accounted
 // for.

@@ -68,12 +68,11 @@ void StatusBoard::Show(v1::EngineState state, uint64_t serving,
   status_.set_error(Printable(error));
 }
 
-void StatusBoard::NoteFault(const std::string& fault) {
+void StatusBoard::NoteFault(const std::string& fault, bool wrong_weights) {
   const std::lock_guard lock(mutex_);
   status_.set_last_fault(Printable(fault));
-  if (fault.find(kWrongWeights) != std::string::npos) {
-    status_.set_wrong_weights(status_.last_fault());
-  }
+  status_.set_last_fault_is_wrong_weights(wrong_weights);
+  if (wrong_weights) status_.set_wrong_weights(status_.last_fault());
   if (std::exchange(logged_, fault) == fault) return;
   spdlog::warn("engine {}: {}", Quoted(status_.spec().name()),
                status_.last_fault());

@@ -25,7 +25,7 @@ class StatusBoard {
   // It holds no version, and so is at least one behind `current`.
   void NoteEmpty(uint64_t current);
   // Logs it, unless it is the same as the last.
-  void NoteFault(const std::string& fault);
+  void NoteFault(const std::string& fault, bool wrong_weights = false);
   void NoteLoad(uint64_t version, const Proof& proof, double pause_seconds);
   // Its next update is kept back for this long from now.
   void NoteSpacing(double seconds);

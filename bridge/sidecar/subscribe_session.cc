@@ -491,9 +491,13 @@ absl::Status SubscribeSession::TakeReport(const v1::LoadReport& report) {
   if (report.version() != 0) last_whole_ = report.version();
   status_.set_lag_from(last_whole_);
   // A rank may also find that for itself, in what its loader has written.
-  if (report.error().starts_with(kWrongWeights)) {
-    status_.set_wrong_weights(
-        Printable(report.error().substr(sizeof(kWrongWeights) - 1)));
+  // Clients of the first release have no field for it, and start with the
+  // words.
+  const bool says_so = report.error().starts_with(kWrongWeights);
+  if (report.wrong_weights() || says_so) {
+    status_.mutable_report()->set_wrong_weights(true);
+    status_.set_wrong_weights(Printable(
+        report.error().substr(says_so ? sizeof(kWrongWeights) - 1 : 0)));
   }
   status_.set_held(report.version());
   status_.set_held_step(report.step());

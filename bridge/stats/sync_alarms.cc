@@ -186,7 +186,7 @@ class SyncJudge {
 
   bool WrongEngine(const v1::EngineStatus& engine, const std::string& who) {
     const bool now = !engine.wrong_weights().empty();
-    if (!now && engine.last_fault().find(kWrongWeights) == std::string::npos) {
+    if (!now && !engine.last_fault_is_wrong_weights()) {
       return false;
     }
     Add(now ? kAlarm : kNote, v1::ALARM_KIND_WRONG_WEIGHTS,

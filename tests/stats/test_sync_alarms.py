@@ -482,3 +482,13 @@ def test_a_second_live_job(sidecar):
             first.publish(W, 3)
     until_just(sidecar, "run_taken_over", "", level="notes")
     assert not standing(sidecar)
+
+
+def test_wrong_weights_are_known_by_a_field_and_not_by_words(sidecar, stack, drive):
+    client = stack.enter_context(unstick.Client(sidecar.address))
+    drive(client, "words").faults[0] = {"error": "OSError: wrong weights: no such folder"}
+    drive(client, "field").faults[0] = {"error": "'a' was damaged", "wrong_weights": True}
+    drive(client, "old client").faults[0] = {"error": "wrong weights: 'a' was damaged"}
+    publish(sidecar, model(1))
+    eventually(lambda: all(one.last_fault for one in client.engines()))
+    until_just(sidecar, "wrong_weights", "field", "old client")

@@ -44,6 +44,9 @@ class Rank:
                 if fault == "fails midway":
                     report["error"] = "out of memory"
                     break
+                if isinstance(fault, dict):
+                    report |= fault
+                    break
             else:
                 self.version = order["version"]
                 self.digests = {name: unstick.digest(w) for name, w in self.weights.items()}
@@ -56,7 +59,10 @@ class Rank:
 
 
 class ScriptedEngine:
-    """`routes` may be changed, and `faults` maps a rank to what goes wrong in its loads."""
+    """`routes` may be changed, and `faults` maps a rank to what goes wrong in its loads.
+
+    That may also be the fields of the report with which they fail.
+    """
 
     def __init__(
         self,

@@ -157,12 +157,14 @@ class Subscriber(Endpoint[SubscribeResponse]):
         unmatched: Iterable[str] = (),
         unfilled: Iterable[str] = (),
         error: str = "",
+        wrong_weights: bool = False,
     ) -> None:
         """Says what this rank holds after `load_part`: `version`, or nothing whole.
 
         `read_back` counts the tensors that it found again in what it computes with, and
         `received` names the rest. It is refused if one of those, or a declared tensor, was not
-        loaded from `version`. The other arguments answer a coordinator's order.
+        loaded from `version`. The other arguments answer a coordinator's order. `wrong_weights`
+        says that the `error` is other bits than the version's, and raises that alarm.
         """
         report = engines_pb2.LoadReport(
             request=_checks.text("request", request),
@@ -171,6 +173,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             unmatched=unmatched,
             unfilled=unfilled,
             error=error.encode(errors="backslashreplace").decode(),
+            wrong_weights=bool(wrong_weights),
         )
         if version is not None:
             if self._of_parts is None or version != self._of_parts:

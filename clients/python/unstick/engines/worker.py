@@ -91,14 +91,14 @@ class Worker:
             if order.action == "state":
                 return {"asleep": self.asleep, "holds": self._holding is not None, "error": ""}
             subscriber = self._subscribe(order)
-            plan = None
+            plan, wrong_weights = None, False
             try:
                 with torch.no_grad():
                     plan = self._carry_out(order, subscriber)
             except Exception as failure:
                 error = _describe(failure)
                 self._rehearsed = None
-                if isinstance(failure, WrongWeightsError):
+                if wrong_weights := isinstance(failure, WrongWeightsError):
                     self._holding = None
             held = self._holding
             subscriber.report(
@@ -109,6 +109,7 @@ class Worker:
                 unmatched=plan.unmatched if plan else (),
                 unfilled=plan.unfilled if plan else (),
                 error=error,
+                wrong_weights=wrong_weights,
             )
         except Exception as failure:
             error = error or _describe(failure)
