@@ -20,10 +20,14 @@ bool HasFigures(const Tensor& tensor) {
 uint64_t SampleEvery(const Manifest& manifest, std::optional<uint64_t> asked) {
   if (asked == 0) return 0;
   uint64_t weights = 0;
+  bool only_columns = true;
   for (const Tensor& tensor : manifest.tensors()) {
     if (HasFigures(tensor)) weights += ElementCount(tensor.shape);
+    only_columns &= tensor.shape.size() == 2 && tensor.shape[1] == 1;
   }
   if (asked) return std::max(*asked, CeilDiv(weights, kLargestSample));
+  // That is how `observe` publishes what is a sample already.
+  if (only_columns && weights <= 2 * kLargestUsualSample) return 1;
   return std::max(
       std::clamp<uint64_t>(weights / kSmallestUsualSample, 1, kUsualEvery),
       CeilDiv(weights, kLargestUsualSample));

@@ -41,7 +41,7 @@ def with_and_without(address, case):
     training.assert_same(
         training.served(address, "observed"),
         {
-            n: p.take(sample.indices_of(n, p.numel(), every)).bfloat16()
+            n: p.take(sample.indices_of(n, p.numel(), every)[:, None]).bfloat16()
             for n, p in parameters.items()
         },
     )
@@ -82,7 +82,7 @@ def alarms_after(sidecar, steps, rate, dtype=torch.float32, **options):
             model.weight.grad = direction
             optimizer.step()
         assert model.weight.dtype == dtype
-        watcher.stats()
+        assert watcher.stats()["model/sampled"] == 700 * 700 / 2
         return [alarm.name for alarm in watcher.alarms()]
 
 
@@ -108,7 +108,7 @@ def with_lora(address):
                 optimizer.step()
             delivered[form] = watcher.stats()["model/update_delivered"]
     merged = (base[0].weight.float() + base[0].get_delta_weight("default")).bfloat16()
-    assert (training.served(address, "merged")["0.weight"] != merged.view(-1)).sum() < 5
+    assert (training.served(address, "merged")["0.weight"] != merged.view(-1, 1)).sum() < 5
     return delivered
 
 

@@ -70,7 +70,9 @@ class SampleRun:
     def _publish(self, sample: Mapping[str, torch.Tensor], step: int) -> list[object] | str:
         try:
             self._publisher = self._publisher or self._connect(_RECONNECT_SECONDS)
-            version = self._publisher.publish(sample, step)
+            # The statistics take a run of single columns whole, and do not sample it again.
+            columns = {name: values[:, None] for name, values in sample.items()}
+            version = self._publisher.publish(columns, step)
         except UnstickError as error:
             self._close()
             return str(error)
