@@ -31,33 +31,28 @@ struct EngineBase {
 
 enum class Likeness : uint8_t { kSame, kDifferent, kUnknown };
 
-uint64_t WholeAt(const Json& json, const std::string& pointer) {
-  const Json& number = At(json, pointer);
+uint64_t WholeOf(const Json& number) {
   return number.is_number_unsigned() ? number.get<uint64_t>() : 0;
 }
 
-std::optional<absl::uint128> DigestOf(const Json& entry) {
+std::optional<absl::uint128> DigestOf(const std::string& hex) {
   absl::uint128 digest = 0;
-  if (!absl::SimpleHexAtoi(TextAt(entry, "/digest"), &digest))
-    return std::nullopt;
+  if (!absl::SimpleHexAtoi(hex, &digest)) return std::nullopt;
   return digest;
 }
 
 EngineBase GatherBase(const Reports& reports) {
   EngineBase base;
   for (const auto& [rank, report] : reports) {
-    for (const std::string& line : report.unfilled()) {
-      const Json entry = ParseJson(line);
-      if (const std::string extra = TextAt(entry, "/parameter");
-          !extra.empty()) {
-        base.extra_parameters.insert(extra);
+    for (const v1::BaseSlice& slice : report.base()) {
+      if (!slice.extra_parameter().empty()) {
+        base.extra_parameters.insert(slice.extra_parameter());
         continue;
       }
-      BaseTensor& tensor = base.tensors[TextAt(entry, "/tensor")];
-      tensor.rearranged |= At(entry, "/rearranged") == true;
-      if (const std::optional<absl::uint128> digest = DigestOf(entry)) {
-        tensor.slices[{WholeAt(entry, "/first"), WholeAt(entry, "/count")}]
-            .insert(*digest);
+      BaseTensor& tensor = base.tensors[slice.tensor()];
+      tensor.rearranged |= slice.rearranged();
+      if (const auto digest = DigestOf(slice.digest())) {
+        tensor.slices[{slice.first(), slice.count()}].insert(*digest);
       } else {
         tensor.opaque = true;
       }
@@ -69,8 +64,7 @@ EngineBase GatherBase(const Reports& reports) {
 // The digests of slices add up to that of the whole.
 Likeness CompareTensor(const BaseTensor& held, const Json& trainers) {
   uint64_t elements = 1;
-  for (const Json& extent : At(trainers, "/shape"))
-    elements *= WholeAt(extent, "");
+  for (const Json& extent : At(trainers, "/shape")) elements *= WholeOf(extent);
   uint64_t covered = 0;
   absl::uint128 sum = 0;
   bool replicas_agree = true;
@@ -80,7 +74,8 @@ Likeness CompareTensor(const BaseTensor& held, const Json& trainers) {
     replicas_agree &= digests.size() == 1;
   }
   if (held.opaque || covered > elements) return Likeness::kUnknown;
-  if (replicas_agree && covered == elements && DigestOf(trainers) == sum)
+  if (replicas_agree && covered == elements &&
+      DigestOf(TextAt(trainers, "/digest")) == sum)
     return Likeness::kSame;
   return held.rearranged ? Likeness::kUnknown : Likeness::kDifferent;
 }

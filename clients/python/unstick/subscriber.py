@@ -158,6 +158,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         unfilled: Iterable[str] = (),
         error: str = "",
         wrong_weights: bool = False,
+        base: Iterable[engines_pb2.BaseSlice] = (),
     ) -> None:
         """Says what this rank holds after `load_part`: `version`, or nothing whole.
 
@@ -172,6 +173,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
             received=received,
             unmatched=unmatched,
             unfilled=unfilled,
+            base=base,
             error=error.encode(errors="backslashreplace").decode(),
             wrong_weights=bool(wrong_weights),
         )

@@ -20,10 +20,9 @@ from unstick.errors import RefusedError
 from unstick.kernels import digest
 from unstick.layout import Box, SavedTensor
 from unstick.shard import Shard
+from unstick.v1.engines_pb2 import BaseSlice
 
 BASE_FILE = "unstick_base.json"
-
-Line = dict[str, object]
 
 
 class Base:
@@ -55,8 +54,8 @@ class _Copy(NamedTuple):
     rearranged: bool
 
 
-def describe_base(engine: Engine, record: bytes, group_bytes: int) -> list[str]:
-    """A line of JSON for each slice of the `record`'s tensors, and each parameter beyond them."""
+def describe_base(engine: Engine, record: bytes, group_bytes: int) -> list[BaseSlice]:
+    """Each slice of the `record`'s tensors, and each parameter beyond them."""
     recorded = _parse(record)
     groups = groups_of(_items(engine, recorded), group_bytes)
     with dry_run(engine, groups) as (provenance, _):
@@ -69,15 +68,14 @@ def describe_base(engine: Engine, record: bytes, group_bytes: int) -> list[str]:
             if layout.spans(piece.region)
         ]
     live = engine.tensors()
-    lines = [_line(engine, copy, live, recorded[copy.piece.name]) for copy in copies]
+    slices = [_slice_of(engine, copy, live, recorded[copy.piece.name]) for copy in copies]
     # A quantized engine has other tensors in the place of the trainer's.
     if any(engine.may_repack(name) for name, _ in engine.model.named_parameters()):
         present = set(recorded)
     else:
         present = set(taken)
-        lines += [{"parameter": name} for name in empty + partial]
-    lines += [{"tensor": name} for name in present - {copy.piece.name for copy in copies}]
-    return [json.dumps(line) for line in lines]
+        slices += [BaseSlice(extra_parameter=name) for name in empty + partial]
+    return slices + [BaseSlice(tensor=n) for n in present - {copy.piece.name for copy in copies}]
 
 
 def _parse(record: bytes) -> dict[str, _Recorded]:
@@ -99,9 +97,10 @@ def _items(engine: Engine, recorded: dict[str, _Recorded]) -> Iterator[Item]:
         yield Item(SavedTensor.unchanged(name, shape), offered, (name,), (Box.whole(shape),))
 
 
-def _line(engine: Engine, copy: _Copy, live: dict[str, torch.Tensor], recorded: _Recorded) -> Line:
+def _slice_of(
+    engine: Engine, copy: _Copy, live: dict[str, torch.Tensor], recorded: _Recorded
+) -> BaseSlice:
     """It has no digest if the slice cannot be found again."""
-    line: Line = {"tensor": copy.piece.name}
     found, tensor = box_of(copy.piece, recorded.shape), live.get(copy.holder)
     if (
         found is None
@@ -109,15 +108,16 @@ def _line(engine: Engine, copy: _Copy, live: dict[str, torch.Tensor], recorded: 
         or engine.may_repack(copy.holder)
         or Region.of(tensor)._replace(offset=0) != copy.layout._replace(offset=0)
     ):
-        return line
+        return BaseSlice(tensor=copy.piece.name)
     box, place = found
     start = place.offset - copy.layout.offset + int(tensor.storage_offset())
     # An engine in bf16 has the base of a trainer that has only widened it.
     values = place._replace(offset=start).view(tensor).to(recorded.dtype).contiguous()
     strides = packed_strides(recorded.shape)
-    return line | {
-        "first": sum(n * stride for n, stride in zip(box.offset, strides, strict=True)),
-        "count": values.numel(),
-        "digest": f"{digest(Shard(values, recorded.shape, offset=box.offset)):032x}",
-        "rearranged": copy.rearranged,
-    }
+    return BaseSlice(
+        tensor=copy.piece.name,
+        first=sum(n * stride for n, stride in zip(box.offset, strides, strict=True)),
+        count=values.numel(),
+        digest=f"{digest(Shard(values, recorded.shape, offset=box.offset)):032x}",
+        rearranged=copy.rearranged,
+    )

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ from unstick.engines.staging import Slice, merged, slices_of
 from unstick.errors import RefusedError
 from unstick.layout import Box
 from unstick.shard import Shard
+from unstick.v1.engines_pb2 import BaseSlice
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Plan:
     """The parameters that nothing fills."""
     unfilled: list[str]
     """Those of them that the skipped tensors would not fill either."""
+    base: Sequence[BaseSlice] = ()
+    """What lies beneath an adapter."""
 
     def empty_slices(self, device: str) -> dict[str, list[Shard]]:
         """New memory for all that this rank takes."""

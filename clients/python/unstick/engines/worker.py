@@ -22,6 +22,7 @@ from unstick.errors import RefusedError, UnstickError, WrongWeightsError
 from unstick.layout import layout_of
 from unstick.records import tensor_info_of
 from unstick.subscriber import Subscriber
+from unstick.v1.engines_pb2 import BaseSlice
 
 __all__ = ["Engine", "Worker"]
 
@@ -108,6 +109,7 @@ class Worker:
                 received=held.received if held else (),
                 unmatched=plan.unmatched if plan else (),
                 unfilled=plan.unfilled if plan else (),
+                base=plan.base if plan else (),
                 error=error,
                 wrong_weights=wrong_weights,
             )
@@ -156,10 +158,10 @@ class Worker:
         if order.action == "load":
             (self._load_adapter if order.adapter else self._load_model)(order, plan, subscriber)
         elif order.adapter:
-            return replace(plan, unfilled=self._match_base(order))
+            return replace(plan, unfilled=[], base=self._match_base(order))
         return plan
 
-    def _match_base(self, order: Order) -> list[str]:
+    def _match_base(self, order: Order) -> list[BaseSlice]:
         record, now = self._files.get(BASE_FILE), Base(self._engine)
         if self._base is None or (record is not None and not self._base.equals(now)):
             self._base = now
