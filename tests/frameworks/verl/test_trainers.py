@@ -55,6 +55,11 @@ TRAINERS = {
         verl.trainer.main_ppo data.train_batch_size=4 trainer.total_training_steps=3
         trainer.n_gpus_per_node=2 actor_rollout_ref.rollout.tensor_model_parallel_size=2
     """,
+    "colocate_async": """
+        verl.trainer.main_ppo data.train_batch_size=4 trainer.total_training_steps=3
+        trainer.v1.trainer_mode=colocate_async
+        trainer.n_gpus_per_node=1 actor_rollout_ref.rollout.tensor_model_parallel_size=1
+    """,
     "separate_async": f"""
         verl.trainer.main_ppo data.train_batch_size=4 trainer.total_training_steps=3 {APART}
         trainer.v1.trainer_mode=separate_async trainer.v1.separate_async.parameter_sync_step=2
