@@ -91,7 +91,7 @@ bench: all
 	run $(BIN)/python -m bench.sync --json build/sync.json; \
 	run $(BIN)/python -m bench.broadcast; \
 	for name in async_engines vllm_pause many_tensors slow_link kernel_speed sidecar_memory \
-	    statistics_cost trainer_overhead; \
+	    statistics_cost trainer_overhead many_runs; \
 	  do run $(BIN)/python bench/$$name.py; done; \
 	if [ -x build/vllm-venv/bin/python ]; then run build/vllm-venv/bin/python bench/expert_load.py; \
 	  else echo "bench/expert_load.py is skipped until scripts/test-engines vllm has installed vLLM."; fi; \

@@ -13,11 +13,9 @@ def engine(state, serving=None, error=None, last_fault=None, name="gen"):
     )
 
 
-def ranks(name, *held):
-    return [
-        SimpleNamespace(name=name, rank=rank, world_size=len(held), connected=True, held=version)
-        for rank, version in enumerate(held)
-    ]
+def ranks(name, *held, by_number=False):
+    alike = {"name": name, "world_size": len(held), "connected": True, "by_number": by_number}
+    return [SimpleNamespace(rank=rank, held=version, **alike) for rank, version in enumerate(held)]
 
 
 def status(*engines, subscribers=()):
@@ -49,6 +47,13 @@ def test_a_registered_engine_counts_once_with_or_without_ranks():
 def test_only_its_own_state_decides_whatever_its_ranks_hold(one, why, held):
     behind = laggards(status(one, subscribers=ranks("gen", held, held)), 5)
     assert list(map(str, behind)) == ([] if why is None else [f"engine gen, which {why}"])
+
+
+def test_a_subscriber_that_asked_for_its_version_by_number_is_waited_for_only_at_need():
+    rows = ranks("evaluator", 1, by_number=True) + ranks("rollout", 1)
+    assert [one.who for one in laggards(status(subscribers=rows), 5)] == ["rollout rank 0"]
+    assert len(laggards(status(subscribers=rows), 5, count=2)) == 2
+    assert len(laggards(status(subscribers=rows[:1]), 5, count=0)) == 1
 
 
 def waits(*engines):

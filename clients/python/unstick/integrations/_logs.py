@@ -20,6 +20,7 @@ _LOGGED = (
     "mismatch/k1",
     "mismatch/k3",
     "mismatch/probability_gap",
+    "mismatch/lag_1/k3",
     "stages/paused",
     "stages/waited",
 )

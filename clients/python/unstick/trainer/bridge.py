@@ -427,7 +427,7 @@ class Bridge(Reporting):
         self._channel.check_not_replaced(status)  # Or another job's versions would end the wait.
         # An engine that has loaded nothing yet is behind by any measure, if it is asked for.
         needed = max(self._progress.version - ahead, int(patient))
-        behind = engines.laggards(status, needed)
+        behind = engines.laggards(status, needed, count)
         if not patient:
             behind, self._excused = engines.excuse(behind, self._excused, too_late=too_late)
         awaited = [str(one) for one in behind]

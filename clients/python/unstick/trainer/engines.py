@@ -43,8 +43,15 @@ def _why(engine: EngineStatus) -> str:
     return state
 
 
-def laggards(status: RunStatus, needed: int) -> list[Laggard]:
-    """Those that are awake and hold less than version `needed`."""
+def laggards(status: RunStatus, needed: int, count: int = 1) -> list[Laggard]:
+    """Those that are awake and hold less than version `needed`.
+
+    One that asks for versions by number is left out, unless it is needed to make `count` engines.
+    """
+    subscribers = _subscribers(status)
+    followers = [one for one in subscribers if not one.by_number]
+    if len(status.engines) + _count_whole(followers) >= max(count, 1):
+        subscribers = followers
     return [
         Laggard(f"engine {engine.name}", engine.serving or 0, _why(engine), registered=True)
         for engine in status.engines
@@ -53,20 +60,24 @@ def laggards(status: RunStatus, needed: int) -> list[Laggard]:
         Laggard(
             f"{one.name or 'an unnamed engine'} rank {one.rank}", one.held or 0, _holds(one.held)
         )
-        for one in _subscribers(status)
+        for one in subscribers
         if (one.held or 0) < needed
     ]
 
 
 def count_engines(status: RunStatus) -> int:
     """The registered ones, and others with all their ranks connected, which may share a name."""
+    return len(status.engines) + _count_whole(_subscribers(status))
+
+
+def _count_whole(subscribers: Iterable[SubscriberStatus]) -> int:
     ranks: dict[str, list[int]] = {}
     sizes: dict[str, int] = {}
-    for one in _subscribers(status):
+    for one in subscribers:
         ranks.setdefault(one.name, []).append(one.rank)
         sizes[one.name] = one.world_size
     whole = (min(ranks[name].count(r) for r in range(size)) for name, size in sizes.items())
-    return len(status.engines) + sum(whole)
+    return sum(whole)
 
 
 def excuse(
