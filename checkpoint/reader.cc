@@ -61,9 +61,12 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path,
     if (const absl::Status followed = checkpoint.FollowRecord(*record);
         !followed.ok()) {
       return Invalid(
-          "{} is not the record of the weights beside it: {}. Record them "
-          "again, or remove it",
-          (path / kRoundingRecordFile).native(), MessageOf(followed));
+          "{} is not the record of the weights beside it: {}. {}",
+          (path / kRoundingRecordFile).native(), MessageOf(followed),
+          checkpoint.files_.contains(kAdapterConfigFile)
+              ? "If this adapter was served merged, resume from it and call "
+                "save_pretrained. Otherwise record it again"
+              : "Record them again, or remove it");
     }
     return checkpoint;
   }

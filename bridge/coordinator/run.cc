@@ -398,6 +398,18 @@ absl::Status RunState::RollBack(uint64_t number) {
         "that, and push it to another run",
         Quoted(record_.name), number);
   }
+  // They say what an adapter's bits mean.
+  for (const char* file : {"adapter_config.json", "unstick_base.json"}) {
+    if (!then.files.contains(file) && !now.files.contains(file)) continue;
+    if (then.files.contains(file) && now.files.contains(file) &&
+        then.files.at(file) == now.files.at(file)) {
+      continue;
+    }
+    return Refused(
+        "run {} has another {} than at version {}: pull that, and push it to "
+        "another run",
+        Quoted(record_.name), file, number);
+  }
   v1::Version version = *held->RecordOf(number);
   if (version.digest() == record_.current.digest() &&
       holdings_.Find(record_.current.number()) != nullptr) {

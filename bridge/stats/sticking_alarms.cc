@@ -115,7 +115,9 @@ std::optional<v1::Alarm> Sticking(const v1::Version& current,
   std::string cause =
       "The masters have moved by less than half a step of the served type, so "
       "rounding to the nearest value serves the old weights again.";
-  std::string fix = "Start the run afresh in the stochastic mode.";
+  std::string fix =
+      "Start the run afresh in the stochastic mode, or use attach in place of "
+      "observe.";
   if (current.mode() == v1::MODE_HELD ||
       current.mode() == v1::MODE_STOCHASTIC) {
     cause =

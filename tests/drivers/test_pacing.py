@@ -71,7 +71,9 @@ def test_an_engine_that_serves_its_share_is_not_lagging(serve, toy, publish):
         client.wait_for_engines()
         publish(2, to=server)
         eventually(lambda: client.engines()[0].lag.seconds > 0.5)
-        assert [one.subject for one in client.alarms() + client.notes()] == ["idle"]
+        # Each step's masters are unrelated to the last's.
+        found = [one for one in client.alarms() + client.notes() if one.name != "new_base"]
+        assert [one.subject for one in found] == ["idle"]
 
 
 def test_a_restarted_engine_is_not_kept_waiting(client, toy, publish):

@@ -306,7 +306,7 @@ def test_starting_afresh_ends_the_alarm(sidecar, run):
     assert [run.step(*BAD) for _ in range(3)][-1] == ALARM
     with unstick.Publisher(sidecar.address, afresh=True, mode="fp16") as publisher:
         publisher.publish({"w": np.float32([0.3])}, 0)
-    assert run.alarms() == []
+    assert run.alarms() == ["run_taken_over"]  # The first publisher is still there.
 
 
 def test_what_only_looks_like_a_mismatch_raises_nothing(run):

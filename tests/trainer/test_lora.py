@@ -315,7 +315,7 @@ def test_an_adapter_on_a_quantized_base(sidecar):
     assert {name.split(".")[-2][-4:] for name in base["tensors"]} == {"kens", "norm"}
 
 
-def refusals(address):
+def refusals(address, folder):
     import peft
 
     def refused(message, model, **options):
@@ -333,6 +333,34 @@ def refusals(address):
         tied = adapted(llama(tie_word_embeddings=True), **settings)
         refused("are tied, but the adapter", tied, lora="merged")
     refused("cannot take the merge", adapted(llama()), lora="merged", keep=["*q_proj.weight"])
+    llama().save_pretrained(folder)
+    resized = type(llama()).from_pretrained(folder)
+    resized.resize_token_embeddings(48, mean_resizing=False)
+    refused("the embeddings were resized", adapted(resized))
+
+    model = adapted(llama())
+    model.add_adapter("other", model.peft_config["default"])
+    with unstick.attach(model, adam(model), address=address, run="two", lora="merged"):
+        with torch.no_grad(), pytest.raises(unstick.RefusedError, match="adapter_names"):
+            model.eval()(TOKENS, adapter_names=["__base__"] * 2)
+        model.set_adapter("other")
+        with pytest.raises(unstick.RefusedError, match="would train 'other'"):
+            model(TOKENS)
+
+    for alpha in (4, 8):
+        model = adapted(llama(), lora_alpha=alpha)
+        with unstick.attach(
+            model, adam(model), address=address, run="scaled", step=lambda a=alpha: a
+        ) as bridge:
+            version = bridge.publish()
+        with unstick.Client(address, run="scaled") as client:
+            client.pin(version)
+    with (
+        unstick.Client(address, run="scaled") as client,
+        pytest.raises(unstick.RefusedError, match=r"another adapter_config\.json"),
+    ):
+        client.rollback(1)
+
     model = adapted(llama())
     norm = model.get_base_model().model.norm.requires_grad_()
     refused("model.norm.weight: trained, but no part of the adapter", model)
@@ -349,5 +377,5 @@ def refusals(address):
             model(TOKENS)
 
 
-def test_what_cannot_be_served_exactly_is_refused_by_name(sidecar):
-    run_job(None, refusals, sidecar.address)
+def test_what_cannot_be_served_exactly_is_refused_by_name(sidecar, tmp_path):
+    run_job(None, refusals, sidecar.address, tmp_path)

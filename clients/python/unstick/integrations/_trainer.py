@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -111,7 +112,9 @@ class Serving(_Following):
         options = options_of(keywords)
         _check_trainer(trainer)
         self._trainer, self._keywords = trainer, keywords
-        lora_in(trainer.model, options.lora)
+        lora = lora_in(trainer.model, options.lora)
+        # Where PEFT saves that adapter.
+        self._subfolder = "" if lora is None or lora.trained == "default" else lora.trained
         self._check(options.mode)
         super().__init__(trainer)
         if not trainer.is_deepspeed_enabled:  # That saves the served weights, not the masters.
@@ -187,6 +190,8 @@ class Serving(_Following):
         def save_and_record(output_dir: str | None = None, *args: object, **kwargs: object) -> None:
             save_model(output_dir, *args, **kwargs)
             if self._source is not None and not self._source.closed:
-                self.bridge.record_rounding(output_dir or trainer.args.output_dir)
+                self.bridge.record_rounding(
+                    Path(output_dir or trainer.args.output_dir, self._subfolder)
+                )
 
         trainer.save_model = save_and_record

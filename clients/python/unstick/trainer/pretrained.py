@@ -117,7 +117,7 @@ def layout_of(model: Any, entries: Sequence[Entry]) -> list[SavedTensor]:  # noq
     return [saved for saved in merged.values() if saved not in unchanged]
 
 
-def _origin_of(model: Any) -> Path | None:  # noqa: ANN401
+def origin_of(model: Any) -> Path | None:  # noqa: ANN401
     """The folder that it was loaded from, which may be in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -157,7 +157,7 @@ def files_of(model: Any, options: Options, served: torch.dtype) -> Mapping[str, 
     if options.files is not None and not isinstance(options.files, Savable):
         return read_files(options.files)
     files = files_of_run(options)
-    if (origin := _origin_of(model)) is not None:
+    if (origin := origin_of(model)) is not None:
         files |= _files_of_origin(origin)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [_own_class(model).__name__], served

@@ -34,6 +34,11 @@ class AdapterSetup(LoraSetup):
                 f"{some(strays)}: trained, but no part of the adapter, so engines would not get "
                 'it. Freeze it, list its module in modules_to_save, or use lora="merged"'
             )
+        if _lacks_resized_embeddings(lora):
+            raise RefusedError(
+                "the embeddings were resized, so the adapter would not fit its base's checkpoint: "
+                'save the resized base and load that, or use modules_to_save or lora="merged"'
+            )
         self._scalings = lora.scalings()
         self._rest_mark: object = None
         self._base_digests: dict[str, int] | None = None
@@ -91,6 +96,9 @@ class AdapterSetup(LoraSetup):
         record |= {"quantized": True} if self._lora.quantized else {}
         config = copy.deepcopy(self._lora.model.peft_config[self._lora.trained])
         config.inference_mode = True
+        for name, value in vars(config).items():
+            if isinstance(value, set):  # Its order would differ from launch to launch.
+                setattr(config, name, sorted(value))
         files = {} if options.files is None else dict(read_files(options.files))
         files.pop("config.json", None)  # transformers would take the folder for a whole model's.
         files |= {**read_files(config), _BASE_FILE: json.dumps(record).encode()}
@@ -108,6 +116,18 @@ class AdapterSetup(LoraSetup):
             if not (is_served(piece.name) or names.adapter_of(piece.name))
             and piece.name.rpartition(".")[0] not in quantized
         ]
+
+
+def _lacks_resized_embeddings(lora: Lora) -> bool:
+    base = pretrained.pretrained_in(lora.model.get_base_model())
+    origin = None if base is None else pretrained.origin_of(base)
+    if origin is None or not (origin / "config.json").exists():
+        return False
+    sizes = (
+        getattr(config.get_text_config(), "vocab_size", None)
+        for config in (base.config, type(base.config).from_pretrained(origin))
+    )
+    return len(set(sizes)) > 1 and not hasattr(base.get_input_embeddings(), "modules_to_save")
 
 
 def _mark_of(pieces: list[Piece]) -> object:

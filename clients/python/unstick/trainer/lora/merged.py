@@ -124,6 +124,7 @@ class MergedSetup(LoraSetup):
 
     def begin_pass(self) -> None:
         """A reference policy is the model with its adapter turned off, or with another."""
+        super().begin_pass()
         if (active := self._lora.active()) == self._lora.trained:
             return
         self._aside, pieces = True, self._inner.pieces()
@@ -182,6 +183,15 @@ def _leave_only_gradients(layer: Any, undo: contextlib.ExitStack) -> None:  # no
         served: torch.Tensor = layer.base_layer(*args)
         return served + (output - output.detach())
 
+    def refuse_mixing(module: nn.Module, _: object, kwargs: dict[str, object], __: object) -> None:
+        if module in ours and kwargs.get("adapter_names") is not None:
+            raise RefusedError(
+                'with lora="merged" a pass has one adapter: in place of adapter_names, use '
+                "set_adapter() or disable_adapter()"
+            )
+
+    # Not ahead of the layer, where PEFT's own hook has yet to add that argument.
+    undo.enter_context(layer.register_forward_hook(refuse_mixing, with_kwargs=True))
     for a, b in zip(layer.lora_A.values(), layer.lora_B.values(), strict=True):
         undo.enter_context(a.register_forward_pre_hook(cut_input))
         undo.enter_context(b.register_forward_hook(add_zero))

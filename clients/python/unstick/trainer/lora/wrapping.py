@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from unstick.errors import RefusedError
 from unstick.trainer.lora import names
 from unstick.trainer.lora.peft_model import Lora
 from unstick.trainer.model import ModelSetup
@@ -23,6 +24,14 @@ class LoraSetup(Setup):
 
     def release(self) -> None:
         self._inner.release()
+
+    def begin_pass(self) -> None:
+        trained = self._lora.trained
+        if torch.is_grad_enabled() and (active := self._lora.active()) not in (None, trained):
+            raise RefusedError(
+                f"the adapter {trained!r} is served, but this pass would train {active!r}: run a "
+                "reference under torch.no_grad(), or attach again to serve the other"
+            )
 
     def _fill_as_at_first(self, pieces: Iterable[Piece]) -> None:
         """Copies that serve as a reference get the bits that their originals had at step 0."""
