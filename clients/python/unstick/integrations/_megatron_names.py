@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unstick.errors import RefusedError
-from unstick.trainer.geometry import Box
+from unstick.layout import Box
 
 Shape = tuple[int, ...]
 
