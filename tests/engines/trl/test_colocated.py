@@ -54,7 +54,10 @@ def test_each_sync_is_post_processed(serve, tmp_path, monkeypatch):
         ),
     )
     sidecar = serve()
-    with_unstick = unstick.integrations.trl.attach(trainer, address=sidecar.address)
+    # So that the last version is the last sync's.
+    with_unstick = unstick.integrations.trl.attach(
+        trainer, address=sidecar.address, publish_every=None
+    )
     trainer.train()
     with with_unstick.bridge as bridge:
         assert bridge.stats()["mismatch/log_probability_gap_max"] < 0.1

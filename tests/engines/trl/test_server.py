@@ -199,9 +199,11 @@ def test_grpo_stops_if_its_server_is_not_the_one_that_is_driven(
     model, servers, serve, tmp_path, monkeypatch
 ):
     (server, second), sidecar = servers, serve()
-    sidecar.cli("engines", "add", server.url)
+    sidecar.cli("engines", "add", server.url, "--run", "other")
     trainer = grpo(model, second, tmp_path, monkeypatch)
-    attached = unstick.integrations.trl.attach(trainer, address=sidecar.address, lora="adapter")
+    attached = unstick.integrations.trl.attach(
+        trainer, address=sidecar.address, run="other", lora="adapter"
+    )
     with pytest.raises(unstick.UnstickError, match=f"TRL generates with {second.url}"):
         trainer.train()
     attached.bridge.close()
