@@ -74,6 +74,7 @@ def main() -> bool:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # Such as that shared masters are copied after all, which would put a figure in the wrong row.
     warnings.simplefilter("error", unstick.UnstickWarning)
+    warnings.filterwarnings("ignore", "another job is still")  # The contenders take turns on a run.
     on_gpu = arguments.device.type == "cuda"
     names = arguments.contenders or (GPU_DEFAULT if on_gpu else CPU_DEFAULT)
     hardware = torch.cuda.get_device_name(arguments.device) if on_gpu else f"{CORES} cores"

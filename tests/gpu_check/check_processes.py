@@ -40,6 +40,7 @@ def test_host_and_device_tensors_with_versions_held_on_the(device, serve, stack,
         stack.callback(trainer.close)
         trainer.publish(step)
         assert [engine.load() for engine in engines] == [step, step]
+        trainer.close()
     for engine in engines:
         engine.close()
 

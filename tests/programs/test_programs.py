@@ -59,4 +59,5 @@ def test_the_benchmarks_reach_their_verdicts():
         ["trainer_overhead.py", "--layers", 1, "--words", 512, "--tokens", 32, "--rounds", 2],
     ]:
         result = python(ROOT / "bench" / words[0], *words[1:])
-        assert len(re.findall(r" (met|MISSED)$", result.stdout, re.MULTILINE)) == 2, result.stderr
+        verdicts = re.findall(r" (met|MISSED)$", result.stdout, re.MULTILINE)
+        assert len(verdicts) == (3 if words[0] == "trainer_overhead.py" else 2), result.stderr

@@ -74,6 +74,7 @@ def _rank(pipe, place, call):
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     warnings.simplefilter("error", unstick.UnstickWarning)
+    warnings.filterwarnings("ignore", "another job is still publishing")  # As pytest does.
     try:
         if world_size is not None:
             patience = datetime.timedelta(seconds=120)
