@@ -37,6 +37,14 @@ class Trained(contextlib.ExitStack):
         self.family, self.sidecar, self._folder = family, sidecar, folder
         self.start = families.save(family, folder / "start", torch.bfloat16, **changes)
         self.model = families.class_of(family).from_pretrained(self.start, dtype=torch.float32)
+        # Beside SGLang, transformers leaves DeepSeek's rotary angles uninitialized.
+        fresh, saved = (
+            dict(families.build(family, **changes).named_buffers()),
+            self.model.state_dict(),
+        )
+        for name, buffer in self.model.named_buffers():
+            if name not in saved:
+                buffer.copy_(fresh[name])
         self._optimizer = torch.optim.AdamW(self.model.parameters(), 1e-2)
         self.bridge = self.enter_context(
             unstick.attach(self.model, self._optimizer, address=sidecar.address)
