@@ -2,10 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <iterator>
-#include <random>
 
 namespace unstick {
 namespace {
@@ -86,9 +87,10 @@ std::string JoinSome(std::span<const std::string> items,
 }
 
 std::string RandomId() {
-  std::random_device random("/dev/urandom");
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(),
-                     random());
+  // Unlike /dev/urandom, this needs no descriptor, of which none may be left.
+  uint64_t words[2] = {};
+  if (getentropy(words, sizeof(words)) != 0) std::abort();
+  return fmt::format("{:016x}{:016x}", words[0], words[1]);
 }
 
 }  // namespace unstick

@@ -16,7 +16,7 @@ add_library(unstick_bridge STATIC
     engines/adapter.cc engines/adapter_base.cc
     engines/driver.cc engines/engine_server.cc engines/fleet.cc
     engines/folder_route.cc engines/http.cc engines/leased_update.cc
-    engines/name_map.cc
+    engines/name_map.cc engines/quantization.cc
     engines/plugin_route.cc engines/policy.cc engines/reports.cc engines/spec.cc
     engines/status_board.cc engines/turns.cc engines/url.cc
     engines/version_folders.cc engines/vllm.cc
@@ -32,7 +32,7 @@ add_library(unstick_bridge STATIC
     server/tls_credentials.cc
     sidecar/buffer_server.cc sidecar/delivery.cc sidecar/delta_source.cc
     sidecar/inbox.cc sidecar/lease.cc sidecar/master_file.cc
-    sidecar/membership.cc sidecar/publish_session.cc sidecar/sidecar.cc
+    sidecar/membership.cc sidecar/publish_session.cc sidecar/scale_writer.cc sidecar/sidecar.cc
     sidecar/slices.cc sidecar/storage.cc sidecar/subscribe_session.cc
     sidecar/descriptions.cc sidecar/staged_load.cc sidecar/stored_slices.cc
     sidecar/weight_budget.cc sidecar/weight_pool.cc sidecar/weight_store.cc

@@ -3,11 +3,13 @@
 #include <absl/strings/str_replace.h>
 
 #include <algorithm>
+#include <set>
 #include <string_view>
 #include <vector>
 
 #include "base/text.h"
 #include "checkpoint/json.h"
+#include "model/fp8.h"
 
 namespace unstick {
 namespace {
@@ -30,9 +32,29 @@ void ReplaceDtype(Dtype from, Dtype to, std::string& config) {
   }
 }
 
-// Python writes Infinity and NaN, and reads them.
+// Python writes Infinity and NaN, and reads them. These numbers stand in.
+constexpr char kForInfinity[] = "7316000000000001";
+constexpr char kForNan[] = "7316000000000002";
+constexpr char kQuantizationKey[] = "quantization_config";
+
 std::string AsJson(const std::string& config) {
-  return absl::StrReplaceAll(config, {{"Infinity", "0"}, {"NaN", "0"}});
+  return absl::StrReplaceAll(config,
+                             {{"Infinity", kForInfinity}, {"NaN", kForNan}});
+}
+
+// The modules whose matrices are not in fp8. Engines take all others to be.
+std::vector<std::string> ModulesLeftOut(const Manifest& saved) {
+  std::set<std::string> modules;
+  for (const Tensor& tensor : saved.tensors()) {
+    if (tensor.exponent || tensor.shape.size() < 2) continue;
+    std::vector<std::string> names = tensor.aliases;
+    names.push_back(tensor.name);
+    for (const std::string& name : names) {
+      if (name.ends_with(".weight") || tensor.shape.size() == 3)
+        modules.insert(name.substr(0, name.rfind('.')));
+    }
+  }
+  return {modules.begin(), modules.end()};
 }
 
 absl::Status CheckIsObject(const ModelFiles& files, const char* name) {
@@ -81,14 +103,15 @@ std::string ConfigAsServed(std::string config, const Manifest& manifest) {
   const std::vector<Tensor>& tensors = manifest.tensors();
   const auto rounded = std::ranges::find_if(tensors, &Tensor::rounded);
   if (rounded == tensors.end()) return config;
-  const Dtype served = rounded->served_dtype();
+  const Dtype served = rounded->rounds_to;
   ReplaceDtype(Dtype::kFloat32, served, config);
   // Masters often come with the config of the 16-bit model that they began as.
   // It stays if more of the weights still have its type.
   const auto weights_in = [&](Dtype dtype) {
     uint64_t count = 0;
     for (const Tensor& tensor : tensors) {
-      if (tensor.served_dtype() == dtype) count += ElementCount(tensor.shape);
+      if ((tensor.rounded ? served : tensor.dtype) == dtype)
+        count += ElementCount(tensor.shape);
     }
     return count;
   };
@@ -98,6 +121,61 @@ std::string ConfigAsServed(std::string config, const Manifest& manifest) {
     }
   }
   return config;
+}
+
+Quantization QuantizationOf(const ModelFiles& files) {
+  Quantization found;
+  const auto file = files.find(kConfigFile);
+  nlohmann::json config =
+      ParseJson(file != files.end() ? AsJson(file->second) : "");
+  if (!config.is_object() || !config[kQuantizationKey].is_object())
+    return found;
+  nlohmann::json& given = config[kQuantizationKey];
+  const nlohmann::json block = given["weight_block_size"];
+  if (block.is_array() && block.size() == 2 &&
+      std::ranges::all_of(block, [](const nlohmann::json& side) {
+        return side.is_number_unsigned() && side > 0 && side <= UINT32_MAX;
+      })) {
+    found.block = {block[0].get<uint64_t>(), block[1].get<uint64_t>()};
+  }
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
+    for (const nlohmann::json& name : given[key]) {
+      if (name.is_string()) found.modules_left_out.push_back(name);
+    }
+  }
+  return found;
+}
+
+absl::StatusOr<std::string> ConfigWithQuantization(std::string config,
+                                                   const Manifest& saved) {
+  const std::vector<Tensor>& tensors = saved.tensors();
+  const bool fp8 = std::ranges::any_of(tensors, &Tensor::is_fp8);
+  const bool as_it_came = std::ranges::any_of(tensors, [](const Tensor& one) {
+    return one.dtype == Dtype::kFloat8E4m3fn;
+  });
+  if (fp8 && as_it_came) {
+    return Invalid("only some of the fp8 tensors have scales of their blocks");
+  }
+  if (!fp8 &&
+      (as_it_came || config.find(kQuantizationKey) == std::string::npos))
+    return config;
+  RETURN_IF_ERROR(CheckConfig({{kConfigFile, config}}));
+  auto parsed = nlohmann::ordered_json::parse(AsJson(config), nullptr, false);
+  auto& quantization = parsed[kQuantizationKey];
+  if (fp8) {
+    quantization = {{"quant_method", "fp8"},
+                    {"fmt", "e4m3"},
+                    {"activation_scheme", "dynamic"},
+                    {"weight_block_size", {kScaleBlock, kScaleBlock}},
+                    {"modules_to_not_convert", ModulesLeftOut(saved)}};
+  } else if (quantization.is_object() &&
+             quantization["quant_method"] == "fp8") {
+    parsed.erase(kQuantizationKey);
+  } else {
+    return config;
+  }
+  return absl::StrReplaceAll(parsed.dump(2) + "\n",
+                             {{kForInfinity, "Infinity"}, {kForNan, "NaN"}});
 }
 
 }  // namespace unstick

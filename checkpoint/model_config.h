@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
+#include "checkpoint/widen.h"
 #include "model/definition.h"
 
 namespace unstick {
@@ -33,6 +35,18 @@ HeadTie HeadTieOf(const ModelFiles& files);
 // With the type that masters are rounded to as the model's dtype. Otherwise
 // engines would load the weights in another type than the one served.
 std::string ConfigAsServed(std::string config, const Manifest& manifest);
+
+// What a config's `quantization_config` says, or else the defaults.
+struct Quantization {
+  ScaleBlock block = {};
+  std::vector<std::string> modules_left_out = {};
+};
+Quantization QuantizationOf(const ModelFiles& files);
+
+// With the `quantization_config` of these saved tensors if some are rounded to
+// fp8, and without one for fp8 if they have been widened from it.
+absl::StatusOr<std::string> ConfigWithQuantization(std::string config,
+                                                   const Manifest& saved);
 
 }  // namespace unstick
 

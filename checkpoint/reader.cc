@@ -11,6 +11,7 @@
 #include "checkpoint/model_config.h"
 #include "checkpoint/transpose.h"
 #include "kernels/core/reference.h"
+#include "model/fp8.h"
 #include "model/names.h"
 #include "model/ties.h"
 
@@ -292,6 +293,54 @@ absl::StatusOr<bool> Checkpoint::AreEqual(size_t a, size_t b) const {
   return of_a == of_b;
 }
 
+const Checkpoint::Stored* Checkpoint::ScaleOf(const Shard& weight) const {
+  if (weight.dtype != Dtype::kFloat8E4m3fn) return nullptr;
+  const auto found = stored_named_.find(weight.name + kScaleSuffix);
+  return found != stored_named_.end() ? &stored_[found->second] : nullptr;
+}
+
+bool Checkpoint::IsBlockFp8() const {
+  return std::ranges::any_of(stored_, [&](const Stored& stored) {
+    return ScaleOf(stored.tensor) != nullptr;
+  });
+}
+
+absl::Status Checkpoint::WidenToMasters() {
+  block_ = QuantizationOf(files_).block;
+  std::set<std::string> scales;
+  for (Shard& shard : layout_.shards) {
+    if (const Stored* scale = ScaleOf(shard)) {
+      RETURN_IF_ERROR(CheckScale(shard, scale->tensor, block_));
+      scales.insert(scale->tensor.name);
+    } else if (!IsWidenable(shard.dtype) || SizeOf(shard.dtype) == 1) {
+      continue;
+    }
+    shard.dtype = Dtype::kFloat32;
+  }
+  std::erase_if(layout_.shards, [&](const Shard& shard) {
+    return scales.contains(shard.name);
+  });
+  bytes_ = 0;
+  for (const Shard& shard : layout_.shards) {
+    bytes_ += ElementCount(shard.shape) * SizeOf(shard.dtype);
+  }
+  is_widened_ = true;
+  return absl::OkStatus();
+}
+
+Dtype Checkpoint::StoredDtype(const Shard& shard) const {
+  return is_widened_ ? stored_[stored_named_.at(shard.name)].tensor.dtype
+                     : shard.dtype;
+}
+
+absl::Status Checkpoint::ReadWidened(const Stored& stored, uint64_t first,
+                                     std::span<float> to) const {
+  std::vector<std::byte> bits(to.size() * SizeOf(stored.tensor.dtype));
+  RETURN_IF_ERROR(ReadStored(stored, {first, to.size()}, bits.data()));
+  Widen(stored.tensor.dtype, bits.data(), to);
+  return absl::OkStatus();
+}
+
 bool Checkpoint::IsStoredAt(const fs::path& path) const {
   return std::any_of(weight_files_.begin(), weight_files_.end(),
                      [&](const File& file) {
@@ -306,8 +355,20 @@ absl::Status Checkpoint::Read(size_t shard, FlatRange part,
                               std::byte* to) const {
   const Shard& wanted = layout_.shards[shard];
   const std::optional<size_t> source = undone_.run().Find(wanted.name);
-  if (!source)
-    return ReadStored(stored_[stored_named_.at(wanted.name)], part, to);
+  if (!source) {
+    const Stored& stored = stored_[stored_named_.at(wanted.name)];
+    if (stored.tensor.dtype == wanted.dtype)
+      return ReadStored(stored, part, to);
+    std::vector<float> values(part.count);
+    RETURN_IF_ERROR(ReadWidened(stored, part.start, values));
+    if (const Stored* scale = ScaleOf(stored.tensor)) {
+      std::vector<float> scales(ElementCount(scale->tensor.shape));
+      RETURN_IF_ERROR(ReadWidened(*scale, 0, scales));
+      ApplyScales(wanted.shape, block_, scales, part.start, values);
+    }
+    std::ranges::copy(std::as_bytes(std::span(values)), to);
+    return absl::OkStatus();
+  }
   for (const Stretch& stretch : undone_.StretchesOf(*source, part)) {
     const SavedTensor& saved = undone_.tensors()[stretch.saved];
     const Stored& stored = stored_[stored_named_.at(saved.name)];

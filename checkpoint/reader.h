@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "base/status.h"
 #include "checkpoint/record.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/widen.h"
 #include "model/definition.h"
 #include "model/layout.h"
 #include "model/saved_model.h"
@@ -38,6 +40,15 @@ class Checkpoint {
   const ModelFiles& files() const { return files_; }
   uint64_t bytes() const { return bytes_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
+
+  // Whether it has e4m3 weights with a scale for each block.
+  bool IsBlockFp8() const;
+  // From now on, those and its 16-bit tensors are fp32 ones, and the scales are
+  // gone. It must have no record.
+  absl::Status WidenToMasters();
+  bool is_widened() const { return is_widened_; }
+  // What the file has for a shard.
+  Dtype StoredDtype(const Shard& shard) const;
 
   // Whether replacing `path` would destroy some of this checkpoint.
   bool IsStoredAt(const std::filesystem::path& path) const;
@@ -70,6 +81,9 @@ class Checkpoint {
                           std::byte* to) const;
   absl::Status ReadTransposed(const Stored& stored, FlatRange part,
                               std::byte* to) const;
+  const Stored* ScaleOf(const Shard& weight) const;
+  absl::Status ReadWidened(const Stored& stored, uint64_t first,
+                           std::span<float> to) const;
   void AddRecordedTies();
   absl::Status AddTiedHead();
   absl::StatusOr<bool> AreEqual(size_t a, size_t b) const;
@@ -83,6 +97,8 @@ class Checkpoint {
   std::optional<CheckpointLayout> saved_as_;
   std::optional<RoundingRecord> record_;
   bool is_folder_ = false;
+  bool is_widened_ = false;
+  ScaleBlock block_;
   SavedModel undone_;  // Of the shards that are not stored as they are.
   mutable Matrix matrix_;
   Metadata metadata_;

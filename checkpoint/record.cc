@@ -31,6 +31,9 @@ absl::StatusOr<RoundingRecord> ParseRecord(const std::string& text) {
       .step = in.step(),
       .keep = {in.keep().begin(), in.keep().end()},
       .layout = FromProto(in.layout())};
+  for (const auto& one : in.exponents())
+    record.exponents[one.first] = one.second;
+  if (!record.exponents.empty()) record.rounding.format = Format::kFp8;
   for (const v1::Tie& tie : in.ties())
     record.ties.emplace_back(tie.names().begin(), tie.names().end());
   for (const v1::RoundingRecord::Sample& sample : in.samples()) {

@@ -27,6 +27,7 @@ struct RoundingRecord {
   std::vector<Tie> ties = {};
   CheckpointLayout layout = {};
   std::vector<Sample> samples = {};
+  Exponents exponents = {};
 };
 
 bool HasRecord(const std::filesystem::path& folder);

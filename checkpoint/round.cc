@@ -5,8 +5,23 @@
 
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/pass.h"
+#include "model/fp8.h"
 
 namespace unstick {
+namespace {
+
+absl::Status WriteScales(const Manifest& manifest, CheckpointWriter& writer) {
+  for (size_t i = 0; i < manifest.tensors().size(); ++i) {
+    const Tensor& tensor = manifest.tensors()[i];
+    if (!tensor.is_scale()) continue;
+    const std::vector<uint32_t> entries(ElementCount(tensor.shape),
+                                        ScaleBits(tensor.exponent.value_or(0)));
+    RETURN_IF_ERROR(writer.Write(i, 0, std::as_bytes(std::span(entries))));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
     const Checkpoint& checkpoint, const Settings& settings, uint64_t step,
@@ -17,7 +32,14 @@ absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
                    destination.path.native());
   }
   RETURN_IF_ERROR(CheckSettings(settings));
-  const Declaration declaration = {&settings, &checkpoint.layout()};
+  Layout layout = checkpoint.layout();
+  if (NeedsExponents(settings)) {
+    ASSIGN_OR_RETURN(
+        layout.exponents,
+        ExponentsOfShards(layout,
+                          std::bind_front(&Checkpoint::Read, &checkpoint)));
+  }
+  const Declaration declaration = {&settings, &layout};
   ASSIGN_OR_RETURN(Plan plan, MakePlan({&declaration, 1}, nullptr));
   ASSIGN_OR_RETURN(
       CheckpointWriter writer,
@@ -36,12 +58,10 @@ absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
     for (uint64_t at = 0; at < count; at += kChunkElements) {
       const uint64_t length = std::min(kChunkElements, count - at);
       RETURN_IF_ERROR(checkpoint.Read(shard, {at, length}, masters.data()));
-      const PassJob job = {.strip = {at, length},
-                           .dtype = tensor.dtype,
-                           .rounded = tensor.rounded,
-                           .key = TensorKey(tensor.name, rounding.seed),
-                           .source = masters.data(),
-                           .served = served.data()};
+      PassJob job = JobFor(tensor, rounding.seed);
+      job.strip = {at, length};
+      job.source = masters.data();
+      job.served = served.data();
       tallies[shard].Merge(
           cpu::RunPass({&job, 1}, DrawForStep(rounding, step), threads)[0]);
       if (placed.original.shard == shard) {
@@ -53,6 +73,7 @@ absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
     }
   }
   ASSIGN_OR_RETURN(Accepted accepted, Judge(plan, {&tallies, 1}));
+  RETURN_IF_ERROR(WriteScales(plan.definition->manifest, writer));
   RETURN_IF_ERROR(writer.Commit(accepted.model_digest));
   return RoundedCheckpoint{std::move(plan), std::move(accepted)};
 }

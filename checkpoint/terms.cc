@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "checkpoint/model_config.h"
+#include "model/fp8.h"
 #include "model/names.h"
 
 namespace unstick {
@@ -35,6 +36,12 @@ void FollowRecord(const RoundingRecord& record, const Layout& layout,
   settings.redraw_every =
       choose("--redraw-every", settings.redraw_every,
              settings.mode == rounding.mode ? rounding.redraw_every : 1);
+  settings.format = choose("--format", settings.format, rounding.format);
+  if (!settings.quantize.empty()) {
+    departures.emplace_back("--quantize");
+  } else if (settings.format == Format::kFp8) {
+    settings.exponents = record.exponents;
+  }
   Patterns keep = settings.keep.value_or(Patterns());
   if (std::ranges::any_of(layout.shards, [&](const Shard& shard) {
         return Keeps(keep, shard) && !Keeps(record.keep, shard);
@@ -54,15 +61,52 @@ std::string Literally(const std::string& name) {
       name, {{"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}, {"\\", "\\\\"}});
 }
 
-bool IsMostlyNarrow(const Layout& layout) {
+bool IsMostlyNarrow(const Checkpoint& checkpoint) {
   uint64_t narrow = 0;
   uint64_t wide = 0;
-  for (const Shard& shard : layout.shards) {
-    if (shard.dtype == Dtype::kFloat32) wide += ElementCount(shard.shape);
-    if (SizeOf(shard.dtype) <= 2 && shard.dtype != Dtype::kBool)
+  for (const Shard& shard : checkpoint.layout().shards) {
+    const Dtype dtype = checkpoint.StoredDtype(shard);
+    if (dtype == Dtype::kFloat32) wide += ElementCount(shard.shape);
+    if (SizeOf(dtype) <= 2 && dtype != Dtype::kBool)
       narrow += ElementCount(shard.shape);
   }
   return narrow > wide;
+}
+
+Patterns StoredInFloat32(const Checkpoint& checkpoint) {
+  if (!checkpoint.is_widened()) return {"*"};
+  Patterns names;
+  for (const Shard& shard : checkpoint.layout().shards) {
+    if (checkpoint.StoredDtype(shard) == Dtype::kFloat32)
+      names.insert(Literally(WithoutWrappers(shard.name)));
+  }
+  return names;
+}
+
+// The tensors that the checkpoint has in fp8, or would have by its config.
+Patterns QuantizedIn(const Checkpoint& checkpoint) {
+  Patterns left_out;
+  if (!checkpoint.IsBlockFp8()) {
+    for (const std::string& module :
+         QuantizationOf(checkpoint.files()).modules_left_out) {
+      left_out.insert(
+          {"!" + Literally(module) + ".*", "!*." + Literally(module) + ".*"});
+    }
+    return left_out;
+  }
+  Patterns named;
+  bool all_are_usual = true;
+  for (const Shard& shard : checkpoint.layout().shards) {
+    const std::string name = WithoutWrappers(shard.name);
+    const bool usual = IsQuantized(name, shard.shape.size(), false, {});
+    if (checkpoint.StoredDtype(shard) == Dtype::kFloat8E4m3fn) {
+      named.insert(Literally(name));
+      all_are_usual &= usual;
+    } else if (usual) {
+      left_out.insert("!" + Literally(name));
+    }
+  }
+  return all_are_usual ? left_out : named;
 }
 
 // The fp32 scales beside weights of 8 bits. There may be very many, so one
@@ -102,8 +146,9 @@ void KeepWhatIsNoMaster(const Checkpoint& checkpoint, const Asked& asked,
   const Layout& layout = checkpoint.layout();
   // PEFT may save a frozen embedding of 16 bits beside an adapter's masters.
   const bool narrow = checkpoint.is_folder() && !asked.all_are_masters &&
-                      !IsAdapter(checkpoint.files()) && IsMostlyNarrow(layout);
-  Patterns found = narrow ? Patterns{"*"} : ScalesIn(layout);
+                      !IsAdapter(checkpoint.files()) &&
+                      IsMostlyNarrow(checkpoint);
+  Patterns found = narrow ? StoredInFloat32(checkpoint) : ScalesIn(layout);
   std::vector<std::string> names;
   for (const Shard& shard : layout.shards) {
     if (Keeps(found, shard)) names.push_back(Quoted(shard.name));
@@ -121,6 +166,23 @@ void KeepWhatIsNoMaster(const Checkpoint& checkpoint, const Asked& asked,
 
 }  // namespace
 
+bool IsNarrow(const Checkpoint& checkpoint) {
+  return !checkpoint.record() &&
+         (checkpoint.IsBlockFp8() || IsMostlyNarrow(checkpoint));
+}
+
+absl::Status WidenFor(std::optional<Format> format, Checkpoint& checkpoint) {
+  if (format == Format::kFp8 && IsAdapter(checkpoint.files())) {
+    return Invalid(
+        "engines take no adapter in fp8: merge it into its base first");
+  }
+  if (!format || !IsNarrow(checkpoint) ||
+      (format != Format::kFp8 && !checkpoint.IsBlockFp8())) {
+    return absl::OkStatus();
+  }
+  return checkpoint.WidenToMasters();
+}
+
 Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked) {
   Terms terms = {asked.settings, asked.step.value_or(0), checkpoint.warnings()};
   terms.settings.files = checkpoint.files();
@@ -129,6 +191,9 @@ Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked) {
     FollowRecord(*record, checkpoint.layout(), asked, terms);
   } else {
     KeepWhatIsNoMaster(checkpoint, asked, terms);
+    if (asked.settings.format == Format::kFp8 &&
+        asked.settings.quantize.empty())
+      terms.settings.quantize = QuantizedIn(checkpoint);
   }
   return terms;
 }

@@ -27,6 +27,13 @@ struct Terms {
   std::vector<std::string> warnings = {};
 };
 
+// Whether only its weights of 16 or 8 bits could be masters.
+bool IsNarrow(const Checkpoint& checkpoint);
+
+// Widens such weights, if they are to be served in another format than their
+// own.
+absl::Status WidenFor(std::optional<Format> format, Checkpoint& checkpoint);
+
 Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked);
 
 }  // namespace unstick

@@ -183,6 +183,7 @@ std::string CheckpointWriter::Header(const Part& part,
       {"unstick.redraw_every", std::to_string(rounding.redraw_every)},
       {"unstick.seed", std::to_string(rounding.seed)},
       {"unstick.step", std::to_string(step_)}};
+  if (rounding.format == Format::kFp8) metadata["unstick.format"] = "fp8";
   std::vector<Tie> ties;
   for (const Tensor& tensor : saved_.manifest().tensors()) {
     if (tensor.aliases.empty()) continue;
@@ -266,8 +267,10 @@ absl::Status CheckpointWriter::WriteFolderFiles(
     const Digest& model_digest) const {
   ModelFiles files = definition_->files;
   if (files.contains(kConfigFile)) {
-    files[kConfigFile] =
-        ConfigAsServed(files[kConfigFile], definition_->manifest);
+    ASSIGN_OR_RETURN(
+        files[kConfigFile],
+        ConfigWithQuantization(ConfigAsServed(files[kConfigFile], saved_.run()),
+                               saved_.manifest()));
   }
   const Rounding& rounding = definition_->rounding;
   json record = {{"format", 1},
@@ -277,6 +280,7 @@ absl::Status CheckpointWriter::WriteFolderFiles(
                  {"redraw_every", rounding.redraw_every},
                  {"digest", ToHex(model_digest)},
                  {"files", json::array()}};
+  if (rounding.format == Format::kFp8) record["served_format"] = "fp8";
   json index = {
       {"metadata", {{"total_size", saved_.manifest().served_bytes()}}}};
   for (const Part& part : parts_) {

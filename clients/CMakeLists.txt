@@ -25,7 +25,7 @@ target_link_libraries(unstick_engine_link
     PUBLIC unstick_client unstick_engine_link_proto PRIVATE OpenSSL::Crypto)
 
 add_library(unstick_kernels_c SHARED c/unstick_kernels.cc)
-target_link_libraries(unstick_kernels_c PRIVATE unstick_gpu)
+target_link_libraries(unstick_kernels_c PRIVATE unstick_gpu unstick_model)
 set_target_properties(unstick_kernels_c PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_options(unstick_kernels_c PRIVATE LINKER:--exclude-libs,ALL)
 

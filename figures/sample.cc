@@ -21,16 +21,19 @@ uint64_t SampleEvery(const Manifest& manifest, std::optional<uint64_t> asked) {
   if (asked == 0) return 0;
   uint64_t weights = 0;
   bool only_columns = true;
+  // An fp8 step is 16 times as long, and so is the variance of the figures.
+  uint64_t denser = 1;
   for (const Tensor& tensor : manifest.tensors()) {
     if (HasFigures(tensor)) weights += ElementCount(tensor.shape);
+    if (tensor.is_fp8()) denser = 16;
     only_columns &= tensor.shape.size() == 2 && tensor.shape[1] == 1;
   }
   if (asked) return std::max(*asked, CeilDiv(weights, kLargestSample));
   // That is how `observe` publishes what is a sample already.
   if (only_columns && weights <= 2 * kLargestUsualSample) return 1;
-  return std::max(
-      std::clamp<uint64_t>(weights / kSmallestUsualSample, 1, kUsualEvery),
-      CeilDiv(weights, kLargestUsualSample));
+  return std::max(std::clamp<uint64_t>(weights / kSmallestUsualSample / denser,
+                                       1, kUsualEvery / denser),
+                  CeilDiv(weights, kLargestUsualSample));
 }
 
 std::vector<uint64_t> SampleEveryOfTensors(const Manifest& manifest,

@@ -1,11 +1,13 @@
-// What bf16 does with an update of one size, such as the learning rate, which
-// is about how far Adam moves a weight in a step.
+// What bf16 or fp8 does with an update of one size, such as the learning rate,
+// which is about how far Adam moves a weight in a step.
 #ifndef UNSTICK_FIGURES_SMALL_UPDATE_H_
 #define UNSTICK_FIGURES_SMALL_UPDATE_H_
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace unstick {
@@ -51,7 +53,25 @@ class Magnitudes {
   UpdateOutlook Outlook(double update) const;
 
  private:
+  friend class Fp8Magnitudes;
+
   std::vector<uint64_t> counts_;  // By bf16 bits, less the sign.
+};
+
+// The same for the nearest fp8 magnitude. In its outlook, `bf16_step` is the
+// step of fp8.
+class Fp8Magnitudes {
+ public:
+  void AddTensor(const Magnitudes& tensor);
+
+  // Whether nearly all weights are fp8 values.
+  bool AreOnGrid() const { return on_grid_ > 9 * off_grid_; }
+  UpdateOutlook Outlook(double update) const;
+
+ private:
+  std::map<std::pair<int, uint8_t>, uint64_t> counts_;  // By exponent and bits.
+  uint64_t on_grid_ = 0;
+  uint64_t off_grid_ = 0;
 };
 
 }  // namespace unstick

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "kernels/core/rounding.h"
+#include "kernels/core/fp8.h"
 
 namespace unstick {
 namespace {
@@ -29,13 +29,13 @@ double DitherVariance(double distance, double step) {
   return step * step * fraction * (1 - fraction);
 }
 
-void Count(WeightAt then, WeightAt now, float nearest,
+void Count(WeightAt then, WeightAt now, float nearest, Grid grid,
            TensorSums::Moves& moves) {
   ++moves.seen;
   if (now.master == then.master) return;
   ++moves.moved;
   moves.stuck += now.served == then.served ? 1 : 0;
-  moves.stuck_nearest += nearest == NearestBf16(then.master) ? 1 : 0;
+  moves.stuck_nearest += nearest == grid.Nearest(then.master) ? 1 : 0;
 }
 
 double Root(double variance) { return std::sqrt(std::max(variance, 0.0)); }
@@ -78,37 +78,50 @@ int BinadeOf(float weight) {
   return std::clamp(ExponentOf(weight) - kLowestBinade, 0, kBinades - 1);
 }
 
+double Grid::StepAt(float weight) const {
+  if (!exponent) return Bf16StepAt(weight);
+  return PowerOfTwo(std::max(ExponentOf(weight), *exponent - 6) - 3);
+}
+
+float Grid::Nearest(float weight) const {
+  if (!exponent) return NearestBf16(weight);
+  return Fp8ToFloat(RoundBitsToFp8(std::bit_cast<uint32_t>(weight), *exponent,
+                                   {.nearest = true}, 0)
+                        .bits,
+                    *exponent);
+}
+
 void TensorSums::Add(WeightAt base, const WeightAt* previous, WeightAt now,
-                     Noise noise) {
-  const float nearest = NearestBf16(now.master);
-  const double step = Bf16StepAt(now.master);
+                     Noise noise, Grid grid) {
+  const float nearest = grid.Nearest(now.master);
+  const double step = grid.StepAt(now.master);
   const double off = (double{now.served} - now.master) / step;
   error[0] += off;
   error[1] += off * off;
   error[2] += off * off * off * off;
 
   if (previous != nullptr) {
-    Count(*previous, now, nearest, last);
+    Count(*previous, now, nearest, grid, last);
     const double size = (double{now.master} - previous->master) /
-                        (Bf16StepAt(previous->master) / 2);
+                        (grid.StepAt(previous->master) / 2);
     if (size != 0) {
       ++update_size[std::clamp(ExponentOf(size) - kSmallestUpdate, 0,
                                kUpdateSizes - 1)];
     }
   }
 
-  Count(base, now, nearest, since_base[BinadeOf(base.master)]);
+  Count(base, now, nearest, grid, since_base[BinadeOf(base.master)]);
   const double dw = double{now.master} - base.master;
   if (dw == 0) return;
   update += dw * dw;
   delivered += dw * (double{now.served} - base.served);
-  delivered_nearest += dw * (double{nearest} - NearestBf16(base.master));
+  delivered_nearest += dw * (double{nearest} - grid.Nearest(base.master));
   // With no fresh draw, chance lies in where the base falls within its step.
   const double on_one_grid = DitherVariance(dw, step);
   double chance = on_one_grid;
   if (noise == Noise::kFreshDraws) {
     chance = DitherVariance(now.master, step) +
-             DitherVariance(base.master, Bf16StepAt(base.master));
+             DitherVariance(base.master, grid.StepAt(base.master));
   } else if (noise == Noise::kFp16Grid) {
     chance = DitherVariance(dw, Fp16StepAt(now.master));
   }

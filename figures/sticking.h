@@ -21,7 +21,7 @@ struct WeightAt {
 // much of `update_delivered` is chance.
 enum class Noise : uint8_t {
   kFreshDraws,  // Two independent draws.
-  kOneGrid,     // The same draw or none, onto bf16.
+  kOneGrid,     // The same draw or none, onto the grid.
   kFp16Grid,
 };
 
@@ -41,6 +41,15 @@ float NearestBf16(float weight);
 // From 0 to kBinades - 1.
 int BinadeOf(float weight);
 
+// The values that a tensor's figures are measured against: those of fp8 if it
+// has an exponent, and otherwise those of bf16.
+struct Grid {
+  std::optional<int> exponent = {};
+
+  double StepAt(float weight) const;
+  float Nearest(float weight) const;
+};
+
 // Plain sums over the sampled weights of one tensor.
 struct TensorSums {
   struct Moves {
@@ -51,7 +60,8 @@ struct TensorSums {
   };
 
   // `previous` is null if that version is not at hand.
-  void Add(WeightAt base, const WeightAt* previous, WeightAt now, Noise noise);
+  void Add(WeightAt base, const WeightAt* previous, WeightAt now, Noise noise,
+           Grid grid = {});
 
   // Exact, and the caller's to set.
   uint64_t weights = 0;

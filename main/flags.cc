@@ -118,6 +118,23 @@ void AddCheckpoint(CLI::App& command, Arguments& arguments) {
                    "have 16 or 8 bits");
   AddRounding(command, arguments.settings,
               "How to round (default: stochastic)");
+  Settings& settings = arguments.settings;
+  command
+      .add_option_function<std::string>(
+          "--format",
+          [&](const std::string& name) {
+            settings.format = name == "fp8" ? Format::kFp8 : Format::kBf16;
+          },
+          "What the linear layers are served in. If it is given, weights of 16 "
+          "or 8 bits are converted too (default: bf16)")
+      ->check(CLI::IsMember({"bf16", "fp8"}).description(""))
+      ->type_name("bf16|fp8");
+  AddRepeated(
+      command, "--quantize",
+      [&](const std::string& pattern) { settings.quantize.insert(pattern); },
+      "Serve matching tensors in fp8, in place of the linear layers, or with a "
+      "leading ! leave them out; repeatable")
+      ->type_name("GLOB");
   AddKeepAndTie(command, arguments,
                 "Leave fp32 tensors with matching names unrounded; repeatable");
 }
@@ -281,8 +298,8 @@ void AddDoctor(CLI::App& app, ClientCommand& client) {
       "Explain the alarms, or examine checkpoints or GPUs",
       "unstick doctor                       the alarms; exits with 3 if any "
       "stands\n"
-      "unstick doctor CHECKPOINT --lr 5e-7  what bf16 would do with such "
-      "updates\n"
+      "unstick doctor CHECKPOINT --lr 5e-7  what bf16 and fp8 would do with "
+      "such updates\n"
       "unstick doctor CHECKPOINT AFTER      the sticking between the two\n"
       "unstick doctor --gpu [CHECKPOINT]    whether this machine is ready; "
       "exits with 3 if not",

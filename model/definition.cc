@@ -10,6 +10,14 @@
 
 namespace unstick {
 
+PassJob JobFor(const Tensor& tensor, uint64_t seed) {
+  return {.dtype = tensor.dtype,
+          .rounded = tensor.rounded,
+          .key = TensorKey(tensor.name, seed),
+          .fp8 = tensor.is_fp8(),
+          .exponent = static_cast<int8_t>(tensor.exponent.value_or(0))};
+}
+
 Manifest::Manifest(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {
   std::sort(tensors_.begin(), tensors_.end(),
             [](const Tensor& a, const Tensor& b) { return a.name < b.name; });
@@ -52,6 +60,10 @@ std::vector<std::string> Differences(const Manifest& run,
       found.push_back(fmt::format(
           "tensor {} is served as {}, not {}", Quoted(old.name),
           DtypeName(now.served_dtype()), DtypeName(old.served_dtype())));
+    } else if (now.is_fp8() && now.exponent != old.exponent) {
+      found.push_back(fmt::format("tensor {} has the exponent {}, not {}",
+                                  Quoted(old.name), now.exponent.value_or(0),
+                                  old.exponent.value_or(0)));
     }
   }
   for (const Tensor& now : given.tensors()) {

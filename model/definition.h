@@ -14,6 +14,7 @@
 
 #include "kernels/core/digest.h"
 #include "kernels/core/dtype.h"
+#include "kernels/core/pass.h"
 #include "kernels/core/region.h"
 #include "kernels/core/rounding.h"
 
@@ -26,13 +27,24 @@ struct Tensor {
   bool rounded = false;
   std::vector<std::string> aliases = {};  // Sorted.
   Dtype rounds_to = Dtype::kBfloat16;     // ServedDtype() of the run's mode.
+  // Of a tensor that is served in fp8, and of its scale.
+  std::optional<int> exponent = {};
 
-  Dtype served_dtype() const { return rounded ? rounds_to : dtype; }
+  bool is_fp8() const { return rounded && exponent; }
+  // The sidecars make it. Each of its entries is 2^exponent.
+  bool is_scale() const { return !rounded && exponent; }
+  Dtype served_dtype() const {
+    if (is_fp8()) return Dtype::kFloat8E4m3fn;
+    return rounded ? rounds_to : dtype;
+  }
   uint64_t served_bytes() const {
     return ElementCount(shape) * SizeOf(served_dtype());
   }
   bool operator==(const Tensor&) const = default;
 };
+
+// A job that serves the tensor, once it has its strip and its pointers.
+PassJob JobFor(const Tensor& tensor, uint64_t seed);
 
 // A run's tensors, sorted by name.
 class Manifest {
@@ -65,6 +77,9 @@ Digest ModelDigest(const Manifest& manifest, std::span<const Digest> tensors);
 
 // Shell globs.
 using Patterns = std::set<std::string>;
+
+// By the names of the tensors that are served in fp8.
+using Exponents = std::map<std::string, int>;
 
 // File name to content.
 using ModelFiles = std::map<std::string, std::string>;
@@ -110,6 +125,10 @@ struct Settings {
   bool afresh = false;  // Inherit nothing, and replace the definition.
   ModelFiles files = {};
   std::optional<CheckpointLayout> layout = {};
+  std::optional<Format> format = {};
+  // Which tensors fp8 is for, as in unstick.v1.Settings. Empty means absent.
+  Patterns quantize = {};
+  Exponents exponents = {};
 };
 
 }  // namespace unstick

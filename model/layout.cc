@@ -105,6 +105,11 @@ absl::Status CheckLayout(const Layout& layout) {
           Quoted(shard.name), strips, kMaxStripsPerRank);
     }
   }
+  if (!layout.exponents.empty() &&
+      layout.exponents.size() != layout.shards.size()) {
+    return Invalid("there are {} exponents for {} shards",
+                   layout.exponents.size(), layout.shards.size());
+  }
   return CheckTies(layout.ties);
 }
 
@@ -125,9 +130,16 @@ absl::Status CheckTensors(std::span<const Tensor> tensors) {
     RETURN_IF_ERROR(add(tensor.name));
     for (const std::string& alias : tensor.aliases) RETURN_IF_ERROR(add(alias));
     RETURN_IF_ERROR(CheckShape(tensor.name, tensor.shape));
-    if (tensor.rounded && tensor.dtype != Dtype::kFloat32) {
+    if ((tensor.rounded || tensor.exponent) &&
+        tensor.dtype != Dtype::kFloat32) {
       return Invalid("tensor {} is rounded, but is not float32",
                      Quoted(tensor.name));
+    }
+    if (const int exponent = tensor.exponent.value_or(0);
+        exponent < kLeastExponent || exponent > kGreatestExponent) {
+      return Invalid("tensor {} has the exponent {}, but fp8 takes {} to {}",
+                     Quoted(tensor.name), exponent, kLeastExponent,
+                     kGreatestExponent);
     }
     bytes += tensor.served_bytes();
     if (bytes > kMaxModelBytes) {

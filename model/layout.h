@@ -28,6 +28,8 @@ using Tie = std::vector<std::string>;
 struct Layout {
   std::vector<Shard> shards;
   std::vector<Tie> ties;
+  // Empty, or for each shard the least fp8 exponent that its masters allow.
+  std::vector<int> exponents = {};
 
   bool operator==(const Layout&) const = default;
 };

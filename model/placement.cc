@@ -76,6 +76,17 @@ Placement PlaceOnHolders(const Plan& plan,
     }
   }
   const Manifest& manifest = plan.definition->manifest;
+  int64_t unused = 0;
+  std::vector<Region> wholes;
+  wholes.reserve(plan.scale_digests.size());
+  for (size_t i = 0; i < plan.scale_digests.size(); ++i) {
+    const Tensor& tensor = manifest.tensors()[i];
+    if (!tensor.is_scale() || ElementCount(tensor.shape) == 0) continue;
+    wholes.emplace_back(WholeTensor(tensor.shape));
+    for (std::vector<Kept>& shards : kept) {
+      shards.push_back({i, kWhole, &wholes.back(), &unused});
+    }
+  }
   for (std::vector<Kept>& shards : kept) {
     placement.holdings.push_back(
         LayOut(manifest, ExtentsOf(manifest, std::move(shards))));

@@ -3,6 +3,7 @@
 // A sidecar keeps its own ranks' shards, and replicas once. A tensor of which
 // it has every part is stored whole, so one sidecar's buffer is the same for
 // any sharding, and `changed` can be counted across a change of world size.
+// Each also has all scales, so that the loss of another takes none away.
 #ifndef UNSTICK_MODEL_PLACEMENT_H_
 #define UNSTICK_MODEL_PLACEMENT_H_
 

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/text.h"
+#include "model/exponents.h"
+#include "model/fp8.h"
 #include "model/limits.h"
 #include "model/names.h"
 #include "model/saved_model.h"
@@ -17,6 +19,9 @@ namespace {
 
 std::string Show(uint64_t value) { return std::to_string(value); }
 std::string Show(Mode mode) { return std::string(ModeName(mode)); }
+std::string Show(Format format) {
+  return FormatName(format, Mode::kStochastic);
+}
 std::string Show(const Patterns& patterns) {
   return "[" + JoinSome(std::vector(patterns.begin(), patterns.end())) + "]";
 }
@@ -46,6 +51,8 @@ absl::Status TakeSettings(std::span<const Declaration> ranks,
   RETURN_IF_ERROR(TakeSetting(ranks, "mode", &Settings::mode, rounding.mode));
   RETURN_IF_ERROR(TakeSetting(ranks, "redraw_every", &Settings::redraw_every,
                               rounding.redraw_every));
+  RETURN_IF_ERROR(
+      TakeSetting(ranks, "format", &Settings::format, rounding.format));
   RETURN_IF_ERROR(TakeSetting(ranks, "keep", &Settings::keep, into.keep));
   for (const Declaration& rank : ranks) {
     if (rank.settings->files.empty()) continue;
@@ -61,6 +68,11 @@ absl::Status TakeSettings(std::span<const Declaration> ranks,
   if (rounding.mode != Mode::kStochastic && rounding.redraw_every != 1) {
     return Invalid("redraw_every is {}, but it applies only to mode stochastic",
                    rounding.redraw_every);
+  }
+  if (rounding.format == Format::kFp8 && rounding.mode == Mode::kFp16) {
+    return Invalid(
+        "mode fp16 has no meaning in format fp8: use stochastic, held or "
+        "nearest");
   }
   return absl::OkStatus();
 }
@@ -147,6 +159,7 @@ absl::Status CheckSameRun(const Definition& run, const Definition& given) {
   };
   compare("seed", run.rounding.seed, given.rounding.seed);
   compare("mode", run.rounding.mode, given.rounding.mode);
+  compare("format", run.rounding.format, given.rounding.format);
   compare("redraw_every", run.rounding.redraw_every,
           given.rounding.redraw_every);
   for (std::string& difference : Differences(run.manifest, given.manifest)) {
@@ -175,6 +188,7 @@ absl::StatusOr<std::vector<std::vector<PlacedShard>>> PlaceShards(
   }
   for (size_t t = 0; t < of_tensor.size(); ++t) {
     const Tensor& tensor = manifest.tensors()[t];
+    if (tensor.is_scale()) continue;
     const std::vector<ShardId>& ids = of_tensor[t];
     std::vector<HeldRegion> regions;
     regions.reserve(ids.size());
@@ -224,7 +238,7 @@ void WarnOfRenaming(std::span<const Declaration> ranks,
     }
   }
   for (const Tensor& tensor : manifest.tensors()) {
-    if (sent.contains(tensor.name)) continue;
+    if (sent.contains(tensor.name) || tensor.is_scale()) continue;
     warnings.push_back(fmt::format(
         "{} is rounded and exported as {}, the last of its tied names",
         JoinSome(tensor.aliases), Quoted(tensor.name)));
@@ -243,6 +257,11 @@ absl::Status CheckSettings(const Settings& settings) {
     for (const std::string& pattern : *settings.keep) {
       RETURN_IF_ERROR(CheckName("keep pattern", pattern));
     }
+  }
+  RETURN_IF_ERROR(CheckCount(settings.quantize.size(), "quantize patterns",
+                             kMaxKeepPatterns));
+  for (const std::string& pattern : settings.quantize) {
+    RETURN_IF_ERROR(CheckName("quantize pattern", pattern));
   }
   RETURN_IF_ERROR(CheckCount(settings.files.size(),
                              "config and tokenizer files", kMaxModelFiles));
@@ -264,6 +283,10 @@ absl::Status CheckSettings(const Settings& settings) {
   return absl::OkStatus();
 }
 
+bool NeedsExponents(const Settings& settings) {
+  return settings.format == Format::kFp8 && settings.exponents.empty();
+}
+
 absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
                               std::shared_ptr<const Definition> run) {
   Definition given;
@@ -280,14 +303,19 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
   RETURN_IF_ERROR(TakeSettings(ranks, given));
   ASSIGN_OR_RETURN(given.manifest,
                    MakeManifest(ranks, given.keep, given.rounding.mode, ties));
+  RETURN_IF_ERROR(TakeExponents(ranks, run.get(), given));
   if (run != nullptr) RETURN_IF_ERROR(CheckSameRun(*run, given));
   if (!given.layout.empty())
     RETURN_IF_ERROR(SavedModel::Of(given.manifest, given.layout).status());
 
   Plan plan;
   ASSIGN_OR_RETURN(plan.ranks, PlaceShards(ranks, given.manifest));
+  plan.scale_digests = DigestsOfScales(given.manifest);
   plan.warnings = Warnings(given);
-  if (run == nullptr) WarnOfRenaming(ranks, given.manifest, plan.warnings);
+  if (run == nullptr) {
+    WarnOfFp8Choice(ranks[0].settings->quantize, given.manifest, plan.warnings);
+    WarnOfRenaming(ranks, given.manifest, plan.warnings);
+  }
   // Other patterns with the same effect change nothing.
   if (run != nullptr) given.keep = run->keep;
   plan.definition = run != nullptr && *run == given

@@ -37,9 +37,13 @@ struct Plan {
   std::shared_ptr<const Definition> definition;
   std::vector<std::vector<PlacedShard>> ranks;
   std::vector<std::string> warnings;
+  std::vector<Digest> scale_digests = {};  // As DigestsOfScales gives them.
 };
 
 absl::Status CheckSettings(const Settings& settings);
+
+// Whether a publisher with these settings must give Layout::exponents.
+bool NeedsExponents(const Settings& settings);
 
 // `run` is the definition to inherit and to match, or null. If nothing is new,
 // the plan shares it.

@@ -69,12 +69,17 @@ absl::StatusOr<Tensor> Describe(SavedTensor& saved, const Manifest& run) {
       return Invalid("{} and {} are served in different dtypes",
                      Quoted(first->name), Quoted(source.name));
     }
+    if (first->exponent != source.exponent) {
+      return Invalid("{} and {} have different fp8 exponents",
+                     Quoted(first->name), Quoted(source.name));
+    }
     part.tensor = source.name;
   }
   if (first == nullptr) return Invalid("it has no parts");
   std::sort(saved.aliases.begin(), saved.aliases.end());
   return Tensor{saved.name,     FinalShape(saved), first->dtype,
-                first->rounded, saved.aliases,     first->rounds_to};
+                first->rounded, saved.aliases,     first->rounds_to,
+                first->exponent};
 }
 
 // Sorts them by `start`, and says whether they then fill `count` elements.

@@ -77,6 +77,11 @@ absl::StatusOr<std::vector<size_t>> MatchSlices(const Manifest& manifest,
           fmt::format("tensor {} is served as {}, not {}", Quoted(slice.name),
                       FormatType(tensor.served_dtype(), tensor.shape),
                       FormatType(slice.dtype, slice.shape)));
+      if (tensor.is_fp8() && problems.size() == 1) {
+        problems.back() +=
+            " (the run's format is fp8: load into a model that has fp8 "
+            "weights and their scales)";
+      }
     }
     positions.push_back(*position);
   }

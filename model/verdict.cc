@@ -85,6 +85,9 @@ absl::StatusOr<Accepted> Judge(const Plan& plan,
       }
     }
   }
+  for (size_t i = 0; i < plan.scale_digests.size(); ++i) {
+    accepted.tensor_tallies[i].digest.Add(plan.scale_digests[i].value());
+  }
   for (const Tally& tally : accepted.tensor_tallies) {
     accepted.tensor_digests.push_back(tally.digest);
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "model/fp8.h"
 #include "model/limits.h"
 #include "model/names.h"
 #include "model/plan.h"
@@ -33,6 +34,19 @@ absl::StatusOr<Mode> ModeOf(v1::Mode mode) {
     return Invalid("mode {} is unknown", static_cast<int>(mode));
   }
   return static_cast<Mode>(mode);
+}
+
+absl::StatusOr<Format> FormatOf(v1::Format format) {
+  if (!v1::Format_IsValid(format)) {
+    return Invalid("format {} is unknown", static_cast<int>(format));
+  }
+  return format == v1::FORMAT_FP8 ? Format::kFp8 : Format::kBf16;
+}
+
+// What is stored of a 16-bit run does not mention its format.
+v1::Format StoredFormat(const Rounding& rounding) {
+  return rounding.format == Format::kFp8 ? v1::FORMAT_FP8
+                                         : v1::FORMAT_UNSPECIFIED;
 }
 
 using FileList = google::protobuf::RepeatedPtrField<v1::ModelFile>;
@@ -119,6 +133,7 @@ v1::Layout ToProto(const Layout& layout) {
   for (const Tie& tie : layout.ties) {
     Fill(tie, message.add_ties()->mutable_names());
   }
+  Fill(layout.exponents, message.mutable_exponents());
   return message;
 }
 
@@ -137,6 +152,7 @@ absl::StatusOr<Layout> FromProto(const v1::Layout& message) {
   for (const v1::Tie& tie : message.ties()) {
     layout.ties.push_back(Vector(tie.names()));
   }
+  layout.exponents = Vector(message.exponents());
   RETURN_IF_ERROR(CheckLayout(layout));
   return layout;
 }
@@ -146,6 +162,7 @@ v1::Definition ToProto(const Definition& definition, bool with_files) {
   message.set_seed(definition.rounding.seed);
   message.set_mode(static_cast<v1::Mode>(definition.rounding.mode));
   message.set_redraw_every(definition.rounding.redraw_every);
+  message.set_format(StoredFormat(definition.rounding));
   Fill(definition.keep, message.mutable_keep());
   for (const Tensor& tensor : definition.manifest.tensors()) {
     v1::Tensor& out = *message.add_tensors();
@@ -153,6 +170,7 @@ v1::Definition ToProto(const Definition& definition, bool with_files) {
     Fill(tensor.shape, out.mutable_shape());
     out.set_dtype(static_cast<v1::Dtype>(tensor.dtype));
     out.set_rounded(tensor.rounded);
+    if (tensor.exponent) out.set_exponent(*tensor.exponent);
     Fill(tensor.aliases, out.mutable_aliases());
   }
   if (!with_files) return message;
@@ -164,6 +182,7 @@ v1::Definition ToProto(const Definition& definition, bool with_files) {
 
 absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
   ASSIGN_OR_RETURN(const Mode mode, ModeOf(message.mode()));
+  ASSIGN_OR_RETURN(const Format format, FormatOf(message.format()));
   Settings settings = {.redraw_every = message.redraw_every(),
                        .files = FilesOf(message.files())};
   RETURN_IF_ERROR(CheckSettings(settings));
@@ -172,9 +191,10 @@ absl::StatusOr<Definition> FromProto(const v1::Definition& message) {
     ASSIGN_OR_RETURN(const Dtype dtype, DtypeOf(in.name(), in.dtype()));
     tensors.push_back({in.name(), Vector(in.shape()), dtype, in.rounded(),
                        Vector(in.aliases()), ServedDtype(mode)});
+    if (in.has_exponent()) tensors.back().exponent = in.exponent();
   }
   RETURN_IF_ERROR(CheckTensors(tensors));
-  return Definition{{message.seed(), mode, message.redraw_every()},
+  return Definition{{message.seed(), mode, message.redraw_every(), format},
                     Patterns(message.keep().begin(), message.keep().end()),
                     Manifest(std::move(tensors)),
                     std::move(settings.files),
@@ -189,6 +209,11 @@ void SetSettings(const Settings& settings, v1::Join& join) {
   if (settings.keep) {
     Fill(*settings.keep, out.mutable_keep()->mutable_patterns());
   }
+  if (settings.format)
+    out.set_format(static_cast<v1::Format>(*settings.format));
+  Fill(settings.quantize, out.mutable_quantize());
+  out.mutable_exponents()->insert(settings.exponents.begin(),
+                                  settings.exponents.end());
   out.set_afresh(settings.afresh);
   AddFiles(settings.files, join.mutable_files());
   if (settings.layout)
@@ -206,6 +231,12 @@ absl::StatusOr<Settings> SettingsOf(const v1::Join& join) {
     ASSIGN_OR_RETURN(settings.mode, ModeOf(in.mode()));
   }
   if (in.has_redraw_every()) settings.redraw_every = in.redraw_every();
+  if (in.format() != v1::FORMAT_UNSPECIFIED) {
+    ASSIGN_OR_RETURN(settings.format, FormatOf(in.format()));
+  }
+  settings.quantize = {in.quantize().begin(), in.quantize().end()};
+  for (const auto& one : in.exponents())
+    settings.exponents[one.first] = one.second;
   if (in.has_keep()) {
     settings.keep.emplace(in.keep().patterns().begin(),
                           in.keep().patterns().end());
@@ -222,6 +253,7 @@ v1::Version RecordOf(const Definition& definition, uint64_t step,
   version.set_seed(definition.rounding.seed);
   version.set_mode(static_cast<v1::Mode>(definition.rounding.mode));
   version.set_redraw_every(definition.rounding.redraw_every);
+  version.set_format(StoredFormat(definition.rounding));
   version.set_tensors(definition.manifest.tensors().size());
   version.set_bytes(definition.manifest.served_bytes());
   v1::Counts& counts = *version.mutable_counts();
@@ -262,6 +294,11 @@ absl::Status FromProto(const v1::Failure& message) {
   return {message.code() == 0 ? absl::StatusCode::kUnknown
                               : static_cast<absl::StatusCode>(message.code()),
           message.message()};
+}
+
+const char* FormatName(const v1::Version& version) {
+  return FormatName(FormatOf(version.format()).value_or(Format::kBf16),
+                    static_cast<Mode>(version.mode()));
 }
 
 const char* TransportName(v1::Transport transport) {

@@ -62,6 +62,7 @@ absl::StatusOr<std::vector<T>> FromBytes(const std::string& bytes, size_t count,
 }
 
 // "shared", "read-back" and so on.
+const char* FormatName(const v1::Version& version);
 const char* TransportName(v1::Transport transport);
 const char* VerificationName(v1::Verification verification);
 

@@ -27,6 +27,7 @@ endif()
 foreach(kernels ${builds})
   unstick_add_test(${kernels}_test
       SOURCES kernels/backends.cc kernels/delta_test.cc kernels/digest_test.cc
+              kernels/fp8_test.cc
               kernels/known_answers_test.cc kernels/pass_properties_test.cc
               kernels/region_test.cc kernels/statistics_test.cc
       LIBRARIES unstick_${kernels} nlohmann_json::nlohmann_json)

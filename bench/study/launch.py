@@ -4,13 +4,13 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 from . import store
-from .plan import Plan
+from .plan import Experiment
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -21,20 +21,28 @@ _ENVIRONMENT = {
 
 
 def run_missing(
-    folder: Path, plan: Plan, arms: Sequence[str], seeds: Sequence[int], jobs: int
+    folder: Path, experiments: Mapping[str, Experiment], seeds: Sequence[int], jobs: int
 ) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    finished = {(run.arm, run.seed) for run in store.read(folder, plan)}
-    wanted = dict.fromkeys((arm, seed) for seed in seeds for arm in arms)
+    """Each experiment has a folder within `folder`."""
+    finished = set()
+    for name, experiment in experiments.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        finished |= {
+            (name, run.arm, run.seed) for run in store.read(folder / name, experiment.plan)
+        }
+    wanted = dict.fromkeys(
+        (name, arm, seed) for name, one in experiments.items() for seed in seeds for arm in one.arms
+    )
     missing = [one for one in wanted if one not in finished]
     print(f"{len(wanted) - len(missing)} of {len(wanted)} runs are in {folder}.", flush=True)
 
-    def train(arm: str, seed: int) -> None:
-        words = [str(folder.resolve()), json.dumps(asdict(plan)), arm, str(seed)]
+    def train(name: str, arm: str, seed: int) -> None:
+        plan = json.dumps(asdict(experiments[name].plan))
+        words = [str((folder / name).resolve()), plan, arm, str(seed)]
         command = [sys.executable, "-m", "bench.study.train", *words]
         root = Path(__file__).parents[2]
         if subprocess.run(command, cwd=root, env=os.environ | _ENVIRONMENT).returncode:
-            raise store.StudyError(f"{arm} with seed {seed} failed. Finished runs are kept")
+            raise store.StudyError(f"{name}: {arm} with seed {seed} failed. Finished runs are kept")
 
     pool = ThreadPoolExecutor(jobs)
     try:

@@ -7,6 +7,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from .task import Problems
+
 
 class _Product(torch.autograd.Function):
     """As on a tensor core: 16-bit operands and results, summed in fp32."""
@@ -18,10 +20,11 @@ class _Product(torch.autograd.Function):
         return (x.float() @ weight.float().T).to(x.dtype)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # noqa: ANN401
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:  # noqa: ANN401
         x, weight = context.saved_tensors
         wide = gradient.float()
-        return (wide @ weight.float()).to(x.dtype), (wide.T @ x.float()).to(weight.dtype)
+        of_weight = (wide.T @ x.float()).to(weight.dtype) if context.needs_input_grad[1] else None
+        return (wide @ weight.float()).to(x.dtype), of_weight
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -41,7 +44,11 @@ def load_model(name: str, dtype: torch.dtype, attention: str) -> nn.Module:
     return model
 
 
-def log_probabilities(model: nn.Module, prompts: Tensor) -> Tensor:
-    """Of every token that could follow each prompt."""
-    logits: Tensor = model(prompts, logits_to_keep=1, use_cache=False).logits
-    return logits[:, 0].double().log_softmax(-1)
+def log_probabilities(model: nn.Module, problems: Problems, *, wide: bool = False) -> Tensor:
+    """Of every token, at each place of each right answer. If `wide`, activations are fp32."""
+    tokens, places = torch.cat(problems, 1)[:, :-1], problems.answers.shape[1]
+    inputs = {"input_ids": tokens}
+    if wide:
+        inputs = {"inputs_embeds": model.get_input_embeddings()(tokens).float()}  # type: ignore[operator]
+    logits: Tensor = model(**inputs, logits_to_keep=places, use_cache=False).logits
+    return logits.double().log_softmax(-1)

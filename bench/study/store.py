@@ -44,7 +44,7 @@ def read(folder: Path, plan: Plan | None = None) -> list[Run]:
             raise StudyError(f"{path} is not a result of this study: {error!r}") from error
         plan = plan or run.plan
         for key, wanted in asdict(plan).items():
-            if (found := fields["plan"].get(key)) != wanted:
+            if (found := getattr(run.plan, key)) != wanted:
                 raise StudyError(
                     f"{path} is from another plan: it has {key} = {found}, not {wanted}. "
                     "Give each plan a folder of its own"

@@ -14,17 +14,21 @@ from torch import nn
 
 import unstick
 
+from . import engine
 from .plan import Arm
 
 _PATIENCE = 600.0  # A busy machine should slow a run, not end it.
 
 
+def executable() -> str:
+    return shutil.which("unstick") or str(Path(sys.executable).with_name("unstick"))
+
+
 @contextlib.contextmanager
 def _sidecar() -> Iterator[str]:
-    executable = shutil.which("unstick") or str(Path(sys.executable).with_name("unstick"))
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         address = f"unix:{folder}/s"
-        command = [executable, "serve", "--device", "cpu", "--listen", address]
+        command = [executable(), "serve", "--device", "cpu", "--listen", address]
         command += ["--state-dir", folder, "--exit-with", str(os.getpid())]
         environment = os.environ | {"SPDLOG_LEVEL": "err"}
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
@@ -51,7 +55,14 @@ def connected(
             )
         else:
             bridge = unstick.attach(
-                trainer, optimizer, address=address, seed=seed, mode=arm.mode, timeout=_PATIENCE
+                trainer,
+                optimizer,
+                address=address,
+                seed=seed,
+                mode=arm.mode,
+                format=arm.format,
+                lora="merged" if hasattr(trainer, "peft_config") else None,
+                timeout=_PATIENCE,
             )
             stack.enter_context(bridge).publish()
         if arm.trainer_rounds_to_nearest:
@@ -63,11 +74,17 @@ def connected(
         subscriber = stack.enter_context(
             unstick.Subscriber(address, name="rollout", lease=_PATIENCE, timeout=_PATIENCE)
         )
+        subscriber._keeps_what_it_loads = arm.format != "fp8" and not arm.engine_quantizes
 
         def sync(step: int) -> None:
             if publisher is not None:
                 publisher.publish(trainer.state_dict(), step)
-            version = subscriber.load_into(dict(rollout.named_parameters()))
+            if arm.format == "fp8":
+                version = engine.load_fp8(subscriber, rollout)
+            else:
+                version = subscriber.load_into(dict(rollout.named_parameters()))
+            for weight in engine.linear_weights(rollout).values() if arm.engine_quantizes else ():
+                engine.quantize(weight)
             if version.step != step:
                 raise RuntimeError(f"the rollout model got step {version.step}, not {step}")
 

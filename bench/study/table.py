@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
-from .plan import ARMS, MATCHED_REWARD
+from .plan import ARMS
 from .store import Run
 
 Figure = Callable[[Run], float | None]
@@ -16,20 +16,29 @@ def by_arm(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def _at(index: int, name: str, scale: float = 1) -> Figure:
-    return lambda run: None if (value := run.evaluations[index][name]) is None else value * scale
+    def figure(run: Run) -> float | None:
+        value: float | None = run.evaluations[index].get(name)
+        return None if value is None else value * scale
+
+    return figure
 
 
 def _mean_reward(run: Run) -> float:
     return statistics.fmean(one["reward"] for one in run.evaluations[1:])
 
 
-def _matched_kl(run: Run) -> float | None:
-    """Interpolated to where the reward first reaches MATCHED_REWARD."""
-    for a, b in itertools.pairwise(run.evaluations):
-        if a["reward"] < MATCHED_REWARD <= b["reward"]:
-            share = (MATCHED_REWARD - a["reward"]) / (b["reward"] - a["reward"])
-            return float(a["kl"] + share * (b["kl"] - a["kl"]))
-    return None
+def _at_matched_reward(name: str, scale: float = 1) -> Figure:
+    """Interpolated to where the reward first reaches that of the plan."""
+
+    def figure(run: Run) -> float | None:
+        matched = run.plan.matched_reward
+        for a, b in itertools.pairwise(run.evaluations):
+            if a["reward"] < matched <= b["reward"]:
+                share = (matched - a["reward"]) / (b["reward"] - a["reward"])
+                return scale * float(a[name] + share * (b[name] - a[name]))
+        return None
+
+    return figure
 
 
 def _delivered(run: Run) -> float | None:
@@ -41,16 +50,23 @@ def _mismatch(run: Run) -> float:
     return 1000 * statistics.fmean(one["k3"] for one in run.steps)
 
 
-_COLUMNS: list[tuple[str, Figure, int]] = [
-    ("reward, step 0", _at(0, "reward"), 3),
-    ("reward, end", _at(-1, "reward"), 3),
-    ("reward, mean", _mean_reward, 3),
-    ("KL, end", _at(-1, "kl"), 2),
-    (f"KL at reward {MATCHED_REWARD}", _matched_kl, 2),
-    ("update delivered", _delivered, 3),
-    ("masters moved, %", _at(-1, "master_moved", 100), 1),
-    ("k3, 1e-3", _mismatch, 2),
-]
+def _columns(run: Run) -> list[tuple[str, Figure, int]]:
+    """A figure between evaluations needs them close together."""
+    matched = f"at reward {run.plan.matched_reward}"
+    closely, unrelated = run.plan.evaluate_every <= 5, "kl_unrelated" in run.evaluations[0]
+    columns = [
+        (True, "reward, step 0", _at(0, "reward"), 3),
+        (True, "reward, end", _at(-1, "reward"), 3),
+        (closely, "reward, mean", _mean_reward, 3),
+        (True, "KL, end", _at(-1, "kl"), 2),
+        (closely, f"KL {matched}", _at_matched_reward("kl"), 2),
+        (unrelated, "unrelated KL, 1e-3", _at(-1, "kl_unrelated", 1000), 1),
+        (unrelated and closely, f"the same {matched}", _at_matched_reward("kl_unrelated", 1000), 1),
+        (True, "update delivered", _delivered, 3),
+        (not unrelated, "masters moved, %", _at(-1, "master_moved", 100), 1),
+        (True, "k3, 1e-3", _mismatch, 2),
+    ]
+    return [(title, figure, digits) for shown, title, figure, digits in columns if shown]
 
 
 def _cell(values: Sequence[float | None], digits: int) -> str:
@@ -64,9 +80,10 @@ def _cell(values: Sequence[float | None], digits: int) -> str:
 
 
 def table(runs: Sequence[Run]) -> str:
-    rows = [["arm", "seeds", *(title for title, _, _ in _COLUMNS)]]
+    columns = _columns(runs[0])
+    rows = [["arm", "seeds", *(title for title, _, _ in columns)]]
     for arm, group in by_arm(runs).items():
-        cells = [_cell([*map(figure, group)], digits) for _, figure, digits in _COLUMNS]
+        cells = [_cell([*map(figure, group)], digits) for _, figure, digits in columns]
         rows.append([ARMS[arm].label, str(len(group)), *cells])
     header, *body = (f"| {' | '.join(row)} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])

@@ -16,8 +16,9 @@ from . import grpo, store
 from .measures import Evaluator, k3
 from .plan import ARMS, Plan
 from .policy import load_model, log_probabilities
+from .start import trainer_for
 from .sync import connected
-from .task import training_and_held_out
+from .task import problems_of
 
 
 def _machine() -> dict[str, str]:
@@ -34,38 +35,37 @@ def _machine() -> dict[str, str]:
 def train(plan: Plan, name: str, seed: int) -> store.Run:
     arm = ARMS[name]
     served = getattr(torch, arm.served)
-    training, held_out = training_and_held_out(plan.model, plan.held_out)
+    training, held_out, unrelated = problems_of(plan)
     # Two attention kernels, as an engine and a trainer have. With one, equal weights would give
     # a mismatch of exactly zero, which no real pair reaches.
-    trainer = load_model(plan.model, torch.float32 if arm.mode else served, "sdpa")
     rollout = load_model(plan.model, served, "eager").requires_grad_(False)
+    trainer = trainer_for(plan, torch.float32 if arm.mode else served, seed)
     for parameter in rollout.parameters():
         parameter.zero_()  # Whatever it answers has come through the sidecar.
     # To Adam, scaling epsilon with the loss is the same as unscaling the gradients.
     scale = plan.fp16_loss_scale if served == torch.float16 else 1.0
     rate = plan.raised_rate if arm.raised_rate else plan.rate
-    optimizer = torch.optim.AdamW(
-        trainer.parameters(), lr=rate, eps=1e-8 * scale, weight_decay=0, fused=True
-    )
+    trained = [parameter for parameter in trainer.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=rate, eps=1e-8 * scale, weight_decay=0, fused=True)
     generator = torch.Generator().manual_seed(seed)
 
     run = store.Run(plan, name, seed, _machine(), steps=[], evaluations=[])
     with connected(arm, seed, trainer, optimizer, rollout) as sync:
         sync(0)
-        evaluator = Evaluator(trainer, rollout, held_out)
-        run.evaluations.append({"step": 0, **evaluator.evaluate()})
+        evaluator = Evaluator(trainer, rollout, held_out, unrelated)
+        run.evaluations.append({"step": 0, **evaluator.evaluate(at_start=True)})
         for step in range(1, plan.steps + 1):
-            prompts, answers = training.draw(plan.prompts, generator)
-            offered = log_probabilities(rollout, prompts)
+            problems = training.draw(plan.prompts, generator)
+            offered = log_probabilities(rollout, problems)
             tokens = grpo.sample(offered, plan.group, generator)
-            rewards = (tokens == answers).double()
-            scores = log_probabilities(trainer, prompts).gather(1, tokens)
+            rewards, said = grpo.judge(tokens, problems.answers)
+            scores = (log_probabilities(trainer, problems).gather(2, tokens) * said).sum(1)
             torch.autograd.backward(grpo.loss(scores, rewards) * scale)
             optimizer.step()
             optimizer.zero_grad()
             sync(step)
 
-            mismatch = k3(scores, offered.gather(1, tokens))
+            mismatch = k3(scores, (offered.gather(2, tokens) * said).sum(1))
             run.steps.append({"step": step, "reward": float(rewards.mean()), "k3": mismatch})
             if step % plan.evaluate_every == 0 or step == plan.steps:
                 run.evaluations.append({"step": step, **evaluator.evaluate()})
@@ -75,6 +75,7 @@ def train(plan: Plan, name: str, seed: int) -> store.Run:
 def main(folder: str, plan: str, name: str, seed: str) -> None:
     # A step that went round the sidecar would not be a test of it.
     warnings.simplefilter("error", unstick.UnstickWarning)
+    warnings.filterwarnings("ignore", ".*no multiple of 128")  # No real engine loads it.
     if ARMS[name].mode is None:
         warnings.filterwarnings("ignore", ".*nothing is rounded")
     torch.set_num_threads(1)
@@ -83,7 +84,8 @@ def main(folder: str, plan: str, name: str, seed: str) -> None:
     store.write(Path(folder), run)
     first, last = (run.evaluations[at]["reward"] for at in (0, -1))
     seconds = time.monotonic() - began
-    print(f"{name}, seed {seed}: reward {first:.3f} to {last:.3f}, in {seconds:.0f} s")
+    which = f"{Path(folder).name}: {name}, seed {seed}"
+    print(f"{which}: reward {first:.3f} to {last:.3f}, in {seconds:.0f} s")
 
 
 if __name__ == "__main__":

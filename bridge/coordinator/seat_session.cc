@@ -1,4 +1,5 @@
 // One publishing rank, as the coordinator sees it.
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -25,6 +26,9 @@ v1::Assignment AssignmentOf(const Placed& placed, uint32_t rank) {
   for (int64_t extent : placed.placement.extents[rank]) {
     message.add_extents(extent);
   }
+  const std::vector<size_t>& holders = placed.holder_of_rank;
+  message.set_writes_scales(std::ranges::find(holders, holders[rank]) ==
+                            holders.begin() + rank);
   message.mutable_warnings()->Assign(plan.warnings.begin(),
                                      plan.warnings.end());
   return message;

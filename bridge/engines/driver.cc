@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "bridge/engines/adapter.h"
+#include "bridge/engines/quantization.h"
 #include "bridge/engines/reports.h"
 #include "bridge/engines/spec.h"
 #include "bridge/fault_point.h"
@@ -257,7 +258,10 @@ absl::StatusOr<LeasedUpdate> Driver::Prepare(uint64_t version) {
   if (route_kind_ != v1::ENGINE_ROUTE_PLUGIN)
     RETURN_IF_ERROR(CheckExpertsWouldArrive(server_->identity(),
                                             shipment_->model.manifest()));
+  RETURN_IF_ERROR(
+      CheckQuantization(*shipment_, spec_, route_kind_, server_->identity()));
   RETURN_IF_ERROR(route_->Prepare(leased.update));
+  board_.NoteQuantizing(OwnQuantization(*shipment_, server_->identity()));
   if (route_->PrepareTakesACopy()) {
     leased.lease = nullptr;
   } else {
@@ -347,6 +351,9 @@ absl::Status Driver::Deliver() {
   setting_.coordinator.statistics().NoteStages(spec_.run(), belief_.held,
                                                stages);
   board_.NoteLoad(belief_.held, *proof, stages.paused());
+  // A new process, with its own weights, would also have agreed to resume.
+  out_of_sight_ = Look();
+  Show();
   answered_ = asked;
   return absl::OkStatus();
 }

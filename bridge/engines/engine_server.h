@@ -33,6 +33,10 @@ struct Identity {
   std::string stale = {};  // As in EngineStatus.
   bool reloads_by_layer = false;  // As far as is known.
   AdapterSupport adapters = {};
+  // Its method of quantization, or "" for none. Absent if it does not say.
+  std::optional<std::string> quantization = {};
+  // Whether it is sure to have been started from a block-fp8 checkpoint.
+  bool has_fp8_checkpoint = false;
 };
 
 struct Sighting {

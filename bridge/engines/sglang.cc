@@ -91,6 +91,9 @@ class Sglang final : public EngineServer {
     const std::string drafts = TextAt(*info, "/speculative_algorithm");
     if (!drafts.empty() && drafts != "NGRAM")
       identity_.stale = fmt::format("its draft model ({})", drafts);
+    // Only the flag shows, and not what a checkpoint's config says.
+    if (std::string flag = TextAt(*info, "/quantization"); !flag.empty())
+      identity_.quantization = std::move(flag);
     identity_.adapters = SglangAdapters(*info);
     can_sleep_ = At(*info, "/enable_memory_saver") == true;
     stores_cache_ = !TextAt(*info, "/hicache_storage_backend").empty();

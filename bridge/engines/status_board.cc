@@ -43,6 +43,11 @@ void StatusBoard::NoteAnswer() {
   *status_.mutable_last_seen() = TimestampNow();
 }
 
+void StatusBoard::NoteQuantizing(const std::string& method) {
+  const std::lock_guard lock(mutex_);
+  status_.set_quantizes(Printable(method));
+}
+
 void StatusBoard::NoteEmpty(uint64_t current) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(placed_, true) && status_.lag_from() < current) return;
@@ -90,8 +95,6 @@ void StatusBoard::NoteLoad(uint64_t version, const Proof& proof,
                            double pause_seconds) {
   const std::lock_guard lock(mutex_);
   logged_.clear();
-  status_.set_state(v1::ENGINE_STATE_SERVING);
-  status_.set_serving(version);
   status_.set_lag_from(version);
   status_.clear_error();
   status_.clear_wrong_weights();

@@ -22,10 +22,12 @@ class StatusBoard {
   void Identify(const Identity& identity, v1::EngineRoute route);
   void Show(v1::EngineState state, uint64_t serving, const std::string& error);
   void NoteAnswer();
+  void NoteQuantizing(const std::string& method);
   // It holds no version, and so is at least one behind `current`.
   void NoteEmpty(uint64_t current);
   // Logs it, unless it is the same as the last.
   void NoteFault(const std::string& fault, bool wrong_weights = false);
+  // It counts as serving that version only once it is shown so.
   void NoteLoad(uint64_t version, const Proof& proof, double pause_seconds);
   // Its next update is kept back for this long from now.
   void NoteSpacing(double seconds);

@@ -103,6 +103,12 @@ class Vllm final : public EngineServer {
         mode == "layerwise" || (mode == "auto" && !ChoosesDirectReload(config));
     identity_.adapters = info.ok() ? VllmAdapters(*info, identity_.release)
                                    : AdapterSupport{kUnreadable};
+    if (At(config, "/model_config").contains("quantization")) {
+      identity_.quantization = TextAt(config, "/model_config/quantization");
+      // Earlier releases also quantize for themselves under that name.
+      identity_.has_fp8_checkpoint = identity_.quantization == "fp8" &&
+                                     IsAtLeast(identity_.release, 0, 36);
+    }
     const std::string drafts = TextAt(config, "/speculative_config/method");
     if (!drafts.empty() && !drafts.starts_with("ngram") && drafts != "suffix") {
       identity_.stale = fmt::format("its draft model ({})", drafts);

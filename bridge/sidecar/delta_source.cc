@@ -16,7 +16,9 @@ std::optional<delta::Redraw> RedrawOf(const Tensor& tensor, const Strip& strip,
                                       uint64_t base_step, uint64_t next_step) {
   const Draw base = DrawForStep(rounding, base_step);
   const Draw next = DrawForStep(rounding, next_step);
-  if (!tensor.rounded || next.nearest || base.tick == next.tick) return {};
+  // The code knows the flips of 16-bit words only.
+  if (!tensor.rounded || tensor.is_fp8()) return {};
+  if (next.nearest || base.tick == next.tick) return {};
   return delta::Redraw{TensorKey(tensor.name, rounding.seed),
                        base.tick,
                        next.tick,

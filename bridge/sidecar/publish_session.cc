@@ -147,6 +147,11 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
                                      v1::Ready& ready) {
   if (opened.has_assignment() || ingest_ == nullptr) {
     ASSIGN_OR_RETURN(Ingest ingest, Ingest::Of(opened.assignment(), layout_));
+    scales_ = nullptr;
+    if (opened.assignment().writes_scales()) {
+      ASSIGN_OR_RETURN(scales_,
+                       ScaleWriter::Of(*ingest.storage(), sidecar_.device));
+    }
     ingest_ = std::make_unique<Ingest>(std::move(ingest));
   }
   MakeRoom(ingest_->storage()->holding.size);
@@ -161,6 +166,12 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
     sidecar_.membership.Tell(std::move(news));
   }
   ASSIGN_OR_RETURN(step.waited_seconds, waited);
+  if (scales_ != nullptr) {
+    ASSIGN_OR_RETURN(const WeightStore::DraftAccess access,
+                     sidecar_.store.AccessDraft(run_, step.draft));
+    RETURN_IF_ERROR(
+        scales_->Write(sidecar_.device, access.draft->buffer->data()));
+  }
 
   // Chunks that come in messages wait in gRPC, and need only one slot.
   const uint64_t used = shared_ ? slots() : 1;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "bridge/sidecar/master_file.h"
+#include "bridge/sidecar/scale_writer.h"
 #include "bridge/sidecar/sidecar.h"
 #include "unstick/v1/weights.pb.h"
 
@@ -95,6 +96,7 @@ class PublishSession {
   std::shared_ptr<const Layout> layout_;
   std::vector<StreamEntry> stream_;
   std::unique_ptr<Ingest> ingest_;
+  std::unique_ptr<ScaleWriter> scales_;
   Location ring_location_ = Location::kHost;
   Staging::Area ring_;
   std::vector<uint64_t> file_offsets_;

@@ -38,7 +38,7 @@ absl::StatusOr<Ingest> Ingest::Of(const v1::Assignment& assignment,
     const Tensor& tensor = manifest.tensors()[assignment.tensors(i)];
     ingest.targets_.push_back(
         {&tensor, extent < 0 ? nullptr : &extents[extent],
-         TensorKey(tensor.name, storage->definition.rounding.seed),
+         JobFor(tensor, storage->definition.rounding.seed),
          TensorSample(tensor.name, ElementCount(tensor.shape),
                       assignment.sample_every(i))});
   }
@@ -50,16 +50,14 @@ absl::StatusOr<Ingest> Ingest::Of(const v1::Assignment& assignment,
 void Ingest::AddJobs(size_t shard, FlatRange part, const std::byte* source,
                      std::byte* draft, const std::byte* previous,
                      std::vector<PassJob>& jobs) const {
-  const auto& [tensor, extent, key, sample] = targets_[shard];
+  const auto& [tensor, extent, like, sample] = targets_[shard];
   uint64_t done = part.start;
   for (const Strip& strip :
        Strips(tensor->shape, layout_->shards[shard].region, part)) {
-    PassJob& job = jobs.emplace_back(PassJob{.strip = strip,
-                                             .dtype = tensor->dtype,
-                                             .rounded = tensor->rounded,
-                                             .key = key,
-                                             .source = source,
-                                             .source_stride = strip.length});
+    PassJob& job = jobs.emplace_back(like);
+    job.strip = strip;
+    job.source = source;
+    job.source_stride = strip.length;
     if (extent != nullptr) {
       // An extent is the whole tensor, or else exactly this shard.
       const bool whole = extent->tile == kWhole;

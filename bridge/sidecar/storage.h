@@ -45,7 +45,7 @@ class Ingest {
   struct Target {
     const Tensor* tensor;
     const Extent* extent;  // Null for a replica, which is only digested.
-    uint64_t key;
+    PassJob like;          // All that its jobs have in common.
     TensorSample sample;
   };
 

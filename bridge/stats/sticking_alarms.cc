@@ -136,6 +136,24 @@ std::optional<v1::Alarm> Sticking(const v1::Version& current,
       std::move(cause), std::move(fix));
 }
 
+std::optional<v1::Alarm> Saturated(const v1::Version& current,
+                                   const v1::TotalsRecord& totals) {
+  const uint64_t count = current.counts().saturated();
+  if (current.format() != v1::FORMAT_FP8 || count == 0) return {};
+  const std::string& worst = totals.most_saturated();
+  return AlarmOf(
+      v1::ALARM_KIND_WEIGHTS_SATURATED,
+      fmt::format("Version {} has {} clamped to the largest fp8 value{}.",
+                  current.number(), Counted(count, "weight"),
+                  worst.empty() ? "" : ", most of all in " + Quoted(worst)),
+      "Masters have more than doubled since the run's first version fixed the "
+      "exponents, or that version was of another model. Their updates no "
+      "longer "
+      "reach the served weights.",
+      "Check that training has not diverged. Then start the run afresh, which "
+      "takes new exponents.");
+}
+
 }  // namespace
 
 void AddNewBaseNote(const v1::Version& current, uint64_t base,
@@ -169,6 +187,7 @@ void AddStickingAlarms(const v1::Version& current,
     add(MastersMayBeBf16(latest[0].grid()), *response.mutable_notes());
   }
   add(Frozen(latest, limits), alarms);
+  add(Saturated(current, latest[0]), alarms);
   add(Sticking(current, latest, limits), alarms);
 }
 

@@ -99,6 +99,7 @@ class SyncJudge {
     const std::string& name = engine.spec().name();
     const std::string who = "Engine " + Quoted(name);
     const bool wrong = WrongEngine(engine, who);
+    QuantizesForItself(engine, who);
     const bool updating = engine.state() == v1::ENGINE_STATE_UPDATING;
     // It is not looked at during an update, whose calls have deadlines.
     if (engine.has_last_seen() && !updating &&
@@ -200,6 +201,21 @@ class SyncJudge {
          "into it, check its --rename rules, and if the tensor differs each "
          "time, test its GPU."});
     return now;
+  }
+
+  void QuantizesForItself(const v1::EngineStatus& engine,
+                          const std::string& who) {
+    if (engine.quantizes().empty()) return;
+    Add(kNote, v1::ALARM_KIND_ENGINE_QUANTIZES, engine.spec().name(),
+        {fmt::format("{} quantizes the served weights for itself ({}).", who,
+                     engine.quantizes()),
+         "It rounds to nearest, and an fp8 step is 16 times a bf16 step. So it "
+         "computes with other weights than the trainer, by about 3% each. If "
+         "the masters began as an fp8 checkpoint, it also stays as it was "
+         "while they learn, which the run's figures cannot show.",
+         "Serve the run in the format fp8, and start the engine from a folder "
+         "that `unstick round --format fp8` wrote. `unstick doctor CHECKPOINT "
+         "--lr RATE` says how much it loses now."});
   }
 
   void MayRoundAgain(const v1::EngineStatus& engine, const std::string& who) {

@@ -18,12 +18,22 @@ float Widen(uint16_t bf16) {
 }
 
 // By the contract. The digests have shown that this is what is served.
-uint16_t ServedBits(float master, Draw draw, uint64_t key, uint64_t index) {
+uint16_t ServedBits(const PassJob& job, float master, Draw draw,
+                    uint64_t index) {
   const auto bits = std::bit_cast<uint32_t>(master);
-  if (draw.nearest || IsOnGrid(bits)) return RoundWithDraw(bits, draw, 0).bits;
-  const PhiloxWords block =
-      DitherBlock(key, draw.tick, index / kDithersPerBlock);
-  return RoundBits(bits, DitherAt(block, index % kDithersPerBlock)).bits;
+  uint32_t dither = 0;
+  if (!draw.nearest && (job.fp8 || !IsOnGrid(bits))) {
+    dither = DitherAt(DitherBlock(job.key, draw.tick, index / kDithersPerBlock),
+                      index % kDithersPerBlock);
+  }
+  return job.fp8 ? RoundBitsToFp8(bits, job.exponent, draw, dither).bits
+                 : RoundWithDraw(bits, draw, dither).bits;
+}
+
+float ServedValue(const Tensor& tensor, uint16_t bits) {
+  if (tensor.exponent) return Fp8ToFloat(bits, *tensor.exponent);
+  return tensor.served_dtype() == Dtype::kFloat16 ? Fp16ToFloat(bits)
+                                                  : Widen(bits);
 }
 
 bool IsAllOnGrid(const Tensor& tensor, const Tally& tally) {
@@ -39,6 +49,8 @@ uint64_t FingerprintOf(const Definition& definition, uint64_t every) {
     hash = TensorKey(tensor.name, hash);
     hash = TensorKey(FormatType(tensor.dtype, tensor.shape),
                      hash + (tensor.rounded ? 1 : 0));
+    if (tensor.exponent)
+      hash = TensorKey(std::to_string(*tensor.exponent), hash);
   }
   return hash;
 }
@@ -91,15 +103,13 @@ Tracker::Snapshot Tracker::Serve(uint64_t version, uint64_t step,
   Snapshot snapshot = {version, step, DrawForStep(definition_->rounding, step),
                        std::move(masters), std::vector<uint16_t>(size())};
   for (size_t i = 0; i < samples_.size(); ++i) {
-    const bool rounded = tensors()[i].rounded;
-    const uint64_t key =
-        TensorKey(tensors()[i].name, definition_->rounding.seed);
+    const PassJob job = JobFor(tensors()[i], definition_->rounding.seed);
     const std::span<float> from = Slots(i, snapshot.masters);
     const std::span<uint16_t> to = Slots(i, snapshot.served);
     for (uint64_t slot = 0; slot < to.size(); ++slot) {
-      to[slot] = rounded ? ServedBits(from[slot], snapshot.draw, key,
-                                      samples_[i].IndexOf(slot))
-                         : TopHalf(from[slot]);
+      to[slot] = job.rounded ? ServedBits(job, from[slot], snapshot.draw,
+                                          samples_[i].IndexOf(slot))
+                             : TopHalf(from[slot]);
     }
   }
   return snapshot;
@@ -130,12 +140,12 @@ TensorSums Tracker::Sum(size_t tensor, const Snapshot& now,
   TensorSums sums;
   for (uint64_t i = first_slot_[tensor]; i < first_slot_[tensor + 1]; ++i) {
     const auto at = [&](const Snapshot& snapshot) {
-      const uint16_t served = snapshot.served[i];
       return WeightAt{snapshot.masters[i],
-                      fp16 ? Fp16ToFloat(served) : Widen(served)};
+                      ServedValue(tensors()[tensor], snapshot.served[i])};
     };
     const WeightAt previous = follows ? at(previous_) : WeightAt{};
-    sums.Add(at(base_), follows ? &previous : nullptr, at(now), noise);
+    sums.Add(at(base_), follows ? &previous : nullptr, at(now), noise,
+             {tensors()[tensor].exponent});
   }
   const Tally& tally = now.tallies[tensor];
   sums.weights = ElementCount(tensors()[tensor].shape);
@@ -153,8 +163,9 @@ bool Tracker::HasMoved(const Snapshot& now) const {
     const Tally& then = previous_.tallies[i];
     const Tally& tally = now.tallies[i];
     if (tally.on_grid != then.on_grid) return true;
-    if (tally.digest != then.digest &&
-        (same_draw || IsAllOnGrid(tensors()[i], tally))) {
+    const bool no_draw_counts =
+        !tensors()[i].is_fp8() && IsAllOnGrid(tensors()[i], tally);
+    if (tally.digest != then.digest && (same_draw || no_draw_counts)) {
       return true;
     }
   }
@@ -201,12 +212,17 @@ Summed Tracker::Advance(const Sighted& sighted, std::vector<float> masters) {
   const bool rounds = version.counts().rounded() > 0;
   Summed summed;
   StickingTotal total;
+  uint64_t most_saturated = 0;
   for (size_t i = 0; i < samples_.size(); ++i) {
     const Tensor& tensor = tensors()[i];
     if (!HasFigures(tensor) || tensor.rounded != rounds) continue;
     TensorSums sums = Sum(i, now, follows);
     if (rounds && version.counts().has_changed()) {
       sums.changed = now.tallies[i].changed;
+    }
+    if (sums.saturated > most_saturated) {
+      most_saturated = sums.saturated;
+      summed.totals.set_most_saturated(tensor.name);
     }
     total.Add(sums);
     summed.detail.Add(tensor.name, sums);

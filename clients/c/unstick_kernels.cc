@@ -1,6 +1,8 @@
 #include "clients/c/unstick_kernels.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <span>
 #include <string>
@@ -11,6 +13,7 @@
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/pass.h"
 #include "kernels/cpu/simd.h"
+#include "model/fp8.h"
 
 namespace unstick {
 namespace {
@@ -83,13 +86,34 @@ absl::StatusOr<std::vector<Tally>> Round(std::span<const PassJob> jobs,
   return std::vector<Tally>();
 }
 
+void WidenInPlace(std::byte* data, uint64_t count, int exponent) {
+  std::array<uint16_t, 256> values = {};
+  for (uint32_t bits = 0; bits < values.size(); ++bits) {
+    values[bits] = std::bit_cast<uint32_t>(Fp8ToFloat(bits, exponent)) >> 16;
+  }
+  // No value reaches the bytes that are still to be read.
+  const std::byte* bytes = data + count;
+  uint64_t at = 0;
+  for (; at + 4 <= count; at += 4) {
+    const auto four = LoadUnaligned<uint32_t>(bytes + at);
+    StoreUnaligned(values[four & 0xFF] |
+                       uint64_t{values[four >> 8 & 0xFF]} << 16 |
+                       uint64_t{values[four >> 16 & 0xFF]} << 32 |
+                       uint64_t{values[four >> 24]} << 48,
+                   data + 2 * at);
+  }
+  for (; at < count; ++at) {
+    StoreUnaligned(values[LoadUnaligned<uint8_t>(bytes + at)], data + 2 * at);
+  }
+}
+
 }  // namespace
 }  // namespace unstick
 
 using namespace unstick;  // NOLINT(google-build-using-namespace)
 
 // NOLINTBEGIN(readability-identifier-naming): C names.
-int unstick_abi_version() { return 4; }
+int unstick_abi_version() { return 5; }
 
 const char* unstick_last_error() { return last_error.c_str(); }
 
@@ -186,6 +210,42 @@ int unstick_scatter_and_digest(const unstick_shard* shards, uint64_t count,
   });
 }
 
+int unstick_exponents(const unstick_shard* shards, uint64_t count,
+                      int64_t* exponents) {
+  const auto read = [&](size_t shard, FlatRange part, std::byte* to) {
+    const gpu::PlacedView view = ViewOf(shards[shard]);
+    const ChunkPart whole = {0, part, 0};
+    return gpu::Gather({&view, 1}, {&whole, 1},
+                       {{to, part.count * sizeof(float)}, gpu::kHost});
+  };
+  return CodeOf([&]() -> absl::Status {
+    for (uint64_t i = 0; i < count; ++i) {
+      const bool wide = shards[i].element_size == sizeof(float);
+      ASSIGN_OR_RETURN(exponents[i],
+                       ExponentOfShard(i, wide ? shards[i].count : 0, read));
+    }
+    return absl::OkStatus();
+  });
+}
+
+int unstick_is_quantized(const char* name, uint64_t rank,
+                         const char* const* patterns, uint64_t count) {
+  return IsQuantized(WithoutWrappers(name), rank, /*tied=*/false,
+                     Patterns(patterns, patterns + count))
+             ? 1
+             : 0;
+}
+
+void unstick_widen(const unstick_shard* shards, uint64_t count,
+                   const int64_t* exponents) {
+  uint64_t elements = 0;
+  for (uint64_t i = 0; i < count; ++i) elements += shards[i].count;
+  cpu::ParallelFor(count, elements, cpu::DefaultThreads(), [&](size_t i) {
+    WidenInPlace(static_cast<std::byte*>(shards[i].data), shards[i].count,
+                 static_cast<int>(exponents[i]));
+  });
+}
+
 int unstick_round(const unstick_shard* masters,
                   const unstick_rounding* rounding, void* served,
                   const void* previous, uint64_t* tally, int threads) {
@@ -198,7 +258,9 @@ int unstick_round(const unstick_shard* masters,
        .key = TensorKey(WithoutWrappers(rounding->name), rounding->seed),
        .source = static_cast<const std::byte*>(masters->data),
        .served = static_cast<std::byte*>(served),
-       .previous = static_cast<const std::byte*>(previous)},
+       .previous = static_cast<const std::byte*>(previous),
+       .fp8 = rounding->fp8 != 0,
+       .exponent = static_cast<int8_t>(rounding->exponent)},
       StripsOf(*masters));
   return CodeOf([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::vector<Tally> parts,

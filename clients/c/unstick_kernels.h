@@ -83,15 +83,33 @@ UNSTICK_EXPORT int unstick_patch(const unstick_shard* shards, uint64_t count,
 UNSTICK_EXPORT int unstick_digest(const unstick_shard* shards, uint64_t count,
                                   void* digests);
 
+// For each shard, the least fp8 exponent that its masters allow. One whose
+// elements have not 4 bytes gets the least of all.
+UNSTICK_EXPORT int unstick_exponents(const unstick_shard* shards,
+                                     uint64_t count, int64_t* exponents);
+
+// 1 if fp8 is for a tensor of `rank` dimensions that is not tied, by the
+// patterns of unstick.v1.Settings.quantize, and otherwise 0.
+UNSTICK_EXPORT int unstick_is_quantized(const char* name, uint64_t rank,
+                                        const char* const* patterns,
+                                        uint64_t count);
+
+// Each shard is packed bf16 in host memory, whose second half holds as many
+// e4m3 bytes. It is filled with their values, at its exponent.
+UNSTICK_EXPORT void unstick_widen(const unstick_shard* shards, uint64_t count,
+                                  const int64_t* exponents);
+
 typedef struct {
   const char* name;  // UTF-8. Wrapper parts are ignored.
   uint64_t seed;
   uint64_t mode;  // A number of unstick.v1.Mode.
   uint64_t redraw_every;
   uint64_t step;
+  uint64_t fp8;  // If not 0, the result is e4m3 with this exponent.
+  int64_t exponent;
 } unstick_rounding;
 
-// Rounds one packed fp32 shard to packed bf16, or fp16 in that mode. If `tally`
+// Rounds one packed fp32 shard to packed bf16, fp16 or e4m3. If `tally`
 // is not null, it receives the digest's low and high words, then changed
 // (against `previous`, which may be null), on grid, saturated, non-finite and
 // the first such index. An overflow of fp16 is both saturated and non-finite.

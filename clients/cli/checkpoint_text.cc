@@ -24,9 +24,10 @@ std::string LeftOutText(const std::vector<std::string>& tensors,
   std::vector<std::string> names;
   names.reserve(tensors.size());
   for (const std::string& name : tensors) names.push_back(Quoted(name));
-  return text + Paragraph(fmt::format(
-                    "Left out as kept, or not fp32, bf16 or fp16: {}.",
-                    JoinSome(names)));
+  return text +
+         Paragraph(fmt::format(
+             "Left out as kept, or not fp32, bf16, fp16 or block fp8: {}.",
+             JoinSome(names)));
 }
 
 // "7.6", "122", "1,024", "3.2e+20"
@@ -51,6 +52,27 @@ std::string MedianSentence(const UpdateAtWeight& median) {
       "weight with probability {} at each step.",
       start, Amount(median.too_small), Steps(median.steps),
       Percent(median.probability));
+}
+
+std::string Fp8Text(const Forecast& forecast) {
+  const UpdateOutlook& fp8 = forecast.fp8;
+  if (!fp8.median) return "";
+  const std::string figures = fmt::format(
+      "would lose the update in {} of the {} weights of the linear layers, and "
+      "the median one would need {} steps in one direction to move.",
+      Percent(fp8.stuck), Grouped(fp8.weights), Steps(fp8.median->steps));
+  if (forecast.starts_in_fp8) {
+    return Paragraph(
+        "These weights lie on the fp8 grid. An engine that quantizes them for "
+        "itself " +
+        figures + " Serve them in the format fp8.");
+  }
+  return Paragraph(
+      "Started from an fp8 copy of this checkpoint, an engine that quantizes "
+      "for itself " +
+      figures +
+      " Started from this one, the weights lie between the fp8 values, so the "
+      "update arrives in sum, but trainer and engine differ.");
 }
 
 std::string QuantileTable(const UpdateOutlook& outlook) {
@@ -150,7 +172,8 @@ std::string MastersText(const Comparison& comparison) {
 
 std::string RoundedText(const v1::Sticking& model) {
   std::string text = Wrapped(fmt::format(
-      "{} of the {} weights changed at all. These checkpoints hold 16-bit "
+      "{} of the {} weights changed at all. These checkpoints hold 16-bit or "
+      "8-bit "
       "values, so they cannot show an update that was rounded away.",
       Percent(model.master_moved()), Grouped(model.weights())));
   if (model.master_moved() > 0.5) return text;
@@ -183,7 +206,8 @@ std::string ForecastText(const Forecast& forecast) {
         "For {} of the weights, the update is too small even for fp32 masters.",
         Percent(model.stuck_fp32)));
   }
-  return text + LeftOutText(forecast.left_out, model.non_finite);
+  return text + Fp8Text(forecast) +
+         LeftOutText(forecast.left_out, model.non_finite);
 }
 
 std::string ComparisonText(const Comparison& comparison) {

@@ -1,7 +1,6 @@
 #include "clients/cli/float_checkpoint.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -11,15 +10,6 @@
 #include "model/plan.h"
 
 namespace unstick::cli {
-
-void Widen(Dtype dtype, const std::byte* bits, std::span<float> to) {
-  for (size_t i = 0; i < to.size(); ++i) {
-    const auto value = LoadUnaligned<uint16_t>(bits + 2 * i);
-    to[i] = dtype == Dtype::kFloat16
-                ? Fp16ToFloat(value)
-                : std::bit_cast<float>(uint32_t{value} << 16);
-  }
-}
 
 FloatCheckpoint::FloatCheckpoint(Checkpoint checkpoint)
     : checkpoint_(std::move(checkpoint)), warnings_(checkpoint_.warnings()) {}
@@ -31,18 +21,13 @@ absl::StatusOr<FloatCheckpoint> FloatCheckpoint::Open(
   // Under its own names, which are those of the model that it began as.
   ASSIGN_OR_RETURN(Checkpoint stored,
                    Checkpoint::Open(path, ties, Checkpoint::Record::kIgnore));
+  RETURN_IF_ERROR(WithContext(path, stored.WidenToMasters()));
   FloatCheckpoint result(std::move(stored));
   const std::vector<Shard>& shards = result.checkpoint_.layout().shards;
 
   // Planned as a trainer's masters, so that names, ties and keep patterns mean
   // what they do in a run.
-  Layout masters = result.checkpoint_.layout();
-  for (Shard& shard : masters.shards) {
-    if (shard.dtype == Dtype::kBfloat16 || shard.dtype == Dtype::kFloat16) {
-      shard.dtype = Dtype::kFloat32;
-    }
-  }
-  const Declaration declaration = {&settings, &masters};
+  const Declaration declaration = {&settings, &result.checkpoint_.layout()};
   const auto plan = MakePlan({&declaration, 1}, nullptr);
   RETURN_IF_ERROR(WithContext(path, plan.status()));
 
@@ -50,7 +35,7 @@ absl::StatusOr<FloatCheckpoint> FloatCheckpoint::Open(
   result.copies_.resize(tensors.size());
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const size_t tensor = plan->ranks[0][shard].tensor;
-    tensors[tensor].dtype = shards[shard].dtype;
+    tensors[tensor].dtype = result.checkpoint_.StoredDtype(shards[shard]);
     result.copies_[tensor].push_back(shard);
   }
   result.manifest_ = Manifest(std::move(tensors));
@@ -58,8 +43,9 @@ absl::StatusOr<FloatCheckpoint> FloatCheckpoint::Open(
   result.warnings_.insert(result.warnings_.end(), plan->warnings.begin(),
                           plan->warnings.end());
   if (result.bytes() == 0) {
-    return Invalid("{} has no float32, bfloat16 or float16 weights{}", path,
-                   settings.keep ? " that --keep does not match" : "");
+    return Invalid(
+        "{} has no float32, bfloat16, float16 or block-fp8 weights{}", path,
+        settings.keep ? " that --keep does not match" : "");
   }
   return result;
 }
@@ -120,15 +106,8 @@ absl::Status FloatCheckpoint::Read(size_t tensor, uint64_t first,
 
 absl::Status FloatCheckpoint::ReadShard(size_t shard, uint64_t first,
                                         std::span<float> to) {
-  const Dtype dtype = checkpoint_.layout().shards[shard].dtype;
-  const FlatRange part = {first, to.size()};
-  if (dtype == Dtype::kFloat32) {
-    return checkpoint_.Read(shard, part, std::as_writable_bytes(to).data());
-  }
-  narrow_.resize(2 * to.size());
-  RETURN_IF_ERROR(checkpoint_.Read(shard, part, narrow_.data()));
-  Widen(dtype, narrow_.data(), to);
-  return absl::OkStatus();
+  return checkpoint_.Read(shard, {first, to.size()},
+                          std::as_writable_bytes(to).data());
 }
 
 }  // namespace unstick::cli

@@ -1,5 +1,5 @@
-// A checkpoint's fp32, bf16 and fp16 weights, read as fp32 under the names that
-// a run would give them.
+// A checkpoint's fp32, bf16, fp16 and block-fp8 weights, read as fp32 under the
+// names that a run would give them.
 #ifndef UNSTICK_CLIENTS_CLI_FLOAT_CHECKPOINT_H_
 #define UNSTICK_CLIENTS_CLI_FLOAT_CHECKPOINT_H_
 
@@ -15,9 +15,6 @@
 #include "unstick/v1/stats.pb.h"
 
 namespace unstick::cli {
-
-// `bits` are bf16 or fp16 values, as many as `to` holds.
-void Widen(Dtype dtype, const std::byte* bits, std::span<float> to);
 
 // Tensors whose figures are given together, by position in the manifest.
 struct Group {
@@ -36,7 +33,7 @@ class FloatCheckpoint {
                                               const std::vector<Tie>& ties);
 
   // With the dtypes as stored. Here `rounded` marks the tensors that can be
-  // read: those of the three dtypes that no keep pattern matches.
+  // read: those of those dtypes that no keep pattern matches.
   const Manifest& manifest() const { return manifest_; }
   const Rounding& rounding() const { return rounding_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
@@ -60,7 +57,6 @@ class FloatCheckpoint {
   Rounding rounding_;
   std::vector<std::vector<size_t>> copies_;  // Each tensor's shards.
   std::vector<std::string> warnings_;
-  std::vector<std::byte> narrow_;
   std::vector<float> copy_;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/fp8.h"
+
 namespace unstick::cli {
 namespace {
 
@@ -35,16 +37,32 @@ absl::StatusOr<Forecast> MakeForecast(FloatCheckpoint& checkpoint, double lr,
   forecast.detail = detail;
   forecast.left_out = checkpoint.LeftOut();
   Magnitudes model;
+  Fp8Magnitudes in_fp8;
+  const std::vector<Tensor>& tensors = checkpoint.manifest().tensors();
+  const auto is_stored_so = [](const Tensor& tensor) {
+    return tensor.rounded && tensor.dtype == Dtype::kFloat8E4m3fn;
+  };
+  const bool stored_in_fp8 = std::ranges::any_of(tensors, is_stored_so);
   for (const Group& group : checkpoint.Groups(detail)) {
     Magnitudes magnitudes;
-    for (size_t tensor : group.tensors) {
-      RETURN_IF_ERROR(Count(checkpoint, tensor, magnitudes, progress));
+    for (size_t position : group.tensors) {
+      const Tensor& tensor = tensors[position];
+      Magnitudes own;
+      RETURN_IF_ERROR(Count(checkpoint, position, own, progress));
+      magnitudes.Add(own);
+      if (stored_in_fp8 ? is_stored_so(tensor)
+                        : IsQuantized(tensor.name, tensor.shape.size(),
+                                      !tensor.aliases.empty(), {})) {
+        in_fp8.AddTensor(own);
+      }
     }
     model.Add(magnitudes);
     if (detail == v1::DETAIL_UNSPECIFIED) continue;
     forecast.parts.push_back({group.name, magnitudes.Outlook(lr)});
   }
   forecast.model = model.Outlook(lr);
+  forecast.fp8 = in_fp8.Outlook(lr);
+  forecast.starts_in_fp8 = stored_in_fp8 || in_fp8.AreOnGrid();
   if (forecast.model.weights == 0) {
     return Invalid("every weight of the checkpoint is a NaN or an infinity");
   }

@@ -1,4 +1,4 @@
-// What bf16 would do with a checkpoint's updates at one learning rate.
+// What bf16 and fp8 would do with a checkpoint's updates at one learning rate.
 #ifndef UNSTICK_CLIENTS_CLI_FORECAST_H_
 #define UNSTICK_CLIENTS_CLI_FORECAST_H_
 
@@ -21,6 +21,8 @@ struct Forecast {
   double lr = 0;
   v1::Detail detail = v1::DETAIL_UNSPECIFIED;
   UpdateOutlook model;
+  UpdateOutlook fp8;           // Of the tensors that an engine would hold so.
+  bool starts_in_fp8 = false;  // They are stored so, or lie on that grid.
   std::vector<Part> parts;  // Layers in their order, or the most stuck first.
   std::vector<std::string> left_out;
 };

@@ -147,9 +147,17 @@ std::string AlarmsJson(const v1::GetAlarmsResponse& response) {
 }
 
 std::string ForecastJson(const Forecast& forecast) {
-  Json json = {{"lr", forecast.lr},
-               {"model", OutlookJson(forecast.model)},
-               {"left_out", forecast.left_out}};
+  const UpdateOutlook& fp8 = forecast.fp8;
+  Json json = {
+      {"lr", forecast.lr},
+      {"model", OutlookJson(forecast.model)},
+      {"fp8",
+       {{"weights", fp8.weights},
+        {"on_grid", forecast.starts_in_fp8},
+        {"stuck", Number(fp8.stuck)},
+        {"median_steps", fp8.median ? Number(fp8.median->steps, true) : Json()},
+        {"probability", Number(fp8.probability)}}},
+      {"left_out", forecast.left_out}};
   SetParts(json, forecast.detail, ListOf(forecast.parts, ForecastPartJson));
   return Line(json);
 }

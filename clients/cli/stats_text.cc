@@ -190,9 +190,10 @@ std::string VersionStatsText(const v1::VersionStats& stats, v1::Detail detail) {
   const v1::Sticking& model = stats.model();
   const v1::Version& version = stats.version();
   std::string text =
-      fmt::format("Version {} of run {}: step {}, mode {}\n\n",
+      fmt::format("Version {} of run {}: step {}, mode {}{}\n\n",
                   version.number(), Quoted(version.run()), version.step(),
-                  ModeName(static_cast<Mode>(version.mode())));
+                  ModeName(static_cast<Mode>(version.mode())),
+                  version.format() == v1::FORMAT_FP8 ? " in fp8" : "");
   text += Wrapped(Title(stats)) + StickingTable(model) + GapText({&stats, 1});
   if (stats.base_version() == version.number()) {
     text += "\nThis is the base version: later ones are compared with it.\n";

@@ -22,7 +22,7 @@ struct Known {
   const char* meaning;
 };
 
-constexpr char kWithNearest[] = "the same with the nearest bf16";
+constexpr char kWithNearest[] = "the same by nearest rounding";
 
 constexpr Known kFigures[] = {
     {"changed", true, "CHANGED", "differ from the previous version"},
@@ -35,8 +35,8 @@ constexpr Known kFigures[] = {
     {"master_moved_last", true, nullptr, "moved since the previous version"},
     {"stuck_last", true, nullptr, "of those are served unchanged"},
     {"stuck_nearest_last", true, nullptr, kWithNearest},
-    {"rounding_error_mean", false, nullptr, "in bf16 steps"},
-    {"rounding_error_rms", false, nullptr, "in bf16 steps"},
+    {"rounding_error_mean", false, nullptr, "in steps of the grid"},
+    {"rounding_error_rms", false, nullptr, "in steps of the grid"},
 };
 
 class Cells {
@@ -151,7 +151,7 @@ std::string StickingTable(const v1::Sticking& figures) {
   }
   if (figures.saturated() > 0) {
     rows.push_back({"saturated", Grouped(figures.saturated()), "",
-                    "masters were too large for bf16"});
+                    "masters were too large for their served type"});
   }
   if (rows.empty()) return "";
   const bool estimated =
@@ -172,7 +172,7 @@ std::string UpdateSizeText(const v1::Sticking& figures,
     if (bar > 0) row.emplace_back(bar, '#');
   }
   return "\n" +
-         Wrapped(fmt::format("Sizes of {}, in half bf16 steps. Nearest "
+         Wrapped(fmt::format("Sizes of {}, in half steps of the grid. Nearest "
                              "rounding needs 1:",
                              update)) +
          Table(rows, "lrl");

@@ -184,6 +184,7 @@ std::string DescribeWeights(const v1::Version& version) {
   if (version.redraw_every() > 1) {
     mode += fmt::format(" every {} steps", version.redraw_every());
   }
+  if (version.format() == v1::FORMAT_FP8) mode += " in fp8";
   return fmt::format("step {}, {}, seed {}: {}, {}, digest {}", version.step(),
                      mode, version.seed(), Counted(version.tensors(), "tensor"),
                      FormatBytes(version.bytes()), Printable(version.digest()));
@@ -260,6 +261,12 @@ std::string EngineTable(const std::vector<v1::EngineStatus>& engines) {
           fmt::format("  {}: {} read back, and {} not, such as {}\n", name,
                       Counted(engine.tensors_read_back(), "tensor"),
                       engine.tensors_received(), Quoted(engine.received(0)));
+    }
+    if (!engine.quantizes().empty()) {
+      notes += fmt::format(
+          "  {}: quantizes for itself ({}), so it does not compute with the "
+          "served weights; see `unstick doctor`\n",
+          name, Printable(engine.quantizes()));
     }
     if (!engine.stale().empty())
       notes += fmt::format("  {}: {} is stale: no version updates it\n", name,

@@ -41,6 +41,13 @@ class Warnings {
         "the weights came with no config.json, so the folder has none and "
         "engines cannot load it as it is");
   }
+  void CheckSaturation(const v1::Version& version) {
+    if (version.format() != v1::FORMAT_FP8 || version.counts().saturated() == 0)
+      return;
+    texts_.push_back(fmt::format(
+        "{} saturated: too large for the exponent that the tensor keeps",
+        Counted(version.counts().saturated(), "weight")));
+  }
   void Print() const {
     for (const std::string& text : texts_) PrintWarning(text);
   }
@@ -54,7 +61,8 @@ Destination DestinationOf(const Arguments& arguments) {
 }
 
 // If the sidecar cannot say, the publisher is about to find out why.
-void InheritFromRun(const Arguments& arguments, Asked& asked) {
+void InheritFromRun(const Arguments& arguments, Asked& asked,
+                    std::optional<Format>& format) {
   if (arguments.settings.afresh) return;
   const auto connection = Connection::Open(ConnectOptionsOf(arguments));
   if (!connection.ok()) return;
@@ -62,6 +70,7 @@ void InheritFromRun(const Arguments& arguments, Asked& asked) {
   if (!run.ok()) return;
   const v1::Definition& definition = run->definition();
   asked.inherited_keep = {definition.keep().begin(), definition.keep().end()};
+  if (!format && definition.format() == v1::FORMAT_FP8) format = Format::kFp8;
   // Its first version has settled that it has masters.
   asked.all_are_masters |=
       std::ranges::any_of(definition.tensors(), &v1::Tensor::rounded);
@@ -70,14 +79,16 @@ void InheritFromRun(const Arguments& arguments, Asked& asked) {
 }  // namespace
 
 absl::Status Push(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+  ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    Checkpoint::Open(arguments.checkpoint, arguments.ties));
   Asked asked = {arguments.settings, arguments.step, arguments.all_are_masters};
-  Terms terms = TermsFor(checkpoint, asked);
-  if (terms.settings.keep != asked.settings.keep) {
-    InheritFromRun(arguments, asked);
-    terms = TermsFor(checkpoint, asked);
+  std::optional<Format> format = asked.settings.format;
+  if (IsNarrow(checkpoint) ||
+      TermsFor(checkpoint, asked).settings.keep != asked.settings.keep) {
+    InheritFromRun(arguments, asked, format);
   }
+  RETURN_IF_ERROR(WidenFor(format, checkpoint));
+  Terms terms = TermsFor(checkpoint, asked);
   Warnings warnings(terms.warnings);
   PublisherOptions options = {.connect = ConnectOptionsOf(arguments),
                               .run = arguments.run,
@@ -96,6 +107,7 @@ absl::Status Push(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Version version,
                    publisher->Publish(checkpoint.layout(), read, terms.step));
   progress.Erase();
+  warnings.CheckSaturation(version);
   warnings.Print();
   return Print(arguments.json ? VersionJson(version)
                               : "committed " + DescribeVersion(version) + "\n");
@@ -134,8 +146,9 @@ absl::Status Round(const Arguments& arguments) {
     return Internal("the {} kernel fails its self-check on this processor",
                     cpu::SimdTarget());
   }
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+  ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    Checkpoint::Open(arguments.checkpoint, arguments.ties));
+  RETURN_IF_ERROR(WidenFor(arguments.settings.format, checkpoint));
   const Destination destination = DestinationOf(arguments);
   const Terms terms = TermsFor(checkpoint, {arguments.settings, arguments.step,
                                             arguments.all_are_masters});
@@ -151,9 +164,10 @@ absl::Status Round(const Arguments& arguments) {
     warnings.Collector()(text);
   }
   warnings.CheckLoadable(destination, *result.plan.definition);
-  warnings.Print();
   const v1::Version weights =
       RecordOf(*result.plan.definition, terms.step, result.accepted);
+  warnings.CheckSaturation(weights);
+  warnings.Print();
   return Print(arguments.json
                    ? RoundedJson(weights)
                    : fmt::format("wrote {} ({})\n", Printable(arguments.out),

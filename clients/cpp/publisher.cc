@@ -5,6 +5,7 @@
 
 #include "base/address.h"
 #include "base/text.h"
+#include "model/fp8.h"
 #include "model/names.h"
 #include "model/plan.h"
 #include "proto/convert.h"
@@ -121,11 +122,24 @@ Publisher::Reply Publisher::Attempt(const Source& source, uint64_t step,
   v1::Begin& begin = *request.mutable_begin();
   begin.set_step(step);
   begin.set_timeout_seconds(options_.connect.timeout);
-  begin.set_error(Printable(MessageOf(problem)));
   const bool registers =
       source.layout != nullptr &&
       (link_->registered != *source.layout || link_->gpu != source.card.uuid);
   if (registers) *begin.mutable_layout() = ToProto(*source.layout);
+  if (registers && NeedsExponents(options_.settings)) {
+    const auto exponents = ExponentsOfShards(
+        *source.layout, [&](size_t shard, FlatRange part, std::byte* to) {
+          const ChunkPart whole = {shard, part, 0};
+          return source.fill({&whole, 1},
+                             {{to, part.count * sizeof(float)}, gpu::kHost});
+        });
+    problem.Update(exponents.status());
+    if (exponents.ok()) {
+      begin.mutable_layout()->mutable_exponents()->Assign(exponents->begin(),
+                                                          exponents->end());
+    }
+  }
+  begin.set_error(Printable(MessageOf(problem)));
   begin.set_gpu(source.card.uuid);
   ASSIGN_OR_RETURN(v1::PublishResponse response, Ask(request));
   if (!response.has_ready()) return response;

@@ -9,6 +9,7 @@
 
 #include "kernels/core/digest.h"
 #include "kernels/core/dtype.h"
+#include "kernels/core/fp8.h"
 #include "kernels/core/portable.h"
 #include "kernels/core/region.h"
 #include "kernels/core/rounding.h"
@@ -20,7 +21,7 @@ namespace unstick {
 struct PassJob {
   Strip strip = {};
   Dtype dtype = Dtype::kFloat32;  // Of the source.
-  bool rounded = false;           // fp32 to 16 bits; otherwise a plain copy.
+  bool rounded = false;           // From fp32; otherwise a plain copy.
   uint64_t key = 0;               // TensorKey(), if rounded.
 
   const std::byte* source = nullptr;
@@ -31,6 +32,9 @@ struct PassJob {
   // `served`, and must not overlap it.
   const std::byte* previous = nullptr;
   uint64_t served_stride = 0;
+
+  bool fp8 = false;  // It is rounded to e4m3 with `exponent`, not to 16 bits.
+  int8_t exponent = 0;
 };
 
 inline constexpr uint64_t kNoIndex = ~uint64_t{0};
@@ -61,7 +65,7 @@ struct Tally {
 };
 
 UNSTICK_HD constexpr uint64_t ServedSize(const PassJob& job) {
-  return job.rounded ? 2 : SizeOf(job.dtype);
+  return job.rounded ? (job.fp8 ? 1 : 2) : SizeOf(job.dtype);
 }
 
 // A job for each strip, like `first`, whose pointers all address packed
@@ -86,20 +90,40 @@ UNSTICK_HD Run RunOf(const PassJob& job, uint64_t row, uint64_t column,
           job.previous != nullptr ? job.previous + to : nullptr};
 }
 
-// Rounds, stores and counts element `i` of a run. The digest is the caller's.
-UNSTICK_HD uint16_t RoundElement(const Run& run, uint64_t i, Draw draw,
-                                 uint32_t dither, Tally& tally) {
-  const auto bits = LoadUnaligned<uint32_t>(run.source + 4 * i);
-  const Rounded result = RoundWithDraw(bits, draw, dither);
+// Stores and counts the result for element `i` of a run.
+template <typename Bits>
+UNSTICK_HD Bits StoreRounded(const Run& run, uint64_t i, Rounded result,
+                             Tally& tally) {
+  const auto bits = static_cast<Bits>(result.bits);
   tally.on_grid += result.on_grid ? 1 : 0;
   tally.saturated += result.saturated ? 1 : 0;
   if (result.non_finite) tally.NoteNonFinite(run.first + i);
   if (run.previous != nullptr &&
-      LoadUnaligned<uint16_t>(run.previous + 2 * i) != result.bits) {
+      LoadUnaligned<Bits>(run.previous + sizeof(Bits) * i) != bits) {
     ++tally.changed;
   }
-  if (run.served != nullptr) StoreUnaligned(result.bits, run.served + 2 * i);
-  return result.bits;
+  if (run.served != nullptr) {
+    StoreUnaligned(bits, run.served + sizeof(Bits) * i);
+  }
+  return bits;
+}
+
+// Rounds element `i` of a run to 16 bits, and stores and counts it. The digest
+// is the caller's.
+UNSTICK_HD uint16_t RoundElement(const Run& run, uint64_t i, Draw draw,
+                                 uint32_t dither, Tally& tally) {
+  const auto bits = LoadUnaligned<uint32_t>(run.source + 4 * i);
+  return StoreRounded<uint16_t>(run, i, RoundWithDraw(bits, draw, dither),
+                                tally);
+}
+
+// The same to the type that the run's job asks for.
+UNSTICK_HD uint16_t RoundElement(const PassJob& job, const Run& run, uint64_t i,
+                                 Draw draw, uint32_t dither, Tally& tally) {
+  if (!job.fp8) return RoundElement(run, i, draw, dither, tally);
+  const auto bits = LoadUnaligned<uint32_t>(run.source + 4 * i);
+  return StoreRounded<uint8_t>(
+      run, i, RoundBitsToFp8(bits, job.exponent, draw, dither), tally);
 }
 
 // The same for an element that travels byte for byte.

@@ -12,7 +12,7 @@ Tally ReferencePass(const PassJob& job, Draw draw) {
       if (job.rounded) {
         const PhiloxWords block =
             DitherBlock(job.key, draw.tick, index / kDithersPerBlock);
-        bits = RoundElement(run, i, draw,
+        bits = RoundElement(job, run, i, draw,
                             DitherAt(block, index % kDithersPerBlock), tally);
       } else {
         bits = KeepElement(run, i, job.dtype, tally);

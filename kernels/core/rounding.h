@@ -31,11 +31,19 @@ constexpr Dtype ServedDtype(Mode mode) {
   return mode == Mode::kFp16 ? Dtype::kFloat16 : Dtype::kBfloat16;
 }
 
+// What the linear layers are served in. The numbers are those of
+// unstick.v1.Format.
+enum class Format : uint8_t {
+  kBf16 = 1,  // As all others: in fp16, if that is the mode.
+  kFp8 = 2,
+};
+
 // How a run rounds.
 struct Rounding {
   uint64_t seed = 0;
   Mode mode = Mode::kStochastic;
   uint64_t redraw_every = 1;
+  Format format = Format::kBf16;
 
   bool operator==(const Rounding&) const = default;
 };

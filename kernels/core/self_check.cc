@@ -41,24 +41,36 @@ bool AgreesWithReference(std::byte* host, std::byte* device, uint64_t count,
                    host + masters + 4 * i);
     StoreUnaligned<uint16_t>(bits >> 16, host + previous + 2 * i);
   }
-  const auto agrees = [&](Draw draw, bool rounded) {
+  const auto agrees = [&](Draw draw, bool rounded, bool fp8) {
     const auto job = [&](std::byte* memory, uint64_t served) {
       PassJob sample = SampleJob(memory, count, served);
+      if (fp8) {  // Bytes are aligned at half the distance.
+        sample.served -= kFirst % 8;
+        sample.previous -= kFirst % 8;
+      }
+      sample.fp8 = fp8;
+      sample.exponent = -7;
       if (rounded) return sample;
       sample.source = std::exchange(sample.previous, nullptr);
-      sample.dtype = Dtype::kBfloat16;
+      sample.dtype = fp8 ? Dtype::kUint8 : Dtype::kBfloat16;
       sample.rounded = false;
       return sample;
     };
-    const Tally expected = ReferencePass(job(host, expected_at), draw);
+    const PassJob reference = job(host, expected_at);
+    const Tally expected = ReferencePass(reference, draw);
     return pass(job(device, actual_at), draw) == expected &&
-           std::memcmp(host + expected_at, host + actual_at, 2 * count) == 0;
+           std::memcmp(reference.served, job(host, actual_at).served,
+                       ServedSize(reference) * count) == 0;
   };
-  for (Mode mode : {Mode::kStochastic, Mode::kNearest, Mode::kFp16}) {
-    if (!agrees(DrawForStep({.mode = mode}, 0x100000007), /*rounded=*/true))
-      return false;
+  for (const bool fp8 : {false, true}) {
+    for (Mode mode : {Mode::kStochastic, Mode::kNearest, Mode::kFp16}) {
+      if (fp8 && mode == Mode::kFp16) continue;
+      const Draw draw = DrawForStep({.mode = mode}, 0x100000007);
+      if (!agrees(draw, /*rounded=*/true, fp8)) return false;
+    }
+    if (!agrees({}, /*rounded=*/false, fp8)) return false;
   }
-  return agrees({}, /*rounded=*/false);
+  return true;
 }
 
 }  // namespace unstick

@@ -18,13 +18,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace unstick::cpu::HWY_NAMESPACE {
 
-// What `length` 16-bit elements from index `first` on add to the digest. Cold
-// ones are not in the cache, and the hardware's prefetch stops at each page.
-// Then what follows `also_cold` is fetched too.
-template <bool kCold = false>
+// What `length` elements of 8 or 16 bits from index `first` on add to the
+// digest. Cold ones are not in the cache, and the hardware's prefetch stops at
+// each page. Then what follows `also_cold` is fetched too.
+template <typename Bits, bool kCold = false>
 HWY_INLINE Uint128
-DigestTile16(const std::byte* data, uint64_t first, size_t length,
-             [[maybe_unused]] const std::byte* also_cold = nullptr) {
+DigestTile(const std::byte* data, uint64_t first, size_t length,
+           [[maybe_unused]] const std::byte* also_cold = nullptr) {
+  constexpr size_t kSize = sizeof(Bits);
   const size_t lane = first % kDigestBlock;
   const uint32_t* weights = kLaneWeights.weight + lane;
   uint64_t sum = SumOfLaneWeights(lane, length);  // The "+ 1" of each element.
@@ -36,26 +37,30 @@ DigestTile16(const std::byte* data, uint64_t first, size_t length,
 #pragma GCC unroll 2
   for (; at + kStep <= length; at += kStep) {
     if constexpr (kCold)
-      PrefetchAt(at / kStep % 2 == 0 ? data : also_cold, 2 * at + 8192);
-    const V32 bits = LoadWidened(data + 2 * at);
+      PrefetchAt(at / kStep % 2 == 0 ? data : also_cold, kSize * at + 8192);
+    const V32 bits = LoadWidened<Bits>(data + kSize * at);
     even += hn::MulEven(bits, hn::LoadU(D32(), weights + at));
     odd += hn::MulEven(OddToEven(bits), hn::LoadU(D32(), weights + at + 1));
   }
   sum += hn::GetLane(hn::SumOfLanes(D64(), even + odd));
 #endif
   for (; at < length; ++at) {
-    sum += uint64_t{weights[at]} * LoadUnaligned<uint16_t>(data + 2 * at);
+    sum += uint64_t{weights[at]} * LoadUnaligned<Bits>(data + kSize * at);
   }
   return Uint128{sum} * BlockWeight(first / kDigestBlock);
 }
 
-// False only if the tile holds no NaN of a 16-bit type.
-HWY_INLINE bool MayHoldNan16(const std::byte* data, size_t length,
-                             Dtype dtype) {
-  if (!IsNan(dtype, 0x7FFF)) return false;  // An integer type.
-  uint16_t largest = 0;
+// False only if the tile holds no NaN.
+template <typename Bits>
+HWY_INLINE bool MayHoldNan(const std::byte* data, size_t length, Dtype dtype) {
+  constexpr Bits kMagnitude = static_cast<Bits>(~0U) >> 1;
+  // Either an integer type, or one whose NaN has no magnitude of its own.
+  if (!IsNan(dtype, kMagnitude))
+    return IsNan(dtype, 0x80) || IsNan(dtype, 0xFF);
+  Bits largest = 0;
   for (size_t at = 0; at < length; ++at) {
-    const uint16_t magnitude = LoadUnaligned<uint16_t>(data + 2 * at) & 0x7FFF;
+    const Bits magnitude =
+        LoadUnaligned<Bits>(data + sizeof(Bits) * at) & kMagnitude;
     largest = HWY_MAX(largest, magnitude);
   }
   return IsNan(dtype, largest);
@@ -72,6 +77,17 @@ HWY_INLINE void KeepElements(const Run& tile, Dtype dtype, Tally& tally) {
   tally.digest.Add(sum * BlockWeight(tile.first / kDigestBlock));
 }
 
+template <typename Bits>
+HWY_INLINE void KeepNarrow(const Run& tile, const std::byte* original,
+                           Dtype dtype, Tally& tally) {
+  if (MayHoldNan<Bits>(tile.source, tile.length, dtype)) {
+    KeepElements<Bits>(tile, dtype, tally);
+  } else {
+    tally.digest.Add(DigestTile<Bits, /*kCold=*/true>(tile.source, tile.first,
+                                                      tile.length, original));
+  }
+}
+
 HWY_INLINE void KeepTile(Run tile, Dtype dtype, Tally& tally) {
   const size_t size = SizeOf(dtype);
   const std::byte* const original = tile.source;
@@ -85,13 +101,10 @@ HWY_INLINE void KeepTile(Run tile, Dtype dtype, Tally& tally) {
     KeepElements<uint64_t>(tile, dtype, tally);
   } else if (size == 4) {
     KeepElements<uint32_t>(tile, dtype, tally);
-  } else if (size == 1) {
-    KeepElements<uint8_t>(tile, dtype, tally);
-  } else if (MayHoldNan16(tile.source, tile.length, dtype)) {
-    KeepElements<uint16_t>(tile, dtype, tally);
+  } else if (size == 2) {
+    KeepNarrow<uint16_t>(tile, original, dtype, tally);
   } else {
-    tally.digest.Add(DigestTile16</*kCold=*/true>(tile.source, tile.first,
-                                                  tile.length, original));
+    KeepNarrow<uint8_t>(tile, original, dtype, tally);
   }
 }
 

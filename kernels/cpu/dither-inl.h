@@ -26,10 +26,11 @@ class Dithers {
   }
 
   // One dither for each element of the tile, valid until the next call.
+  template <size_t kServedSize = 2>
   const uint16_t* For(const Run& tile) {
     const uint64_t skip = tile.first % kDithersPerBlock;
-    Fill(tile, tile.first / kDithersPerBlock,
-         CeilDiv(skip + tile.length, kDithersPerBlock));
+    Fill<kServedSize>(tile, tile.first / kDithersPerBlock,
+                      CeilDiv(skip + tile.length, kDithersPerBlock));
     return dithers_ + skip;
   }
 
@@ -88,6 +89,7 @@ class Dithers {
   }
 
   // Philox leaves the memory bus idle, so fetch what rounding needs meanwhile.
+  template <size_t kServedSize>
   static HWY_INLINE void Prefetch(const Run& tile, size_t element) {
     constexpr size_t kLine = 64;
     constexpr size_t kAhead = kDigestBlock / 2;
@@ -97,10 +99,11 @@ class Dithers {
       }
     };
     fetch(tile.source, 4);
-    fetch(tile.served, 2);
-    if (tile.previous != nullptr) fetch(tile.previous, 2);
+    fetch(tile.served, kServedSize);
+    if (tile.previous != nullptr) fetch(tile.previous, kServedSize);
   }
 
+  template <size_t kServedSize>
   void Fill(const Run& tile, uint64_t first_block, size_t blocks) {
     // Number the lanes so that Store leaves the blocks in order.
     const V32 lane = hn::Iota(D32(), 0);
@@ -119,7 +122,8 @@ class Dithers {
       }
 #pragma GCC unroll 10
       for (int round = 0; round < kPhiloxRounds; ++round) {
-        if (round * kFetch < kBatch) Prefetch(tile, at + round * kFetch);
+        if (round * kFetch < kBatch)
+          Prefetch<kServedSize>(tile, at + round * kFetch);
 #pragma GCC unroll 4
         for (State& state : states) state = Round(state, round);
       }
@@ -134,6 +138,7 @@ class Dithers {
 #else
   static constexpr size_t kBatch = kDithersPerBlock;
 
+  template <size_t kServedSize>
   void Fill(const Run& /*tile*/, uint64_t first_block, size_t blocks) {
     for (size_t i = 0; i < blocks; ++i) {
       const PhiloxWords block = DitherBlock(key_, tick_, first_block + i);

@@ -8,6 +8,8 @@
 
 #include <hwy/highway.h>
 
+#include <type_traits>
+
 #include "kernels/core/pass.h"
 #include "kernels/cpu/vectors-inl.h"
 
@@ -15,12 +17,19 @@ HWY_BEFORE_NAMESPACE();
 namespace unstick::cpu::HWY_NAMESPACE {
 
 // Each has a loop of its own.
-enum class Rule : uint8_t { kDrawn, kNearest, kFp16 };
+enum class Rule : uint8_t { kDrawn, kNearest, kFp16, kFp8Drawn, kFp8Nearest };
+
+template <Rule kRule>
+constexpr bool kIsDrawn = kRule == Rule::kDrawn || kRule == Rule::kFp8Drawn;
+template <Rule kRule>
+constexpr bool kIsFp8 = kRule == Rule::kFp8Drawn || kRule == Rule::kFp8Nearest;
+template <Rule kRule>
+using ServedBits = std::conditional_t<kIsFp8<kRule>, uint8_t, uint16_t>;
 
 #if UNSTICK_VECTORS
 template <Rule kRule>
 HWY_INLINE V16 AddDither(V32 bits, const uint16_t* dithers, size_t at) {
-  if constexpr (kRule == Rule::kNearest) {
+  if constexpr (!kIsDrawn<kRule>) {
     const V32 odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(D32(), 1));
     return hn::BitCast(D16(), bits + odd + hn::Set(D32(), 0x7FFF));
   } else {
@@ -59,15 +68,58 @@ HWY_INLINE V16 RoundToFp16(V32 a, V32 b) {
 #endif
 }
 
+// RoundOrdinaryToFp8 before its dither: the signed result in the upper half of
+// each lane, and what remains of a step in the lower.
+template <Rule kRule>
+HWY_INLINE V32 InFp8Steps(V32 bits, uint32_t smallest_normal) {
+  const auto all = [](uint32_t x) HWY_ATTR { return hn::Set(D32(), x); };
+  const V32 magnitude = bits & all(kFp32Magnitude);
+  const V32 binade = hn::Min(bits & all(kFp32Infinity), all(smallest_normal));
+  const V32 exact = magnitude - binade + all(1U << 23);
+  const V32 dropped = hn::Min(
+      hn::ShiftRight<23>(all(smallest_normal + (4U << 23)) - binade), all(31));
+  V32 steps = exact >> dropped;
+  if constexpr (!kIsDrawn<kRule>) {
+    steps |= hn::Min(exact - (steps << dropped), all(1));
+  }
+  return steps | hn::ShiftRight<8>(bits ^ magnitude);
+}
+
 // The results for `a` and `b`, which start at element `at` of a tile.
 template <Rule kRule>
-HWY_INLINE V16 RoundPair(V32 a, V32 b, const uint16_t* dithers, size_t at) {
+HWY_INLINE V16 RoundPair(V32 a, V32 b, const uint16_t* dithers, size_t at,
+                         uint32_t smallest_normal) {
   if constexpr (kRule == Rule::kFp16) {
     return RoundToFp16(a, b);
   } else {
+    if constexpr (kIsFp8<kRule>) {
+      a = InFp8Steps<kRule>(a, smallest_normal);
+      b = InFp8Steps<kRule>(b, smallest_normal);
+    }
     return hn::ConcatOdd(D16(),
                          AddDither<kRule>(b, dithers, at + HWY_LANES(uint32_t)),
                          AddDither<kRule>(a, dithers, at));
+  }
+}
+
+// These two have each value in a lane of 16 bits.
+template <typename Bits>
+HWY_INLINE V16 LoadServed(const std::byte* from) {
+  if constexpr (sizeof(Bits) == 2) {
+    return LoadBytes(D16(), from);
+  } else {
+    return hn::PromoteTo(D16(), LoadBytes(hn::Rebind<Bits, D16>(), from));
+  }
+}
+
+template <typename Bits>
+HWY_INLINE void StoreServed(V16 served, std::byte* to) {
+  const hn::Rebind<Bits, D16> d;
+  if constexpr (sizeof(Bits) == 2) {
+    StoreBytes(served, d, to);
+  } else {
+    const hn::RebindToSigned<D16> is_signed;
+    StoreBytes(hn::DemoteTo(d, hn::BitCast(is_signed, served)), d, to);
   }
 }
 
@@ -84,7 +136,9 @@ HWY_INLINE uint32_t SumOf(V32 lanes) {
 // nothing, and the per-element rule decides.
 template <Rule kRule, bool kTally>
 HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
-                               Tally& tally) {
+                               int exponent, Tally& tally) {
+  using Bits = ServedBits<kRule>;
+  const uint32_t smallest_normal = Fp8SmallestNormal(exponent);
   constexpr size_t kStep = HWY_LANES(uint16_t);
   const size_t count = tile.length - tile.length % kStep;
   const V32 magnitude = hn::Set(D32(), kFp32Magnitude);
@@ -95,20 +149,21 @@ HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
   for (size_t at = 0; at < count; at += kStep) {
     const V32 a = LoadBytes(D32(), tile.source + 4 * at);
     const V32 b = LoadBytes(D32(), tile.source + 4 * at + 2 * kStep);
-    const V16 served = RoundPair<kRule>(a, b, dithers, at);
-    StoreBytes(served, D16(), tile.served + 2 * at);
+    const V16 served = RoundPair<kRule>(a, b, dithers, at, smallest_normal);
+    StoreServed<Bits>(served, tile.served + sizeof(Bits) * at);
     largest = hn::Max(largest, hn::Max(a & magnitude, b & magnitude));
     if constexpr (kTally) {
       zero_halves = CountEqual(zero_halves, hn::BitCast(D16(), a), zero);
       zero_halves = CountEqual(zero_halves, hn::BitCast(D16(), b), zero);
       if (tile.previous != nullptr) {
-        same =
-            CountEqual(same, served, LoadBytes(D16(), tile.previous + 2 * at));
+        same = CountEqual(same, served,
+                          LoadServed<Bits>(tile.previous + sizeof(Bits) * at));
       }
     }
   }
-  const V32 limit = hn::Set(
-      D32(), kRule == Rule::kFp16 ? kLargestOrdinaryFp16 : kLargestOrdinary);
+  const V32 limit = hn::Set(D32(), kIsFp8<kRule> ? LargestOrdinaryFp8(exponent)
+                                   : kRule == Rule::kFp16 ? kLargestOrdinaryFp16
+                                                          : kLargestOrdinary);
   if (!hn::AllFalse(D32(), hn::Gt(largest, limit))) return 0;
   if constexpr (kTally) {
     // Each half of these sums is below 2^16, so the halves do not mix.
@@ -123,16 +178,16 @@ HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
 #endif
 
 template <Rule kRule, bool kTally>
-HWY_INLINE void RoundTile(const Run& tile, const uint16_t* dithers,
-                          Tally& tally) {
+HWY_INLINE void RoundTile(const PassJob& job, const Run& tile,
+                          const uint16_t* dithers, Tally& tally) {
   size_t at = 0;
 #if UNSTICK_VECTORS
-  at = RoundVectors<kRule, kTally>(tile, dithers, tally);
+  at = RoundVectors<kRule, kTally>(tile, dithers, job.exponent, tally);
 #endif
-  constexpr Draw kDraw = {.nearest = kRule != Rule::kDrawn,
+  constexpr Draw kDraw = {.nearest = !kIsDrawn<kRule>,
                           .fp16 = kRule == Rule::kFp16};
   for (; at < tile.length; ++at) {
-    RoundElement(tile, at, kDraw, kDraw.nearest ? 0 : dithers[at], tally);
+    RoundElement(job, tile, at, kDraw, kDraw.nearest ? 0 : dithers[at], tally);
   }
 }
 

@@ -33,15 +33,17 @@ HWY_INLINE void ForEachTile(const PassJob& job, const Visit& visit) {
 
 template <Rule kRule, bool kTally>
 Tally RoundJob(const PassJob& job, uint64_t tick) {
+  using Bits = ServedBits<kRule>;
   Tally tally;
   Dithers dithers(job.key, tick);
   alignas(64) std::byte unstored[2 * kDigestBlock];
   ForEachTile(job, [&](Run tile) HWY_ATTR {
     if (tile.served == nullptr) tile.served = unstored;
     RoundTile<kRule, kTally>(
-        tile, kRule == Rule::kDrawn ? dithers.For(tile) : nullptr, tally);
+        job, tile, kIsDrawn<kRule> ? dithers.For<sizeof(Bits)>(tile) : nullptr,
+        tally);
     if constexpr (kTally) {
-      tally.digest.Add(DigestTile16(tile.served, tile.first, tile.length));
+      tally.digest.Add(DigestTile<Bits>(tile.served, tile.first, tile.length));
     }
   });
   return tally;
@@ -57,6 +59,10 @@ Tally KeepJob(const PassJob& job) {
 template <bool kTally>
 Tally AnyJob(const PassJob& job, Draw draw) {
   if (!job.rounded) return KeepJob(job);
+  if (job.fp8) {
+    return draw.nearest ? RoundJob<Rule::kFp8Nearest, kTally>(job, draw.tick)
+                        : RoundJob<Rule::kFp8Drawn, kTally>(job, draw.tick);
+  }
   if (draw.fp16) return RoundJob<Rule::kFp16, kTally>(job, draw.tick);
   return draw.nearest ? RoundJob<Rule::kNearest, kTally>(job, draw.tick)
                       : RoundJob<Rule::kDrawn, kTally>(job, draw.tick);

@@ -52,9 +52,10 @@ HWY_INLINE void PrefetchAt(const std::byte* base, size_t offset) {
   hwy::Prefetch(reinterpret_cast<const char*>(address));
 }
 
-// Loads 16-bit values into 32-bit lanes.
+// Loads narrower values into 32-bit lanes.
+template <typename Bits = uint16_t>
 HWY_INLINE V32 LoadWidened(const void* from) {
-  return hn::PromoteTo(D32(), LoadBytes(hn::Rebind<uint16_t, D32>(), from));
+  return hn::PromoteTo(D32(), LoadBytes(hn::Rebind<Bits, D32>(), from));
 }
 
 // Moves each odd lane to the even one below it, where MulEven reads.

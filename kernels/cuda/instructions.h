@@ -49,6 +49,17 @@ UNSTICK_HD void StoreQuad(const Quad& value, void* to) {
 #endif
 }
 
+// Eight bytes, into the first two words.
+UNSTICK_HD Quad LoadHalfQuad(const void* from) {
+#ifdef __CUDA_ARCH__
+  const uint2 value = __ldg(static_cast<const uint2*>(from));
+  return {{value.x, value.y, 0, 0}};
+#else
+  const uint64_t value = *static_cast<const uint64_t*>(from);
+  return {{Low32(value), High32(value), 0, 0}};
+#endif
+}
+
 // A pair is two 16-bit values in one word, the first in its low half.
 UNSTICK_HD uint32_t LowHalves(uint32_t a, uint32_t b) {
 #ifdef __CUDA_ARCH__
@@ -63,6 +74,31 @@ UNSTICK_HD uint32_t HighHalves(uint32_t a, uint32_t b) {
   return __byte_perm(a, b, 0x7632);
 #else
   return (a >> 16) | (b & 0xFFFF0000);
+#endif
+}
+
+// The pair that two of the word's bytes make: the first two, or the last.
+UNSTICK_HD uint32_t BytesAsPair(uint32_t word, bool last) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(word, 0, last ? 0x4342 : 0x4140);
+#else
+  if (last) word >>= 16;
+  return (word & 0xFF) | (word & 0xFF00) << 8;
+#endif
+}
+
+// Stores the low byte of each of its eight 16-bit values.
+UNSTICK_HD void StoreLowBytes(const Quad& value, void* to) {
+#ifdef __CUDA_ARCH__
+  __stwb(static_cast<uint2*>(to),
+         make_uint2(__byte_perm(value.word[0], value.word[1], 0x6420),
+                    __byte_perm(value.word[2], value.word[3], 0x6420)));
+#else
+  uint64_t bytes = 0;
+  for (uint32_t i = 0; i < 8; ++i) {
+    bytes |= uint64_t{value.word[i / 2] >> 16 * (i % 2) & 0xFF} << 8 * i;
+  }
+  *static_cast<uint64_t*>(to) = bytes;
 #endif
 }
 

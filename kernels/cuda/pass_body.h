@@ -39,10 +39,10 @@ UNSTICK_HD void PassElements(const PassJob& job, Draw draw, const Run& group,
   left >>= 16 * (group.first % 8);
   UNSTICK_ROLLED
   for (uint64_t i = 0; i < group.length; ++i, left >>= 16) {
-    const uint64_t bits =
-        job.rounded
-            ? RoundElement(group, i, draw, static_cast<uint16_t>(left), tally)
-            : KeepElement(group, i, job.dtype, tally);
+    const uint64_t bits = job.rounded
+                              ? RoundElement(job, group, i, draw,
+                                             static_cast<uint16_t>(left), tally)
+                              : KeepElement(group, i, job.dtype, tally);
     tally.digest.Add(DigestTerm(bits, group.first + i));
   }
 }
@@ -50,7 +50,16 @@ UNSTICK_HD void PassElements(const PassJob& job, Draw draw, const Run& group,
 template <typename Walk>
 UNSTICK_HD bool PassWholeGroups(const PassJob& job, Draw draw, const Walk& walk,
                                 Tally& tally) {
-  if (!job.rounded) return WholeGroups<Rule::kKept>(job, 0).Run(walk, tally);
+  if (!job.rounded) {
+    return SizeOf(job.dtype) == 2
+               ? WholeGroups<Rule::kKept>(job, 0).Run(walk, tally)
+               : WholeGroups<Rule::kKeptBytes>(job, 0).Run(walk, tally);
+  }
+  if (job.fp8) {
+    return draw.nearest
+               ? WholeGroups<Rule::kFp8Nearest>(job, 0).Run(walk, tally)
+               : WholeGroups<Rule::kFp8Drawn>(job, draw.tick).Run(walk, tally);
+  }
   if (draw.fp16) return WholeGroups<Rule::kFp16>(job, 0).Run(walk, tally);
   return draw.nearest
              ? WholeGroups<Rule::kNearest>(job, 0).Run(walk, tally)

@@ -34,21 +34,21 @@ inline uint64_t PassTiles(const PassJob& job) {
                  uint64_t{kThreadsPerTile} * GroupsPerThread(job));
 }
 
-// Whether every whole group of the job can be moved in 16-byte accesses.
+// Whether every whole group of the job can be moved in accesses of 16 bytes, or
+// of 8 where that is all of it.
 UNSTICK_HD bool IsAligned(const PassJob& job) {
   const uint64_t skip = job.strip.first % 8;
-  const auto start = [&](const std::byte* first, uint64_t size) {
-    return first != nullptr ? reinterpret_cast<uintptr_t>(first) - skip * size
-                            : 0;
+  const auto fits = [&](const std::byte* first, uint64_t size,
+                        uint64_t stride) {
+    uint64_t bits = reinterpret_cast<uintptr_t>(first) - skip * size;
+    if (job.strip.rows > 1) bits |= size * stride;
+    return first == nullptr || (bits & (size == 1 ? 7 : 15)) == 0;
   };
-  const uint64_t size = SizeOf(job.dtype);
-  uint64_t bits =
-      start(job.source, size) | start(job.served, 2) | start(job.previous, 2);
-  if (job.strip.rows > 1) {
-    bits |=
-        2 * job.strip.stride | size * job.source_stride | 2 * job.served_stride;
-  }
-  return ServedSize(job) == 2 && bits % 16 == 0;
+  const uint64_t size = ServedSize(job);
+  return size <= 2 && (job.strip.rows == 1 || job.strip.stride % 8 == 0) &&
+         fits(job.source, SizeOf(job.dtype), job.source_stride) &&
+         fits(job.served, size, job.served_stride) &&
+         fits(job.previous, size, job.served_stride);
 }
 
 // A group's row, its first column and its length, which is 0 past the end.

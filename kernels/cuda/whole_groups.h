@@ -10,7 +10,15 @@
 
 namespace unstick::cuda {
 
-enum class Rule : uint8_t { kDrawn, kNearest, kFp16, kKept };
+enum class Rule : uint8_t {
+  kDrawn,
+  kNearest,
+  kFp16,
+  kKept,
+  kFp8Drawn,
+  kFp8Nearest,
+  kKeptBytes
+};
 
 template <Rule kRule>
 class WholeGroups {
@@ -21,10 +29,8 @@ class WholeGroups {
         previous_(job.previous),
         key_(job.key),
         tick_(tick),
-        // Added to a pair of magnitudes, it sets the top bit of each NaN.
-        nan_margin_(job.dtype == Dtype::kBfloat16  ? 0x007F007F
-                    : job.dtype == Dtype::kFloat16 ? 0x03FF03FF
-                                                   : 0) {}
+        nan_margin_(NanMargin(job.dtype)),
+        exponent_(job.exponent) {}
 
   // Returns false, having counted nothing, if a value is near overflow or not
   // finite. Then the rule for single elements must do it all again.
@@ -50,9 +56,10 @@ class WholeGroups {
         Use(walk, even);
       }
     }
-    constexpr uint32_t kLimit =
-        kRule == Rule::kFp16 ? kLargestOrdinaryFp16 : kLargestOrdinary;
-    if (kKept ? (extreme_ & 0x80008000) != 0 : extreme_ > 2 * kLimit)
+    const uint32_t limit = kFp8 ? LargestOrdinaryFp8(exponent_)
+                           : kRule == Rule::kFp16 ? kLargestOrdinaryFp16
+                                                  : kLargestOrdinary;
+    if (kKept ? (extreme_ & 0x80008000) != 0 : extreme_ > 2 * limit)
       return false;
     tally.digest = digest_;
     tally.on_grid = 8 * rounded_ - SumOfHalves(off_grid_);
@@ -61,7 +68,14 @@ class WholeGroups {
   }
 
  private:
-  static constexpr bool kKept = kRule == Rule::kKept;
+  static constexpr bool kKept =
+      kRule == Rule::kKept || kRule == Rule::kKeptBytes;
+  static constexpr bool kDrawn =
+      kRule == Rule::kDrawn || kRule == Rule::kFp8Drawn;
+  static constexpr bool kFp8 =
+      kRule == Rule::kFp8Drawn || kRule == Rule::kFp8Nearest;
+  static constexpr uint32_t kServedSize =
+      kFp8 || kRule == Rule::kKeptBytes ? 1 : 2;
 
   struct Loaded {
     Quad source[kKept ? 1 : 2] = {};
@@ -73,6 +87,25 @@ class WholeGroups {
       (kKept ? kKeptGroupsPerThread : kRoundedGroupsPerThread) / kBatchSize;
   using Batch = Loaded[kBatchSize];
 
+  // Added to a pair of magnitudes, it sets the top bit of each that may be a
+  // NaN.
+  UNSTICK_HD static uint32_t NanMargin(Dtype dtype) {
+    if (dtype == Dtype::kBfloat16) return 0x007F007F;
+    if (dtype == Dtype::kFloat16) return 0x03FF03FF;
+    if (dtype == Dtype::kFloat8E4m3fn) return 0x7F817F81;
+    return IsNan(dtype, 0x80) || IsNan(dtype, 0xFF) ? 0x80008000 : 0;
+  }
+
+  UNSTICK_HD static Quad LoadServed(const std::byte* from) {
+    return kServedSize == 2 ? LoadQuad(from) : LoadHalfQuad(from);
+  }
+
+  // Of what LoadServed gave.
+  UNSTICK_HD static uint32_t PairAt(const Quad& loaded, uint32_t i) {
+    return kServedSize == 2 ? loaded.word[i]
+                            : BytesAsPair(loaded.word[i / 2], i % 2 == 1);
+  }
+
   UNSTICK_HD static uint32_t SumOfHalves(uint32_t pair) {
     return (pair & 0xFFFF) + (pair >> 16);
   }
@@ -83,12 +116,14 @@ class WholeGroups {
     for (Loaded& group : batch) {
       const Place place = walk.Next();
       if (!place.whole) continue;
-      const std::byte* from = source_ + (kKept ? 2 : 4) * place.source;
-      group.source[0] = LoadQuad(from);
-      if constexpr (!kKept) {
+      if constexpr (kKept) {
+        group.source[0] = LoadServed(source_ + kServedSize * place.source);
+      } else {
+        const std::byte* from = source_ + 4 * place.source;
+        group.source[0] = LoadQuad(from);
         group.source[1] = LoadQuad(from + 16);
         if (previous_ != nullptr)
-          group.previous = LoadQuad(previous_ + 2 * place.served);
+          group.previous = LoadServed(previous_ + kServedSize * place.served);
       }
     }
   }
@@ -100,21 +135,31 @@ class WholeGroups {
       const Place place = walk.Next();
       if (!place.whole) continue;
       const Quad bits = Served(group, place.index);
-      if (served_ != nullptr) StoreQuad(bits, served_ + 2 * place.served);
+      if (served_ != nullptr) {
+        if constexpr (kServedSize == 2) {
+          StoreQuad(bits, served_ + 2 * place.served);
+        } else {
+          StoreLowBytes(bits, served_ + place.served);
+        }
+      }
       digest_.Add(walk.Term(place, bits));
     }
   }
 
+  // Each value in 16 bits.
   UNSTICK_HD Quad Served(const Loaded& group, uint64_t index) {
-    Quad bits = group.source[0];
+    Quad bits = {};
     if constexpr (kKept) {
+      constexpr uint32_t kMagnitudes =
+          kServedSize == 2 ? 0x7FFF7FFF : 0x007F007F;
       UNSTICK_UNROLL
-      for (const uint32_t pair : bits.word)
-        extreme_ |= (pair & 0x7FFF7FFF) + nan_margin_;
+      for (uint32_t i = 0; i < 4; ++i) {
+        bits.word[i] = PairAt(group.source[0], i);
+        extreme_ |= (bits.word[i] & kMagnitudes) + nan_margin_;
+      }
     } else {
-      const PhiloxWords dithers = kRule == Rule::kDrawn
-                                      ? DitherBlock(key_, tick_, index / 8)
-                                      : PhiloxWords{};
+      const PhiloxWords dithers =
+          kDrawn ? DitherBlock(key_, tick_, index / 8) : PhiloxWords{};
       UNSTICK_UNROLL
       for (uint32_t i = 0; i < 4; ++i) {
         const uint32_t a = group.source[i / 2].word[2 * i % 4];
@@ -123,15 +168,24 @@ class WholeGroups {
         extreme_ = 2 * a > extreme_ ? 2 * a : extreme_;
         extreme_ = 2 * b > extreme_ ? 2 * b : extreme_;
         off_grid_ += NonzeroHalves(LowHalves(a, b));
-        changed_ += NonzeroHalves(bits.word[i] ^ group.previous.word[i]);
+        changed_ += NonzeroHalves(bits.word[i] ^ PairAt(group.previous, i));
       }
       ++rounded_;
     }
     return bits;
   }
 
-  UNSTICK_HD static uint32_t RoundPair(uint32_t a, uint32_t b,
-                                       uint32_t dithers) {
+  UNSTICK_HD uint32_t RoundPair(uint32_t a, uint32_t b,
+                                uint32_t dithers) const {
+    if constexpr (kFp8) {
+      const auto round = [&](uint32_t bits, uint32_t dither) {
+        return RoundOrdinaryToFp8(bits & kFp32Magnitude,
+                                  Fp8SmallestNormal(exponent_), !kDrawn,
+                                  dither);
+      };
+      return LowHalves(round(a, dithers & 0xFFFF), round(b, dithers >> 16)) |
+             (HighHalves(a, b) >> 8 & 0x00800080);
+    }
     if (kRule == Rule::kFp16) return OrdinaryPairToFp16(a, b);
     if (kRule == Rule::kNearest)
       return HighHalves(a + NearestDither(a), b + NearestDither(b));
@@ -144,6 +198,7 @@ class WholeGroups {
   const uint64_t key_;
   const uint64_t tick_;
   const uint32_t nan_margin_;
+  const int exponent_;
 
   Digest digest_;
   // Twice the largest magnitude of a master, or else the kept NaNs' top bits.

@@ -252,6 +252,24 @@ def test_an_engine_that_restarts_between_two_calls_is_not_written_to(client, toy
     assert engine.holds(served)
 
 
+def test_an_engine_that_restarts_just_before_it_is_resumed_does_not_count(client, toy, publish):
+    engine = toy()
+    client.add_engine(engine.url)
+    resume = engine.routes["/wake_up"]
+
+    def restart_and_agree(body):
+        engine.routes["/wake_up"] = resume
+        engine.label, engine.ranks[0].version = "default", None
+        engine.ranks[0].weights["a"][:] = 0
+        return resume(body)
+
+    engine.routes["/wake_up"] = restart_and_agree
+    served = publish(1)
+    (status,) = client.wait_for_engines()
+    assert engine.holds(served)
+    assert "so it has restarted" in status.last_fault
+
+
 def test_a_call_that_is_given_up_is_reset_so_that_no_rest_of_it_arrives_later(client):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         with pytest.raises(unstick.RefusedError, match="waited 1 s"):

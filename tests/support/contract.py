@@ -1,5 +1,6 @@
 """docs/rounding.md and docs/digest.md in NumPy, sharing no code with the product."""
 
+import ml_dtypes
 import numpy as np
 import xxhash
 
@@ -28,6 +29,19 @@ def stochastic(masters, name, *, seed=0, tick=0, first=0):
     r = dithers(name, seed, tick, np.arange(bits.size, dtype=U64) + U64(first))
     magnitude = np.minimum(((bits & U64(0x7FFFFFFF)) + r) >> U64(16), U64(0x7F7F))
     return (magnitude | (bits >> U64(31) << U64(15))).astype(np.uint16).reshape(masters.shape)
+
+
+def exponent(masters):
+    return next(e for e in range(-100, 128) if np.abs(masters).max() <= 224 * 2.0**e)
+
+
+def fp8(masters, name, exponent, *, seed=0, tick=0):
+    """The stochastic e4m3 values of finite float32 `masters`, which 2**exponent multiplies."""
+    x = np.abs(masters.astype(np.float64)) / 2.0**exponent
+    step = 2.0 ** (np.maximum(np.frexp(x)[1] - 1, -6) - 3)
+    r = dithers(name, seed, tick, np.arange(x.size, dtype=U64)).reshape(x.shape)
+    magnitude = np.minimum((np.floor(x / step * 65536) + r) // 65536 * step, 448)
+    return np.copysign(magnitude, masters).astype(ml_dtypes.float8_e4m3fn)
 
 
 def lane_weight(j):

@@ -9,6 +9,7 @@ import torch
 
 import unstick
 from support import families
+from support.sidecar import succeeds
 from unstick.engines.worker import Worker
 
 
@@ -30,12 +31,13 @@ def group(rank, size):
 
 
 class Trained(contextlib.ExitStack):
-    """`start` is the bf16 folder that an engine starts from."""
+    """`start` is the folder that an engine starts from, and `wide` the same in bf16."""
 
-    def __init__(self, family, sidecar, folder, **changes):
+    def __init__(self, family, sidecar, folder, format="bf16", **changes):
         super().__init__()
+        changes |= families.FOR_FP8[family] if format == "fp8" else {}
         self.family, self.sidecar, self._folder = family, sidecar, folder
-        self.start = families.save(family, folder / "start", torch.bfloat16, **changes)
+        self.start = self.wide = families.save(family, folder / "start", torch.bfloat16, **changes)
         self.model = families.class_of(family).from_pretrained(self.start, dtype=torch.float32)
         # Beside SGLang, transformers leaves DeepSeek's rotary angles uninitialized.
         fresh, saved = (
@@ -45,9 +47,12 @@ class Trained(contextlib.ExitStack):
         for name, buffer in self.model.named_buffers():
             if name not in saved:
                 buffer.copy_(fresh[name])
+        if format == "fp8":
+            self.start = folder / "fp8"
+            succeeds("round", self.wide, self.start, "--format", "fp8", "--step", 0)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), 1e-2)
         self.bridge = self.enter_context(
-            unstick.attach(self.model, self._optimizer, address=sidecar.address)
+            unstick.attach(self.model, self._optimizer, address=sidecar.address, format=format)
         )
         self.client = self.enter_context(unstick.Client(sidecar.address))
 
@@ -100,6 +105,7 @@ class Trained(contextlib.ExitStack):
             assert not (wrong := differences(rank.engine, make_rank(pulled, number).engine)), wrong
             fetched, held = self.bytes_fetched(number) / 2, bytes_held(rank.engine)
             assert fetched <= 1.1 * held, (fetched, held)
+        return reports
 
     def worker(self, engine):
         self.callback((worker := Worker(engine)).close)
@@ -112,10 +118,14 @@ class Trained(contextlib.ExitStack):
         )
 
 
+def _plain(tensor):
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def differences(engine, fresh):
     """Of all the tensors that their modules hold, also those that post-processing makes."""
     ours, theirs = engine.tensors(), fresh.tensors()
-    return [name for name in theirs if not torch.equal(ours[name], theirs[name])]
+    return [name for name in theirs if not torch.equal(*map(_plain, (ours[name], theirs[name])))]
 
 
 def bytes_held(engine):

@@ -153,6 +153,12 @@ class NcclRoute final : public EngineRoute {
       notes.asked = true;
     }
     const Readings& listed = notes.listed;
+    if (listed.empty() && !context_.server.identity().has_fp8_checkpoint &&
+        update.version.format() == v1::FORMAT_FP8) {
+      return Refused(
+          "it has no weight checker to show a place for the scales of fp8 "
+          "weights: use the plug-in");
+    }
     sent_ = SentNames(*update.shipment);
     assignment_ = {};
     if (!listed.empty()) {

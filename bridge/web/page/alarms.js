@@ -10,6 +10,8 @@ const KINDS = {
   masters_bf16: ["sticking", "The masters are really bf16", "The masters may really be bf16"],
   masters_frozen: ["sticking", "The masters are frozen"],
   updates_sticking: ["sticking", "Updates are sticking"],
+  weights_saturated: ["sticking", "Weights have outgrown fp8"],
+  engine_quantizes: ["sticking", "An engine quantizes for itself"],
   statistics_failing: ["sticking", "Statistics cannot be kept"],
   new_base: ["sticking", "The figures have a new base"],
   sidecar_lost: ["sync", "A sidecar is lost"],

@@ -33,7 +33,7 @@ function againstNearest(stickings, name) {
     values: stickings.map((one) => figure(one?.[field])),
     errors: stickings.map((one) => figure(one?.[`${field}_stderr`])),
   });
-  const nearest = { label: "Nearest bf16", color: 1, dashed: true, ...series(`${name}_nearest`) };
+  const nearest = { label: "Nearest rounding", color: 1, dashed: true, ...series(`${name}_nearest`) };
   const compared = nearest.values.some((value) => value !== null);
   return [{ label: compared ? "Served" : "Masters", color: 0, ...series(name) }, nearest];
 }

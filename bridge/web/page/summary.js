@@ -53,7 +53,7 @@ function sticking(versions) {
   return {
     value: percent(figure(model.update_delivered)),
     unit: `± ${percent(count(model.update_delivered_stderr))} of the update delivered`,
-    remark: nearest !== null && `Rounding to the nearest bf16 delivers ${percent(nearest)}.`,
+    remark: nearest !== null && `Nearest rounding delivers ${percent(nearest)}.`,
   };
 }
 

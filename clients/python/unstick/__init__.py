@@ -1,4 +1,4 @@
-"""Publish fp32 master weights to an Unstick sidecar, and load the bf16 that it serves."""
+"""Publish fp32 master weights to an Unstick sidecar, and load the bf16 or fp8 that it serves."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -24,6 +24,7 @@ from unstick.records import (
     Counts,
     Deltas,
     EngineStatus,
+    Format,
     Lag,
     LoadStages,
     Mode,
@@ -65,6 +66,7 @@ __all__ = [
     "DeniedError",
     "EngineStatus",
     "ExhaustedError",
+    "Format",
     "Lag",
     "LoadStages",
     "Mode",

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -18,7 +19,7 @@ Numbers: TypeAlias = np.ndarray[Any, np.dtype[np.uint64]]
 
 HOST = -1  # In place of a GPU's number.
 
-_ABI_VERSION = 4
+_ABI_VERSION = 5
 DELTA_FORMAT = 1  # What `patch` can apply.
 _PATH = Path(__file__).with_name("libunstick_kernels_c.so")
 
@@ -49,6 +50,8 @@ class Rounding(ctypes.Structure):
         ("mode", ctypes.c_uint64),
         ("redraw_every", ctypes.c_uint64),
         ("step", ctypes.c_uint64),
+        ("fp8", ctypes.c_uint64),
+        ("exponent", ctypes.c_int64),
     )
 
 
@@ -79,11 +82,14 @@ def _library() -> ctypes.CDLL:
         "scatter_and_digest": (pointer, number, pointer, number, pointer, number, small, pointer),
         "patch": (pointer, number, pointer, number, pointer, number),
         "digest": (pointer, number, pointer),
+        "exponents": (pointer, number, pointer),
         "round": (pointer, pointer, pointer, pointer, pointer, small),
     }.items():
         function = getattr(library, f"unstick_{name}")
         function.argtypes, function.errcheck = arguments, check
     library.unstick_close.argtypes = (pointer,)
+    library.unstick_widen.argtypes = (pointer, number, pointer)
+    library.unstick_is_quantized.argtypes = (ctypes.c_char_p, number, pointer, number)
     library.unstick_cpu_target.restype = library.unstick_last_error.restype = ctypes.c_char_p
     if library.unstick_cpu_target() is None:
         raise UnstickError("the kernels fail their self-check on this processor")
@@ -159,6 +165,23 @@ def digests(shards: "Shards") -> bytes:
     result = ctypes.create_string_buffer(16 * len(shards))
     _library().unstick_digest(shards.table.ctypes.data, len(shards), result)
     return result.raw
+
+
+def exponents(shards: "Shards") -> list[int]:
+    """For each shard, the least fp8 exponent that its masters allow."""
+    result = (ctypes.c_int64 * len(shards))()
+    _library().unstick_exponents(shards.table.ctypes.data, len(shards), result)
+    return list(result)
+
+
+def is_quantized(name: str, dimensions: int, patterns: Sequence[str]) -> bool:
+    texts = (ctypes.c_char_p * len(patterns))(*(pattern.encode() for pattern in patterns))
+    return bool(_library().unstick_is_quantized(name.encode(), dimensions, texts, len(texts)))
+
+
+def widen(shards: "Shards", each_exponent: Sequence[int]) -> None:
+    numbers = (ctypes.c_int64 * len(shards))(*each_exponent)
+    _library().unstick_widen(shards.table.ctypes.data, len(shards), numbers)
 
 
 def round_shard(

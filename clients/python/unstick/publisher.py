@@ -4,12 +4,12 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from unstick import _checks, _native, errors
+from unstick import _checks, _fp8, _native, errors
 from unstick._buffers import hand_over, let_go, map_buffer
 from unstick._connection import Session
 from unstick._endpoint import Endpoint
@@ -20,7 +20,7 @@ from unstick._writes import WriteWatch
 from unstick.credentials import Credentials
 from unstick.layout import SavedTensor, layout_message
 from unstick.prepared import Describer
-from unstick.records import Mode, Transport, Version, mode_number, version_of
+from unstick.records import Format, Mode, Transport, Version, format_number, mode_number, version_of
 from unstick.shard import Tensors
 from unstick.shared_masters import locate
 from unstick.v1 import model_pb2, weights_pb2
@@ -74,6 +74,12 @@ class Publisher(Endpoint[PublishResponse]):
             sidecar's GPU, this raises at once, with the setting that makes them fit.
         layout: Those tensors of the model's checkpoint that differ from the published ones. Files
             and engines get these. Default: the run's.
+        format: With "fp8", the linear layers' weights are served in float8_e4m3fn, and the
+            sidecars add their scales. Default: the run's, or "bf16".
+        quantize: Glob patterns of the tensors that fp8 is for, in place of the linear layers. One
+            that begins with "!" leaves tensors out.
+        exponents: The fp8 tensors and their exponents, as in a saved checkpoint's record.
+            Default: the run's, or the least that the first masters allow.
     """
 
     _METHOD = "Publish"
@@ -100,6 +106,9 @@ class Publisher(Endpoint[PublishResponse]):
         credentials: Credentials | None = None,
         expect: Tensors | None = None,
         layout: Sequence[SavedTensor] | None = None,
+        format: Format | None = None,
+        quantize: Sequence[str] | None = None,
+        exponents: Mapping[str, int] | None = None,
     ) -> None:
         if launch is None:
             launch = os.environ.get("UNSTICK_LAUNCH") or os.environ.get("TORCHELASTIC_RUN_ID", "")
@@ -123,11 +132,15 @@ class Publisher(Endpoint[PublishResponse]):
         if keep is not None:
             settings.keep.SetInParent()
             settings.keep.patterns.extend(_checks.texts("keep", keep))
+        if format is not None:
+            settings.format = format_number(format)
+        settings.quantize.extend(_checks.texts("quantize", quantize or ()))
+        settings.exponents.update(_fp8.check_exponents(exponents or {}))
         self._ties = [_checks.texts("a tie", names) for names in ties or ()]
         self._stream: _Stream | None = None
         self._describer = Describer(writable=False)
         if expect is not None:
-            self._join.expected.CopyFrom(_expected(Shards(expect, writable=False)))
+            self._join.expected.CopyFrom(_expected(Shards(expect, writable=False), exponents or {}))
         gpu = self._join.expected.gpu
         super().__init__(address, transport, timeout, connect_timeout, credentials, gpu)
         self._join.ClearField("expected")  # Later the run itself has taken the room.
@@ -213,6 +226,9 @@ class Publisher(Endpoint[PublishResponse]):
             request.begin.layout.CopyFrom(shards.layout())
             for names in self._ties:
                 request.begin.layout.ties.add(names=names)
+            settings = self._join.settings
+            if settings.format == model_pb2.FORMAT_FP8 and not settings.exponents:
+                request.begin.layout.exponents.extend(_native.exponents(shards))
             file, offsets = locate(shards)
             request.begin.file_offsets.extend(offsets)
         session.send(request)
@@ -271,13 +287,14 @@ class Publisher(Endpoint[PublishResponse]):
             session.receive(self._patience)
 
 
-def _expected(shards: Shards) -> weights_pb2.Expected:
+def _expected(shards: Shards, in_fp8: Mapping[str, int]) -> weights_pb2.Expected:
     """It takes every float32 tensor for rounded, since those that are kept are small."""
     expected = weights_pb2.Expected(gpu=_native.uuid_of(shards.gpu))
-    for _, memory, _ in shards.entries:
+    for name, memory, _ in shards.entries:
         size = memory.elements * memory.element_size
         expected.master_bytes += size
-        expected.served_bytes += size // 2 if memory.dtype == model_pb2.DTYPE_FLOAT32 else size
+        rounded = size // (4 if name in in_fp8 else 2)
+        expected.served_bytes += rounded if memory.dtype == model_pb2.DTYPE_FLOAT32 else size
     return expected
 
 

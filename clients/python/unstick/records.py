@@ -9,6 +9,7 @@ from unstick.errors import RefusedError
 from unstick.v1 import control_pb2, engines_pb2, model_pb2
 
 Mode: TypeAlias = Literal["stochastic", "held", "nearest", "fp16"]
+Format: TypeAlias = Literal["bf16", "fp8"]
 Transport: TypeAlias = Literal["auto", "shared", "stream"]
 Deltas: TypeAlias = Literal["auto", "always", "never"]
 Verification: TypeAlias = Literal["read-back", "received", "unverified"]
@@ -21,6 +22,10 @@ EngineState: TypeAlias = Literal[
 
 def mode_number(mode: Mode) -> "model_pb2.Mode.ValueType":
     return model_pb2.Mode.Value(f"MODE_{_one_of('mode', mode, Mode)}")
+
+
+def format_number(name: Format) -> "model_pb2.Format.ValueType":
+    return model_pb2.Format.Value(f"FORMAT_{_one_of('format', name, Format)}")
 
 
 def route_number(route: Route) -> "engines_pb2.EngineRoute.ValueType":
@@ -79,6 +84,8 @@ class Version(int):
     pinned: bool = False
     rollback_of: int | None = None
     """The version whose bits it has, if no trainer published it."""
+    format: Literal[Format, "fp16"] = "bf16"
+    """What its linear layers are served in."""
 
     @property
     def number(self) -> int:
@@ -94,6 +101,8 @@ def version_of(record: model_pb2.Version) -> Version:
     version.commit_time = record.commit_time.ToDatetime(timezone.utc)
     version.seed = record.seed
     version.mode = cast(Mode, _word(model_pb2.Mode.Name(record.mode)))
+    sixteen_bits: Literal["bf16", "fp16"] = "fp16" if version.mode == "fp16" else "bf16"
+    version.format = "fp8" if record.format == model_pb2.FORMAT_FP8 else sixteen_bits
     version.redraw_every = record.redraw_every
     version.tensors = record.tensors
     version.bytes = record.bytes
@@ -127,13 +136,17 @@ class TensorInfo:
     dtype: str
     served_dtype: str
     aliases: tuple[str, ...]
+    exponent: int | None = None
+    """Of a tensor that is served in fp8, and of its scale, whose entries are all 2**exponent."""
 
 
 def tensor_info_of(tensor: model_pb2.Tensor, mode: int = model_pb2.MODE_STOCHASTIC) -> TensorInfo:
     dtype = DTYPE_NAMES[tensor.dtype]
     rounded = "float16" if mode == model_pb2.MODE_FP16 else "bfloat16"
-    served = rounded if tensor.rounded else dtype
-    return TensorInfo(tensor.name, tuple(tensor.shape), dtype, served, tuple(tensor.aliases))
+    exponent = tensor.exponent if tensor.HasField("exponent") else None
+    served = dtype if not tensor.rounded else rounded if exponent is None else "float8_e4m3fn"
+    shape, aliases = tuple(tensor.shape), tuple(tensor.aliases)
+    return TensorInfo(tensor.name, shape, dtype, served, aliases, exponent)
 
 
 @dataclass(frozen=True)
@@ -275,6 +288,8 @@ class EngineStatus:
     """Until when `serve_share` keeps, or last kept, its next update back."""
     stale: str | None = None
     """What it computes with that no version updates, such as a draft model."""
+    quantizes: str | None = None
+    """Its method, if it quantizes the run's 16-bit weights for itself."""
 
 
 def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
@@ -298,6 +313,7 @@ def engine_status_of(engine: engines_pb2.EngineStatus) -> EngineStatus:
         last_fault=engine.last_fault or None,
         loads=engine.loads,
         stale=engine.stale or None,
+        quantizes=engine.quantizes or None,
         pause_seconds=engine.pause_seconds,
         lag=_lag_of(engine),
         wrong_weights=engine.wrong_weights or None,

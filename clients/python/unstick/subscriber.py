@@ -77,6 +77,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         self._held: Version | None = None
         self._of_parts: Version | None = None
         self._last_loaded: Version | None = None
+        self._keeps_what_it_loads = True
         self._read_back = b""  # The digests of the last load's slices.
         self._declaration: SubscribeRequest | None = None
         self._declared: list[str] = []
@@ -114,7 +115,7 @@ class Subscriber(Endpoint[SubscribeResponse]):
         load = weights_pb2.Load(
             version=0 if version is None else _checks.whole("version", version, least=1),
             newer_than=_checks.whole("newer_than", newer_than or 0),
-            skip_unchanged=True,
+            skip_unchanged=self._keeps_what_it_loads,
         )
         if not isinstance(newer_than, Version) and load.newer_than == self._last_loaded:
             newer_than = self._last_loaded

@@ -5,11 +5,15 @@ import time
 import types
 
 import torch
+import vllm
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.model_executor.layers import utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from support.vllm_on_cpu import kernels
+
+if not vllm.__version__.startswith("0.35."):
+    import support.vllm_on_cpu.fp8  # noqa: F401
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(

@@ -98,7 +98,7 @@ class Observer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         valueless = any(tensor.is_meta for tensor in inputs)
         if targets and (valueless or any(storage_of(t) in self._protected for t in targets)):
-            if name == "copy_":
+            if name == "copy_" and torch.is_tensor(args[1]):
                 args[1].expand(args[0].shape)  # Raises where the copy would.
             return targets[0] if func._schema.returns else None
         if not valueless:
@@ -136,7 +136,7 @@ class Observer(TorchDispatchMode):
             for target, source in copies:
                 provenance.copy(target, source, placing=name == "copy_")
             return
-        sources = inputs[1:] if name in _OVERWRITES else inputs
+        sources = inputs[1:] if name in (*_OVERWRITES, "copy_") else inputs
         names = {one for tensor in sources for one in provenance.read(tensor)}
         for target in written:
             provenance.compute(target, names)
@@ -149,7 +149,8 @@ def _copies(
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """The targets and sources of an operation that only copies."""
     if name == "copy_":
-        yield args[0], args[1]
+        if torch.is_tensor(args[1]):  # vLLM sets its attention's scales from plain numbers.
+            yield args[0], args[1]
     elif name in _COPIES:
         yield written[0].view(args[0].shape), args[0]
     elif name == "cat":

@@ -65,6 +65,8 @@ class Provenance:
         """Tensors whose shape was used, as for zeros where another rank adds the bias."""
         self.narrowed: dict[str, torch.dtype] = {}
         """Floating-point tensors that were cast to 8 bits or to integers, as they were."""
+        self.widened: dict[str, torch.dtype] = {}
+        """fp8 tensors that were cast to a wider type, as they were."""
         self.placed: set[str] = set()
         """Tensors that were copied into memory that stood ready for them."""
         self.consumed: set[str] = set()
@@ -135,6 +137,8 @@ class Provenance:
             self.placed |= names
         if _is_wide(source.dtype) and not _is_wide(target.dtype):
             self.narrowed |= dict.fromkeys(names - origin.derived, target.dtype)
+        if placing and source.dtype == torch.float8_e4m3fn and _is_wide(target.dtype):
+            self.widened |= dict.fromkeys(names - origin.derived, target.dtype)
         if not names.isdisjoint(self._repacked):
             self.check([target], [])
 

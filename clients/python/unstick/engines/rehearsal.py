@@ -82,6 +82,12 @@ def rehearse(
                 f"the engine would cast tensor {name!r} to {dtype} with no scale, since it was "
                 "started from a quantized checkpoint: start it from one with the run's dtypes"
             )
+    for name, dtype in outcome.provenance.widened.items():
+        if name in outcome.targets and f"{name}_scale_inv" not in outcome.targets:
+            raise RefusedError(
+                f"the engine expects tensor {name!r} in {dtype}, and would cast its fp8 values "
+                "with no scale: start it from a folder that `unstick pull` wrote for this run"
+            )
     if unskipped is not None and kept:
         if outcome.partial:  # Some engines would fill the rest with zeros.
             raise RefusedError(

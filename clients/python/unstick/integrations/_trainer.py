@@ -119,6 +119,8 @@ class Serving(_Following):
         super().__init__(trainer)
         if not trainer.is_deepspeed_enabled:  # That saves the served weights, not the masters.
             self._record_with_saves()
+        self._resumed_from: Path | None = None
+        self._note_resumes()
 
     @property
     def bridge(self) -> Bridge:
@@ -160,6 +162,9 @@ class Serving(_Following):
         bridge = self._attach({**self._defaults(), **self._keywords})
         try:
             self._check(bridge.mode)  # The run's, if none was given.
+            checkpoint, self._resumed_from = self._resumed_from, None
+            if checkpoint is not None:
+                bridge.follow_record(checkpoint)
             self._source = bridge
             self._start(bridge)
         except BaseException:
@@ -181,6 +186,21 @@ class Serving(_Following):
         if reference is not None and all(p.dtype == torch.float32 for p in reference.parameters()):
             bridge.add_reference(reference)
         return bridge
+
+    def _note_resumes(self) -> None:
+        """Every kind of trainer loads its checkpoint's optimizer through this method."""
+        trainer, load = self._trainer, self._trainer._load_optimizer_and_scheduler
+
+        @functools.wraps(load)
+        def note_and_load(checkpoint: str | None) -> None:
+            if checkpoint is not None:
+                inner = self._subfolder
+                if trainer.is_deepspeed_enabled and (tag := Path(checkpoint, "latest")).is_file():
+                    inner = tag.read_text().strip()
+                self._resumed_from = Path(checkpoint, inner)
+            load(checkpoint)
+
+        trainer._load_optimizer_and_scheduler = note_and_load
 
     def _record_with_saves(self) -> None:
         """Checkpoints are saved through the same method."""

@@ -1,4 +1,4 @@
-"""TRL's vLLM server as a registered engine, which can take an adapter without its base."""
+"""TRL's vLLM server as a registered engine, which can take an adapter, or fp8 weights."""
 
 import json
 import urllib.request
@@ -53,9 +53,17 @@ class DrivenServer:
             return json.load(answer)["weight_version"]
 
 
-def serve_adapter(generation: Any, bridge: Bridge, credentials: Credentials | None) -> None:  # noqa: ANN401
-    """Takes the place of the sync of TRL's `VLLMGeneration`, which would send whole weights."""
+def drive_server(
+    generation: Any,  # noqa: ANN401
+    bridge: Bridge,
+    credentials: Credentials | None,
+    *,
+    as_adapter: bool,
+) -> None:
+    """Takes the place of the sync of TRL's `VLLMGeneration`, which sends whole 16-bit weights."""
     url = ""
     if generation.accelerator.is_main_process:
-        url, generation.vllm_client.model = generation.vllm_client.base_url, bridge.run
+        url = generation.vllm_client.base_url
+        if as_adapter:
+            generation.vllm_client.model = bridge.run
     generation.sync_weights = DrivenServer(bridge, url, credentials, "drain").sync

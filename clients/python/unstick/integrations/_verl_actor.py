@@ -76,6 +76,12 @@ class Actor(BaseEngine):  # type: ignore[misc]
         self._check_lora()
         super().initialize()
         self.unstick, self._naming = self._attach()
+        if self.unstick.format == "fp8":
+            self.unstick.close()
+            raise RefusedError(
+                "verl's sync carries no scales, so it cannot take the format fp8: its rollouts "
+                "would cast the weights unscaled, or quantize them again"
+            )
         self._mismatch = MismatchReporter(self.unstick)
         self._offered: Version | None = None
         actors.add(self)

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from unstick.errors import RefusedError
 from unstick.integrations._trainer import Serving
-from unstick.integrations._trl_adapter import serve_adapter
+from unstick.integrations._trl_adapter import drive_server
 from unstick.integrations._trl_async import AsyncCallback
 from unstick.trainer import Bridge, Keywords
 from unstick.trainer.options import options_of
@@ -65,10 +66,18 @@ class UnstickCallback(Serving):
         if not self._trainer.use_vllm:
             super()._start(bridge)
             return
-        if (options := options_of(self._keywords)).lora == "adapter":
-            serve_adapter(self._trainer.vllm_generation, bridge, options.credentials)
+        options, generation = options_of(self._keywords), self._trainer.vllm_generation
+        if bridge.format == "fp8" and generation.mode == "colocate":
+            raise RefusedError(
+                "TRL starts its own vLLM from the trainer's checkpoint, which cannot take the "
+                "format fp8: use a vLLM server that was started from an fp8 folder"
+            )
+        if options.lora == "adapter" or bridge.format == "fp8":
+            drive_server(
+                generation, bridge, options.credentials, as_adapter=options.lora == "adapter"
+            )
         else:
-            self._feed(self._trainer.vllm_generation)
+            self._feed(generation)
         # An evaluation before training has sent it the masters.
         self._trainer._last_loaded_step = -1
 

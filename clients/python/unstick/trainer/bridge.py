@@ -16,10 +16,11 @@ from torch import nn
 
 from unstick import errors
 from unstick.layout import SavedTensor
-from unstick.records import Mode, Version
+from unstick.records import Format, Mode, Version
 from unstick.trainer import engines, pretrained, refusals, saving, whole_tensors
 from unstick.trainer.background import in_background
 from unstick.trainer.channel import NO_ANSWER, Outage, digests_of
+from unstick.trainer.exponents import Exponents
 from unstick.trainer.joining import Terms, open_channel
 from unstick.trainer.monitor import Monitor
 from unstick.trainer.options import Options, check_count, check_seconds
@@ -74,6 +75,7 @@ class Bridge(Reporting):
                 model, self._entries, options, terms.rounding.dtype, with_files=ranks.rank == 0
             )
         self._options, self._rounding = options, terms.rounding
+        self._exponents = Exponents(setup, model, options, terms.rounding, ranks)
         self._channel = open_channel(setup.pieces(), options, terms, ranks, stack)
         self._monitor = Monitor(self._channel.address, options.run, options.credentials)
         stack.callback(self._monitor.close)
@@ -102,6 +104,11 @@ class Bridge(Reporting):
         return self._rounding.mode
 
     @property
+    def format(self) -> Format:
+        """What the linear layers are served in, which may have been inherited too."""
+        return self._rounding.format
+
+    @property
     def step(self) -> int:
         """The step whose bits the forward pass computes with."""
         return self._step()
@@ -118,8 +125,8 @@ class Bridge(Reporting):
 
     @property
     def entries(self) -> list[whole_tensors.Entry]:
-        """Each served tensor's names, shape and dtype."""
-        return list(self._entries)
+        """Each served tensor's names, shape and dtype, with the scales of those in fp8."""
+        return whole_tensors.in_fp8(self._entries, self.layout, self._rounding.exponents)
 
     @property
     def layout(self) -> list[SavedTensor]:
@@ -136,8 +143,8 @@ class Bridge(Reporting):
         """
         if self._layout_problem:
             raise errors.RefusedError(f"{self._layout_problem}: give attach a layout=")
-        served = self._served()
         stream = self.whole_tensors("save_pretrained", torch.device("cpu"), only_first=True)
+        served = self._served()
         with self._ranks.together():
             try:
                 if self._ranks.rank == 0:
@@ -153,6 +160,18 @@ class Bridge(Reporting):
         """
         if self._ranks.rank == 0:
             saving.write_record(Path(folder), self._served(), self._setup.pieces())
+
+    def follow_record(self, folder: str | os.PathLike[str]) -> None:
+        """Collective. In fp8, takes the exponents of the checkpoint that training resumes from.
+
+        Call it before the first step. It is refused if the run has others.
+        """
+        self._check_open()
+        if self.format != "fp8":
+            return
+        recorded = self._ranks.from_first(lambda: saving.recorded_exponents(Path(folder)))
+        if recorded and self._exponents.take(recorded, f"the checkpoint {folder}"):
+            self._round_anew()
 
     def publish(self) -> Version | None:
         """Collective. Makes the current step a version. None if the sidecars are away."""
@@ -211,7 +230,7 @@ class Bridge(Reporting):
         All ranks must exhaust it. With `only_first`, ranks other than 0 may be given nothing.
         """
         version, limit = self.publish(), whole_tensors.BUCKET_BYTES
-        ranks, entries = self._ranks, self._entries
+        ranks, entries = self._ranks, self.entries
 
         def loaded(number: int) -> Generator[tuple[whole_tensors.Entry, torch.Tensor], None, None]:
             if ranks.rank == 0 or not only_first:
@@ -246,7 +265,7 @@ class Bridge(Reporting):
     def _served(self) -> saving.Served:
         self._check_open()
         return saving.Served(
-            self._rounding, self._step(), self._channel.keep, self._entries, self.layout
+            self._rounding, self._step(), self._channel.keep, self.entries, self.layout
         )
 
     def _last_version(self) -> Version | None:
@@ -267,6 +286,7 @@ class Bridge(Reporting):
         """Collective. The masters are at a new step."""
         options = self._options
         self._settle()
+        self._settle_exponents()
         every = options.publish_every
         if every is None or not (resumed or self._in_outage() or self._step() % every == 0):
             self._fill(self._moment(), loaded=resumed)
@@ -313,8 +333,17 @@ class Bridge(Reporting):
     def _to_publish(self) -> Sequence[Piece]:
         return self._pieces()
 
+    def _settle_exponents(self) -> None:
+        if self._exponents.settle():
+            self._round_anew()
+
+    def _round_anew(self) -> None:
+        self._progress = self._progress.rounded(None)
+        self._channel.close()  # The next step joins again, with the new exponents.
+
     def _begin_publishing(self) -> None:
         self._settle()
+        self._settle_exponents()
         with self._ranks.together():
             moment = self._moment()
             self._setup.release()

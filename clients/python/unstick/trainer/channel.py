@@ -4,14 +4,17 @@ import concurrent.futures
 import contextlib
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
-from unstick import _native, errors
+import torch
+
+from unstick import _fp8, _native, errors
 from unstick._shards import Shards
 from unstick.client import Client
 from unstick.publisher import Publisher
 from unstick.records import RunStatus, Version
-from unstick.shard import Tensors
+from unstick.shard import Shard, Tensors
 from unstick.subscriber import Subscriber
 from unstick.trainer.background import in_background
 from unstick.trainer.options import Options
@@ -161,18 +164,30 @@ class Channel:
             return verdict
         raise verdict
 
-    def load(self, forward: Tensors, version: Version) -> bytes | Outage:
+    def load(self, forward: Mapping[str, Sequence[Shard]], version: Version) -> bytes | Outage:
         """Returns what `digests_of(forward)` would."""
         assert self._subscriber is not None
+        if not forward:
+            return b""
+        targets, narrow = dict(forward), []
+        for name in forward.keys() & self._rounding.exponents.keys():
+            values = [cast("torch.Tensor", shard.data) for shard in forward[name]]
+            narrow += [(one, self._rounding.exponents[name]) for one in values]
+            targets[name] = [
+                replace(shard, data=_fp8.bytes_within(one))
+                for shard, one in zip(forward[name], values, strict=True)
+            ]
+        self._subscriber._keeps_what_it_loads = not narrow
         try:
-            if not forward:
-                return b""
-            self._subscriber.load_into(forward, version=version)
+            self._subscriber.load_into(targets, version=version)
         except errors.RefusedError:
             raise
         except errors.UnstickError as error:
             return Outage(str(error))
-        return self._subscriber._read_back
+        if not narrow:
+            return self._subscriber._read_back
+        _fp8.widen(narrow)
+        return digests_of(forward)
 
     def _connect(self, patience: float, expect: Tensors | None = None) -> None:
         """Joins as a new launch, since after a failure ranks may differ on where they stand."""

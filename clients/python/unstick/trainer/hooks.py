@@ -155,6 +155,8 @@ def attach(
         step: Returns the number of steps taken. Default: the optimizer's own count.
         address: Of a sidecar. Default: UNSTICK_ADDRESS, or else sidecars are started for this job.
         run, seed, mode, redraw_every, keep, afresh: As for Publisher.
+        format, quantize, exponents: As for Publisher. In fp8 the model computes in bfloat16, with
+            the very values that the engines hold.
         files, layout: As for Publisher. Default: a transformers model's own, to which a tokenizer
             or processor in `files` is added.
         keep_inputs: Glob patterns of the arguments of `forward` that stay float32. Without FSDP
@@ -182,6 +184,8 @@ def attach(
             claim(model, stack)
 
         terms = terms_of(options, ranks)
+        if lora is not None and lora.form == "adapter" and terms.rounding.format == "fp8":
+            raise RefusedError('engines take no adapter in fp8: use lora="merged"')
         with ranks.together():
             treatment = Treatment() if lora is None else lora.treatment
             setup = setup_for(

@@ -10,9 +10,10 @@ import torch
 
 from unstick.client import Client
 from unstick.errors import NotFoundError, RefusedError
+from unstick.records import Format
 from unstick.trainer.channel import Channel
 from unstick.trainer.options import Options
-from unstick.trainer.pieces import Piece, Rounding, masters_of, pattern_for
+from unstick.trainer.pieces import Piece, Rounding, masters_of, pattern_for, without_wrappers
 from unstick.trainer.ranks import Ranks
 from unstick.trainer.sidecars import JobSidecars
 
@@ -44,11 +45,21 @@ def terms_of(options: Options, ranks: Ranks) -> Terms:
 
     inherited, keep = ranks.from_first(ask)
     run = Terms(Rounding(*inherited), keep)
+    served_format = options.format or run.rounding.format
+    exponents = options.exponents or (run.rounding.exponents if served_format == "fp8" else {})
     rounding = Rounding(
         run.rounding.seed if options.seed is None else options.seed,
         options.mode or run.rounding.mode,
         options.redraw_every or run.rounding.redraw_every,
+        served_format,
+        {without_wrappers(name): exponent for name, exponent in exponents.items()},
     )
+    if rounding.format == "fp8" and rounding.mode == "fp16":
+        raise RefusedError(
+            "mode fp16 has no meaning in format fp8: use stochastic, held or nearest"
+        )
+    if rounding.format != "fp8" and (options.quantize or options.exponents):
+        raise RefusedError('quantize and exponents apply only to format="fp8"')
     if rounding.mode != "stochastic" and rounding.redraw_every != 1:
         raise RefusedError(f"redraw_every is for the stochastic mode, not {rounding.mode}")
     return Terms(rounding, run.keep if options.keep is None else list(options.keep))
@@ -70,8 +81,13 @@ def _of_run(options: Options, ask: Callable[[Client], T]) -> T | None:
 def _terms_of_run(client: Client) -> Terms | None:
     if (current := client.status().current) is None:
         return None
-    kept = [t.name for t in client.manifest() if t.served_dtype == "float32"]
-    rounding = Rounding(current.seed, current.mode, current.redraw_every)
+    manifest = client.manifest()
+    kept = [t.name for t in manifest if t.served_dtype == "float32" and t.exponent is None]
+    exponents = {
+        t.name: t.exponent for t in manifest if t.exponent is not None and t.served_dtype != t.dtype
+    }
+    served_format: Format = "fp8" if current.format == "fp8" else "bf16"
+    rounding = Rounding(current.seed, current.mode, current.redraw_every, served_format, exponents)
     return Terms(rounding, [pattern_for(name) for name in kept])
 
 

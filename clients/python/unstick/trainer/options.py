@@ -1,17 +1,18 @@
 """What `attach` and `attach_masters` can be told."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Literal, TypedDict, get_args
 
 from torch.distributed import ProcessGroup
 
+from unstick._fp8 import check_exponents
 from unstick._model_files import Files
 from unstick.credentials import Credentials
 from unstick.errors import RefusedError
 from unstick.layout import SavedTensor
-from unstick.records import Mode
+from unstick.records import Format, Mode
 
 LoraForm = Literal["adapter", "merged"]
 
@@ -25,6 +26,9 @@ class Keywords(TypedDict, total=False):
     mode: Mode | None
     redraw_every: int | None
     keep: Sequence[str] | None
+    format: Format | None
+    quantize: Sequence[str] | None
+    exponents: Mapping[str, int] | None
     afresh: bool
     files: Files | None
     layout: Sequence[SavedTensor] | None
@@ -63,6 +67,9 @@ class Options:
     layout: Sequence[SavedTensor] | None = None
     keep_inputs: Sequence[str] = ()
     lora: LoraForm | None = None
+    format: Format | None = None
+    quantize: Sequence[str] | None = None
+    exponents: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
         for name, least in {
@@ -80,7 +87,11 @@ class Options:
             raise RefusedError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
         if self.lora not in (None, *get_args(LoraForm)):
             raise RefusedError(f"lora must be one of {get_args(LoraForm)}, not {self.lora!r}")
-        for name, patterns in {"keep": self.keep, "keep_inputs": self.keep_inputs}.items():
+        if self.format not in (None, *get_args(Format)):
+            raise RefusedError(f"format must be one of {get_args(Format)}, not {self.format!r}")
+        check_exponents(self.exponents or {})
+        for name in ("keep", "keep_inputs", "quantize"):
+            patterns = getattr(self, name)
             if (
                 not isinstance(patterns or (), Collection)
                 or isinstance(patterns, str)

@@ -5,13 +5,13 @@ import fnmatch
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from unstick.kernels import round_into
 from unstick.layout import Box
-from unstick.records import Mode
+from unstick.records import Format, Mode
 from unstick.shard import Shard
 from unstick.trainer.geometry import boxes_of_range
 
@@ -140,6 +140,9 @@ class Rounding:
     seed: int = 0
     mode: Mode = "stochastic"
     redraw_every: int = 1
+    format: Format = "bf16"
+    exponents: dict[str, int] = field(default_factory=dict)
+    """Of the fp8 tensors. The bridge settles them in place, by its first step."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -150,5 +153,15 @@ class Rounding:
         """Makes the forward weights in this process."""
         for piece in pieces:
             if piece.forward is not None and piece.master.numel():
-                masters = piece.shard(piece.master)
-                round_into(piece.forward, masters, name=piece.name, step=step, **vars(self))
+                exponent = self.exponents.get(piece.name)
+                round_into(
+                    piece.forward,
+                    piece.shard(piece.master),
+                    name=piece.name,
+                    step=step,
+                    seed=self.seed,
+                    mode=self.mode,
+                    redraw_every=self.redraw_every,
+                    format="bf16" if exponent is None else "fp8",
+                    exponent=exponent,
+                )

@@ -25,7 +25,7 @@ def compute_as_at_step_zero(
 
     def refresh() -> None:
         nonlocal filled
-        if (mark := setup.mark()) != filled:
+        if (mark := (setup.mark(), list(rounding.exponents.values()))) != filled:
             setup.release()
             rounding.fill(setup.parameter_pieces(), 0)
             filled = mark

@@ -20,7 +20,7 @@ from unstick._regions import packed_strides
 from unstick.errors import RefusedError
 from unstick.kernels import digest
 from unstick.layout import SavedTensor, layout_message
-from unstick.records import mode_number
+from unstick.records import format_number, mode_number
 from unstick.shard import Shard
 from unstick.trainer.pieces import Piece, Rounding
 from unstick.trainer.whole_tensors import Entry, Stream
@@ -62,9 +62,12 @@ def write_record(folder: Path, served: Served, pieces: Iterable[Piece]) -> None:
         keep=served.keep,
         ties=[model_pb2.Tie(names=entry.names) for entry in served.entries if len(entry.names) > 1],
         layout=layout_message(served.layout),
+        exponents=served.rounding.exponents,
         samples=[_sample_of(p) for p in pieces if p.master.numel()],
     )
     fields = json_format.MessageToDict(record, preserving_proto_field_name=True)
+    if exponents := fields.get("exponents"):  # A map has no order of its own.
+        fields["exponents"] = dict(sorted(exponents.items()))
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     partial = folder / f".{RECORD_FILE}"
     try:
@@ -75,22 +78,36 @@ def write_record(folder: Path, served: Served, pieces: Iterable[Piece]) -> None:
         raise RefusedError(f"cannot record the rounding: {error}") from None
 
 
+def recorded_exponents(folder: Path) -> dict[str, int]:
+    """Empty if the folder has no record, or was served in 16 bits."""
+    record = model_pb2.RoundingRecord()
+    try:
+        json_format.ParseDict(json.loads((folder / RECORD_FILE).read_bytes()), record)
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, json_format.ParseError) as error:
+        raise RefusedError(f"cannot read {folder / RECORD_FILE}: {error}") from None
+    return dict(record.exponents)
+
+
 def _definition(served: Served, files: Files | None) -> model_pb2.Definition:
     definition = model_pb2.Definition(
         seed=served.rounding.seed,
         mode=mode_number(served.rounding.mode),
         redraw_every=served.rounding.redraw_every,
+        format=format_number(served.rounding.format),
         files=model_files_of(files),
         layout=layout_message(served.layout),
     )
     for entry in served.entries:
-        rounded = entry.dtype == served.rounding.dtype
+        rounded = entry.dtype == served.rounding.dtype or entry.name in served.rounding.exponents
         definition.tensors.add(
             name=entry.name,
             shape=entry.shape,
             dtype=dtype_number(torch.float32 if rounded else entry.dtype),
             rounded=rounded,
             aliases=entry.unchanged.aliases,
+            exponent=entry.exponent,
         )
     return definition
 

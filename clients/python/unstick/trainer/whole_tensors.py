@@ -1,24 +1,31 @@
 """A version as whole tensors, one after another, for frameworks that feed engines themselves."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from unstick.errors import UnstickError
-from unstick.layout import SavedTensor
+from unstick.layout import SavedTensor, completed
 from unstick.subscriber import Subscriber
 from unstick.trainer.pieces import Piece
 from unstick.trainer.ranks import Ranks
 
 BUCKET_BYTES = 256 << 20
+_SCALE_BLOCK = 128
 
 
 class Entry(NamedTuple):
     names: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
+    exponent: int | None = None
+    """Of an fp8 tensor, and of its scale."""
+
+    @property
+    def is_scale(self) -> bool:
+        return self.exponent is not None and self.dtype == torch.float32
 
     @property
     def name(self) -> str:
@@ -51,6 +58,25 @@ def entries_of(pieces: Iterable[Piece], ranks: Ranks) -> list[Entry]:
         for names, shape, dtype in itertools.chain(*ranks.gather(mine))
     )
     return list(dict.fromkeys(entries))
+
+
+def in_fp8(
+    entries: Sequence[Entry], layout: Sequence[SavedTensor], exponents: Mapping[str, int]
+) -> list[Entry]:
+    """With those tensors in fp8, and then the scales that the sidecars add."""
+    weights = [
+        entry._replace(dtype=torch.float8_e4m3fn, exponent=exponents[entry.name])
+        if entry.name in exponents
+        else entry
+        for entry in entries
+    ]
+    scales = []
+    for saved in completed(layout, (entry.unchanged for entry in entries)) if exponents else ():
+        if (exponent := exponents.get(saved.parts[0].tensor)) is not None:
+            blocks = (-(-extent // _SCALE_BLOCK) for extent in saved.final_shape[-2:])
+            shape = (*saved.final_shape[:-2], *blocks)
+            scales.append(Entry((f"{saved.name}_scale_inv",), shape, torch.float32, exponent))
+    return weights + scales
 
 
 def buckets_of(entries: Iterable[Entry], limit: int) -> Iterator[list[Entry]]:
@@ -146,8 +172,12 @@ def from_ranks(
     for piece in pieces:
         by_names.setdefault(piece.names, []).append(piece)
     for entry in entries:
+        scale = 2.0 ** (entry.exponent or 0)
+        if entry.is_scale:
+            yield entry, torch.full(entry.shape, scale, dtype=entry.dtype, device=device)
+            continue
         whole = torch.zeros(entry.shape, dtype=entry.dtype, device="cpu")
         for piece in by_names.get(entry.names, ()):
-            piece.place_in(whole).copy_(piece.served)
+            piece.place_in(whole).copy_(piece.served if scale == 1 else piece.served / scale)
         ranks.combine(whole)
         yield entry, whole.to(device)

@@ -15,6 +15,8 @@ from unstick.engines.engine import Engine
 from unstick.errors import RefusedError
 
 _RELOAD = "vllm.model_executor.model_loader.reload"
+# Any fp8 model has them for its KV cache. They are 1 unless a checkpoint has its own.
+_CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 
 
 def _watched(loader: Callable[..., object]) -> Callable[..., object]:
@@ -120,7 +122,9 @@ class VllmEngine(Engine):
         path, _, name = parameter.rpartition(".")
         module = self.model.get_submodule(path)
         recorded = self._reload.layerwise.get_layerwise_info(module).restore_metadata[0]
-        return self._reload.layerwise.is_deferred_attention_layer(module) and name not in recorded
+        return self._reload.layerwise.is_deferred_attention_layer(module) and (
+            name not in recorded or name in _CACHE_SCALES
+        )
 
     def _set_aside_cpu_kernels(self) -> None:
         """vLLM packs experts for the CPU only as it builds their kernel, so not on a reload.
