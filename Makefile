@@ -90,8 +90,8 @@ bench: all
 	@status=0; run() { "$$@" || status=1; echo; }; \
 	run $(BIN)/python -m bench.sync --json build/sync.json; \
 	run $(BIN)/python -m bench.broadcast; \
-	for name in async_engines vllm_pause many_tensors slow_link kernel_speed sidecar_memory \
-	    statistics_cost trainer_overhead many_runs; \
+	for name in async_engines vllm_pause many_tensors slow_link fp8_link kernel_speed \
+	    sidecar_memory statistics_cost trainer_overhead many_runs; \
 	  do run $(BIN)/python bench/$$name.py; done; \
 	if [ -x build/vllm-venv/bin/python ]; then run build/vllm-venv/bin/python bench/expert_load.py; \
 	  else echo "bench/expert_load.py is skipped until scripts/test-engines vllm has installed vLLM."; fi; \

@@ -16,7 +16,12 @@ from unstick._shards import Shards
 from unstick.records import mode_number
 
 BASELINE = "PyTorch copy_, nearest"
-TARGETS = {"rounding alone": 0.75, "fused pass": 0.5}
+# The least share of which other's speed.
+TARGETS = {
+    "rounding alone": (0.75, BASELINE),
+    "fused pass": (0.5, BASELINE),
+    "fused pass in fp8": (0.8, "fused pass"),
+}
 
 
 def contenders(count: int) -> dict[str, Callable[[], object]]:
@@ -25,19 +30,21 @@ def contenders(count: int) -> dict[str, Callable[[], object]]:
     shards = Shards({"w": masters}, writable=False)
     rounding = _native.Rounding(b"w", 0, mode_number("stochastic"), 1, 7)
     tally = np.zeros(7, np.uint64)
+    in_fp8 = _native.Rounding(
+        b"w", 0, mode_number("stochastic"), 1, 7, 1, *_native.exponents(shards)
+    )
+
+    def fused(how: _native.Rounding) -> None:
+        before = previous.data_ptr()
+        _native.round_shard(shards, how, served.data_ptr(), previous=before, tally=tally, threads=1)
+
     return {
         BASELINE: lambda: served.copy_(masters),
         "rounding alone": lambda: _native.round_shard(
             shards, rounding, served.data_ptr(), threads=1
         ),
-        "fused pass": lambda: _native.round_shard(
-            shards,
-            rounding,
-            served.data_ptr(),
-            previous=previous.data_ptr(),
-            tally=tally,
-            threads=1,
-        ),
+        "fused pass": lambda: fused(rounding),
+        "fused pass in fp8": lambda: fused(in_fp8),
     }
 
 
@@ -64,16 +71,17 @@ def main() -> int:
 
     print(f"{arguments.weights:,} weights on one core of {processor()} ({_native.cpu_target()}),")
     print(f"PyTorch {torch.__version__}; medians of {arguments.rounds} interleaved rounds\n")
-    print(f"{'':24}G weights/s   of copy_ (quartiles)   target")
+    print(f"{'':24}G weights/s   ratio (quartiles)      target")
     all_met = True
     for name, times in seconds.items():
         line = f"{name:24}{arguments.weights / statistics.median(times[1:]) / 1e9:11.2f}"
         if name in TARGETS:
-            ratios = [base / ours for base, ours in zip(seconds[BASELINE], times, strict=True)]
+            least, other = TARGETS[name]
+            ratios = [base / ours for base, ours in zip(seconds[other], times, strict=True)]
             low, median, high = statistics.quantiles(ratios[1:])
-            met = median >= TARGETS[name]
+            met = median >= least
             all_met &= met
-            line += f"   {median:.2f} ({low:.2f} to {high:.2f})    {TARGETS[name]:.2f}"
+            line += f"   {median:.2f} ({low:.2f} to {high:.2f})    {least:.2f} of {other}:"
             line += " met" if met else " MISSED"
         print(line)
     return 0 if all_met else 1

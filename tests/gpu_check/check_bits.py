@@ -66,6 +66,18 @@ def test_fp16_against_pytorchs_cast(device):
     assert same(out, masters.half())
 
 
+@pytest.mark.parametrize("mode", ["stochastic", "nearest"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
+def test_fp8_bytes_and_values_against_the_cpu(device, mode, dtype):
+    masters = torch.randn(3_000_001) * torch.randn(3_000_001).exp() / 16
+    results = [torch.empty_like(masters, dtype=dtype, device=where) for where in ("cpu", device)]
+    for out in results:
+        options = {"name": "w", "step": 3, "mode": mode, "format": "fp8"}
+        unstick.round_into(out, masters.to(out.device), **options)
+    assert torch.equal(results[0], results[1].cpu())
+    assert unstick.digest(results[0]) == unstick.digest(results[1])
+
+
 def test_a_sidecars_counts_and_refusals_against_the_cpu(device, serve):
     masters = torch.nan_to_num(any_masters(3_000_001), 0.0, 1.0, -1.0)
     bad = masters.clone()

@@ -35,3 +35,8 @@ def test_the_stand_in_engines_finish_loads_in_both_layouts():
     loads = re.findall(r"finished (\d+) loads", output)
     assert len(loads) == 4
     assert "0" not in loads
+
+
+def test_the_formats_both_cross_a_held_link():
+    output = benchmark("bench/fp8_link.py", "--mebibytes=2", "--repeats=1")
+    assert re.search(r"in bf16 and [\d.]+ s in fp8, which is [\d.]+ of it", output)

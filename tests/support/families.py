@@ -144,7 +144,11 @@ FAMILIES = {
 
 # Engines take block fp8 only in whole blocks, also on each of two ranks.
 _WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
-FOR_FP8 = {"llama": _WHOLE_BLOCKS, "qwen3-moe": _WHOLE_BLOCKS | {"moe_intermediate_size": 256}}
+FOR_FP8 = {
+    "llama": _WHOLE_BLOCKS,
+    "qwen3": _WHOLE_BLOCKS,
+    "qwen3-moe": _WHOLE_BLOCKS | {"moe_intermediate_size": 256},
+}
 
 
 def class_of(family):

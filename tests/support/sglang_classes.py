@@ -14,6 +14,7 @@ from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.configs.update_config import adjust_config_with_unaligned_cpu_tp
+from sglang.srt.layers.quantization import fp8
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader import get_model
 from sglang.srt.server_args import ServerArgs
@@ -23,6 +24,7 @@ from unstick.engines.sglang import _Sglang
 
 # The stand-ins make PyTorch look for a GPU at each step of the tests' own trainer.
 torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda optimizer: None
+fp8._is_cpu = False  # It then prepares fp8 layers as for Triton, and does not ask for AMX.
 
 
 class Rank:

@@ -72,6 +72,18 @@ def rounded(masters, step, *flags, ties=(toy.TIE,), keep=("*.shift",)):
     return served | {alias: served[name] for alias, name in ties}
 
 
+def values_of(served):
+    """What a forward pass should have of fp8 tensors and their scales."""
+    scales = {
+        n.removesuffix("_scale_inv"): t for n, t in served.items() if n.endswith("_scale_inv")
+    }
+    return {
+        name: (t.float() * scales[name].unique()).bfloat16() if name in scales else t
+        for name, t in served.items()
+        if not name.endswith("_scale_inv")
+    }
+
+
 def same(a, b):
     return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(
         a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8)

@@ -16,18 +16,6 @@ QUANTIZE = ["*.up.weight", "*.down.weight", "*.experts"]
 FLAGS = ("--format", "fp8", *(word for one in QUANTIZE for word in ("--quantize", one)))
 
 
-def values_of(served):
-    """What a forward pass should have of fp8 tensors and their scales."""
-    scales = {
-        n.removesuffix("_scale_inv"): t for n, t in served.items() if n.endswith("_scale_inv")
-    }
-    return {
-        name: (t.float() * scales[name].unique()).bfloat16() if name in scales else t
-        for name, t in served.items()
-        if not name.endswith("_scale_inv")
-    }
-
-
 def each_setup(address):
     for run, wrap in {"ddp": toy.ddp, "fsdp1": toy.fsdp1, "fsdp2": toy.fsdp2}.items():
         model = wrap(toy.Toy())
@@ -37,7 +25,7 @@ def each_setup(address):
             for step in (1, 2):  # The first is rounded here, and the second by the sidecar.
                 training.train(model, optimizer, step)
                 expected = training.rounded(training.gathered(model), step, *FLAGS)
-                training.assert_computes_with(model, values_of(expected))
+                training.assert_computes_with(model, training.values_of(expected))
             assert bridge.forward_version.step == 2
             training.assert_same(training.served(address, run), expected)
             stream = bridge.whole_tensors("engine", torch.device("cpu"))
@@ -128,7 +116,7 @@ def served_folder(family, folder, address):
         assert torch.equal(model(**families.inputs(family)).logits, logits)
 
 
-@pytest.mark.parametrize("family", families.FOR_FP8)
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
 def test_transformers_computes_the_trainers_logits_from_the_folder(family, sidecar, tmp_path):
     run_job(None, served_folder, family, tmp_path, sidecar.address)
 
@@ -183,7 +171,7 @@ def resumed_trainer(folder, address):
     with unstick.attach(adapted, training.adam(adapted), **options, lora="merged") as bridge:
         bridge.publish()
         engine = layers().bfloat16()
-        engine.load_state_dict(values_of(training.served(address, "lora")))
+        engine.load_state_dict(training.values_of(training.served(address, "lora")))
         assert torch.equal(adapted(torch.arange(5)), engine(torch.arange(5)))
 
 

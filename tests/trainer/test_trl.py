@@ -201,6 +201,7 @@ def test_beside_the_engine_a_sidecar_hands_its_gpu_back(mode, folder, double, se
 
 def refusals(folder, out):
     import peft
+    from trl.generation.vllm_generation import VLLMGeneration
 
     import unstick.integrations.trl
 
@@ -212,6 +213,12 @@ def refusals(folder, out):
     trainer.use_transformers_continuous_batching = True
     with pytest.raises(unstick.RefusedError, match="casts the masters"):
         unstick.integrations.trl.attach(trainer)
+
+    VLLMGeneration._init_vllm = lambda self: setattr(self, "llm", mock.MagicMock())
+    trainer = grpo(folder, out, use_vllm=True, vllm_mode="colocate")
+    unstick.integrations.trl.attach(trainer, format="fp8")
+    with pytest.raises(unstick.RefusedError, match="cannot take the format fp8"):
+        trainer.train()
 
 
 def test_what_cannot_be_served_is_refused_at_once(folder, tmp_path):

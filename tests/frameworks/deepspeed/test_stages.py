@@ -1,6 +1,7 @@
 """Each stage trains on two ranks and resumes on three, computing with what engines are served."""
 
 import sys
+import warnings
 from unittest import mock
 
 import torch
@@ -99,3 +100,34 @@ def each_setup(function, address, folder):
 def test_each_stage_computes_with_the_served_bits_on_any_world_size(sidecar, tmp_path):
     run_job(2, each_setup, "train", sidecar.address, tmp_path)
     run_job(3, each_setup, "resume", sidecar.address, tmp_path)
+
+
+def in_fp8(address, folder):
+    warnings.filterwarnings("ignore", ".*no multiple of 128")
+    ds.join()
+    for setup in ("2", "3"):
+        engine = ds.start(setup)
+        witness = ds.Witness(engine.module)
+        options = {"address": address, "run": setup, "format": "fp8"}
+        with unstick.integrations.deepspeed.attach(engine, **options):
+            ds.train(engine)
+            engine.save_checkpoint(folder / setup)
+            engine.load_checkpoint(folder / setup)
+            served = training.served(address, setup)
+            assert served["model.layers.1.mlp.experts.down_proj"].dtype == torch.float8_e4m3fn
+            with unstick.Client(address, run=setup) as client:
+                scales = {
+                    t.name: 2.0**t.exponent for t in client.manifest() if t.exponent is not None
+                }
+            values = {
+                name: (t.float() * scales[name]).bfloat16() if name in scales else t
+                for name, t in served.items()
+                if not name.endswith("_scale_inv")
+            }
+            witness.seen.clear()
+            engine(**ds.batch())
+            witness.assert_saw(values)
+
+
+def test_in_fp8_it_computes_with_the_served_values(sidecar, tmp_path):
+    run_job(2, in_fp8, sidecar.address, tmp_path)

@@ -121,6 +121,21 @@ def test_forward_pull_round_and_transformers_agree_also_after_a_resume(sidecar, 
     assert training.published_steps(sidecar.address) == [0, 1, 2, 3]
 
 
+def in_fp8(address):
+    run = Run(address, "qwen2", {"tp": 2}, options={"format": "fp8"})
+    run.trainer.train(0)
+    run.witness.forget()
+    run.logits()
+    served = run.weights.pulled(run.bridge)
+    assert served["model.layers.0.self_attn.k_proj.weight"].dtype == torch.float8_e4m3fn
+    training.assert_same(run.witness.saw(), training.values_of(served))
+    run.bridge.close()
+
+
+def test_in_fp8_it_computes_with_the_served_values(sidecar):
+    run_job(2, in_fp8, sidecar.address)
+
+
 def go_back(address, file, layout):
     """With Megatron's older checkpoints, which are loaded in several calls."""
     run = Run(address, "qwen3_moe", layout, options={"publish_every": 2})

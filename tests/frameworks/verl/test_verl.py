@@ -310,6 +310,9 @@ def refusals(folder):
         engine.prime_delta_snapshots()
     with pytest.raises(unstick.RefusedError, match="only the strategies fsdp and fsdp2"):
         actor_worker(configuration(folder, "actor.strategy=fsdp_turbo"))
+    os.environ["UNSTICK_OPTIONS"] = '{"format": "fp8"}'
+    with pytest.raises(unstick.RefusedError, match="verl's sync carries no scales"):
+        actor_worker(configuration(folder, "actor.strategy=fsdp2"))
     os.environ["UNSTICK_OPTIONS"] = "seed=3"
     with pytest.raises(unstick.RefusedError, match="must be a JSON object"):
         actor_worker(configuration(folder))

@@ -4,6 +4,7 @@ The layers, their loaders and their post-processing are vLLM's. Activations stay
 """
 
 import torch
+from vllm import _cpu_ops
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
@@ -41,7 +42,7 @@ class _Linear(Fp8BlockLinearKernel):
 
 def _experts(out, x, w13, w2, weights, experts, _, w13_scales, w2_scales, *rest):
     packed = (_values(_flipped(w), s).flip(1) for w, s in ((w13, w13_scales), (w2, w2_scales)))
-    kernels.cpu_fused_moe(out, x, *packed, None, None, weights, experts, "silu")
+    _cpu_ops.cpu_fused_moe(out, x, *packed, None, None, weights, experts, "silu")
 
 
 linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [_Linear]
