@@ -38,6 +38,7 @@ add_library(unstick_bridge STATIC
     sidecar/weight_budget.cc sidecar/weight_pool.cc sidecar/weight_store.cc
     stats/backlog.cc stats/history.cc stats/local_api.cc stats/mismatch_alarm.cc
     stats/mismatch_book.cc stats/records.cc stats/retention.cc stats/statistics.cc
+    stats/server_alarms.cc
     stats/sticking_alarms.cc stats/sticking_book.cc stats/sync_alarms.cc
     stats/tracker.cc stats/waits.cc
     transport/buckets.cc transport/gloo_communicator.cc transport/link.cc

@@ -131,6 +131,7 @@ Quantization QuantizationOf(const ModelFiles& files) {
   if (!config.is_object() || !config[kQuantizationKey].is_object())
     return found;
   nlohmann::json& given = config[kQuantizationKey];
+  if (given["quant_method"].is_string()) found.method = given["quant_method"];
   const nlohmann::json block = given["weight_block_size"];
   if (block.is_array() && block.size() == 2 &&
       std::ranges::all_of(block, [](const nlohmann::json& side) {
@@ -154,7 +155,7 @@ absl::StatusOr<std::string> ConfigWithQuantization(std::string config,
     return one.dtype == Dtype::kFloat8E4m3fn;
   });
   if (fp8 && as_it_came) {
-    return Invalid("only some of the fp8 tensors have scales of their blocks");
+    return Invalid("some tensors are rounded to fp8, and others came in it");
   }
   if (!fp8 &&
       (as_it_came || config.find(kQuantizationKey) == std::string::npos))

@@ -38,6 +38,7 @@ std::string ConfigAsServed(std::string config, const Manifest& manifest);
 
 // What a config's `quantization_config` says, or else the defaults.
 struct Quantization {
+  std::string method = {};
   ScaleBlock block = {};
   std::vector<std::string> modules_left_out = {};
 };

@@ -41,6 +41,7 @@ void FollowRecord(const RoundingRecord& record, const Layout& layout,
     departures.emplace_back("--quantize");
   } else if (settings.format == Format::kFp8) {
     settings.exponents = record.exponents;
+    if (!record.exponents.empty()) settings.quantize = {kNoOthers};
   }
   Patterns keep = settings.keep.value_or(Patterns());
   if (std::ranges::any_of(layout.shards, [&](const Shard& shard) {
@@ -87,10 +88,18 @@ Patterns StoredInFloat32(const Checkpoint& checkpoint) {
 Patterns QuantizedIn(const Checkpoint& checkpoint) {
   Patterns left_out;
   if (!checkpoint.IsBlockFp8()) {
+    const std::vector<Shard>& shards = checkpoint.layout().shards;
     for (const std::string& module :
          QuantizationOf(checkpoint.files()).modules_left_out) {
-      left_out.insert(
-          {"!" + Literally(module) + ".*", "!*." + Literally(module) + ".*"});
+      for (const std::string& glob :
+           {Literally(module) + ".*", "*." + Literally(module) + ".*"}) {
+        if (std::ranges::any_of(shards, [&](const Shard& shard) {
+              return shard.name.find(module) != std::string::npos &&
+                     MatchesGlob(glob, WithoutWrappers(shard.name));
+            })) {
+          left_out.insert("!" + glob);
+        }
+      }
     }
     return left_out;
   }
@@ -176,11 +185,25 @@ absl::Status WidenFor(std::optional<Format> format, Checkpoint& checkpoint) {
     return Invalid(
         "engines take no adapter in fp8: merge it into its base first");
   }
-  if (!format || !IsNarrow(checkpoint) ||
-      (format != Format::kFp8 && !checkpoint.IsBlockFp8())) {
-    return absl::OkStatus();
+  if (!format || checkpoint.record()) return absl::OkStatus();
+  if (const std::string method = QuantizationOf(checkpoint.files()).method;
+      !method.empty() && method != "fp8") {
+    return Invalid("it is quantized by {}, and only block fp8 can be converted",
+                   Quoted(method));
   }
-  return checkpoint.WidenToMasters();
+  if (format == Format::kFp8 ? IsNarrow(checkpoint) : checkpoint.IsBlockFp8())
+    RETURN_IF_ERROR(checkpoint.WidenToMasters());
+  for (const Shard& shard : checkpoint.layout().shards) {
+    if (SizeOf(shard.dtype) > 1 || shard.shape.size() < 2 ||
+        !(shard.name.ends_with(".weight") ||
+          shard.dtype == Dtype::kFloat8E4m3fn))
+      continue;
+    return Invalid(
+        "tensor {} is {} with no {}, and only block fp8 can be converted",
+        Quoted(shard.name), DtypeName(shard.dtype),
+        Quoted(shard.name + kScaleSuffix));
+  }
+  return absl::OkStatus();
 }
 
 Terms TermsFor(const Checkpoint& checkpoint, const Asked& asked) {

@@ -7,6 +7,7 @@
 #include "model/fp8.h"
 #include "model/limits.h"
 #include "model/names.h"
+#include "model/saved_model.h"
 #include "model/work_limits.h"
 
 namespace unstick {
@@ -50,6 +51,40 @@ std::vector<int> LeastExponents(std::span<const Declaration> ranks,
   return least;
 }
 
+// For each of the run's tensors. The patterns are for the checkpoint's names.
+absl::StatusOr<std::vector<bool>> Chosen(const Definition& definition,
+                                         const Patterns& quantize) {
+  ASSIGN_OR_RETURN(const SavedModel model,
+                   SavedModel::Of(definition.manifest, definition.layout));
+  RETURN_IF_ERROR(CheckCount(model.tensors().size() * quantize.size(),
+                             "pairs of a quantize pattern and a name",
+                             kMaxPatternMatches));
+  std::vector<bool> chosen(model.run().tensors().size());
+  std::vector<const std::string*> decided_by(chosen.size());
+  for (const SavedTensor& saved : model.tensors()) {
+    const bool wanted = IsQuantized(saved.name, saved.shape.size(),
+                                    !saved.aliases.empty(), quantize);
+    for (const SavedTensor::Part& part : saved.parts) {
+      const size_t source = model.SourceOf(part);
+      if (decided_by[source] != nullptr && chosen[source] != wanted) {
+        return Invalid(
+            "{} and {} are parts of {}, so fp8 is for both or for neither",
+            Quoted(*decided_by[source]), Quoted(saved.name),
+            Quoted(part.tensor));
+      }
+      decided_by[source] = &saved.name;
+      chosen[source] = wanted;
+    }
+  }
+  return chosen;
+}
+
+bool LacksSomeOf(const Definition& run, const Manifest& given) {
+  return std::ranges::any_of(run.manifest.tensors(), [&](const Tensor& tensor) {
+    return !tensor.is_scale() && !given.Find(tensor.name);
+  });
+}
+
 }  // namespace
 
 absl::Status TakeExponents(std::span<const Declaration> ranks,
@@ -60,12 +95,13 @@ absl::Status TakeExponents(std::span<const Declaration> ranks,
   ASSIGN_OR_RETURN(const Exponents named,
                    ListAsked(ranks, "exponents", &Settings::exponents, format));
   if (format != Format::kFp8) return absl::OkStatus();
-  if (run != nullptr && run->rounding.format != format) return absl::OkStatus();
+  // The comparison with the run says better what is wrong.
+  if (run != nullptr &&
+      (run->rounding.format != format || LacksSomeOf(*run, into.manifest))) {
+    return absl::OkStatus();
+  }
 
   std::vector<Tensor> tensors = into.manifest.tensors();
-  RETURN_IF_ERROR(CheckCount(tensors.size() * quantize.size(),
-                             "pairs of a quantize pattern and a name",
-                             kMaxPatternMatches));
   for (const auto& [name, exponent] : named) {
     const auto position = into.manifest.Find(WithoutWrappers(name));
     if (!position || !tensors[*position].rounded) {
@@ -74,49 +110,65 @@ absl::Status TakeExponents(std::span<const Declaration> ranks,
     }
     tensors[*position].exponent = exponent;
   }
+  ASSIGN_OR_RETURN(const std::vector<bool> chosen, Chosen(into, quantize));
   const std::vector<int> least = LeastExponents(ranks, into.manifest);
-  for (size_t i = 0; named.empty() && i < tensors.size(); ++i) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
     Tensor& tensor = tensors[i];
-    if (!tensor.rounded) continue;
-    const bool chosen = IsQuantized(tensor.name, tensor.shape.size(),
-                                    !tensor.aliases.empty(), quantize);
-    if (run == nullptr && chosen && least.empty()) {
+    if (!tensor.rounded || tensor.exponent) continue;
+    if (run == nullptr && chosen[i] && least.empty()) {
       return Invalid(
           "to start a run in fp8, every rank must ask for that format");
     }
     if (run == nullptr) {
-      if (chosen) tensor.exponent = least[i];
+      if (chosen[i]) tensor.exponent = least[i];
     } else if (const auto known = run->manifest.Find(tensor.name)) {
       // Patterns that choose otherwise than the run did show as a difference.
       const std::optional<int> of_run =
           run->manifest.tensors()[*known].exponent;
-      if (quantize.empty() ? of_run.has_value() : chosen)
+      if (quantize.empty() ? of_run.has_value() : chosen[i])
         tensor.exponent = of_run.value_or(0);
     }
   }
   if (run == nullptr && std::ranges::none_of(tensors, &Tensor::is_fp8)) {
     return Invalid(
-        "no tensor would be served in fp8, which is for the float32 weights of "
-        "linear layers: name the tensors with --quantize, or quantize=");
+        "no tensor would be served in fp8: it is for float32 matrices that are "
+        "named as linear layers' weights, or whose whole names match a pattern "
+        "of --quantize or quantize=");
   }
   ASSIGN_OR_RETURN(into.manifest,
                    WithScales(Manifest(std::move(tensors)), into.layout));
   return absl::OkStatus();
 }
 
-void WarnOfFp8Choice(const Patterns& quantize, const Manifest& manifest,
+void WarnOfFp8Choice(const Patterns& quantize, const Definition& definition,
                      std::vector<std::string>& warnings) {
-  const std::vector<Tensor>& tensors = manifest.tensors();
+  if (definition.rounding.format != Format::kFp8) return;
+  const auto model = SavedModel::Of(definition.manifest, definition.layout);
+  if (!model.ok()) return;
+  const std::vector<Tensor>& tensors = model->manifest().tensors();
   for (const std::string& pattern : quantize) {
-    if (pattern.starts_with('!') ||
-        std::ranges::any_of(tensors, [&](const Tensor& tensor) {
-          return tensor.is_fp8() && MatchesGlob(pattern, tensor.name);
+    const bool leaves_out = pattern.starts_with('!');
+    const std::string glob = pattern.substr(leaves_out ? 1 : 0);
+    if (std::ranges::any_of(tensors, [&](const Tensor& tensor) {
+          return (leaves_out || tensor.is_fp8()) &&
+                 MatchesGlob(glob, tensor.name);
         })) {
       continue;
     }
+    warnings.push_back(
+        fmt::format("the quantize pattern {} matches no {}", Quoted(pattern),
+                    leaves_out ? "tensor of the checkpoint"
+                               : "float32 matrix that is not tied"));
+  }
+  const auto zeros = std::ranges::find_if(tensors, [](const Tensor& tensor) {
+    return tensor.is_fp8() && tensor.exponent == kLeastExponent &&
+           ElementCount(tensor.shape) > 0;
+  });
+  if (zeros != tensors.end()) {
     warnings.push_back(fmt::format(
-        "the quantize pattern {} matches no float32 matrix that is not tied",
-        Quoted(pattern)));
+        "{} is all zeros, so its exponent leaves it no room to learn: leave it "
+        "out of fp8, or give it one with exponents=",
+        Quoted(zeros->name)));
   }
   const auto ragged = std::ranges::find_if(tensors, [](const Tensor& tensor) {
     return tensor.is_fp8() && tensor.shape.back() > kScaleBlock &&

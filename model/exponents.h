@@ -16,7 +16,7 @@ namespace unstick {
 absl::Status TakeExponents(std::span<const Declaration> ranks,
                            const Definition* run, Definition& into);
 
-void WarnOfFp8Choice(const Patterns& quantize, const Manifest& manifest,
+void WarnOfFp8Choice(const Patterns& quantize, const Definition& definition,
                      std::vector<std::string>& warnings);
 
 }  // namespace unstick

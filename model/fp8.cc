@@ -43,9 +43,9 @@ bool IsLinearWeight(const std::string& name, size_t rank) {
       })) {
     return false;
   }
-  const std::string_view module = words.rbegin()[1];
-  if (rank == 3) return module == "experts" && !StaysWide(words.back());
-  return rank == 2 && words.back() == "weight" && !StaysWide(module);
+  // Experts that a checkpoint keeps in one tensor are no matrix. Transformers
+  // would load those and drop their scales.
+  return rank == 2 && words.back() == "weight" && !StaysWide(words.rbegin()[1]);
 }
 
 }  // namespace

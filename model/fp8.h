@@ -22,8 +22,12 @@ inline constexpr char kScaleSuffix[] = "_scale_inv";
 // "bf16", "fp16" or "fp8".
 const char* FormatName(Format format, Mode mode);
 
-// Whether fp8 is for a rounded tensor, by the patterns of Settings::quantize.
-// `rank` counts its dimensions.
+// Among the patterns of Settings::quantize: only the tensors that
+// Settings::exponents names.
+inline constexpr char kNoOthers[] = "!*";
+
+// Whether fp8 is for a tensor of the checkpoint, by those patterns. `rank`
+// counts its dimensions.
 bool IsQuantized(const std::string& name, size_t rank, bool tied,
                  const Patterns& quantize);
 

@@ -284,7 +284,8 @@ absl::Status CheckSettings(const Settings& settings) {
 }
 
 bool NeedsExponents(const Settings& settings) {
-  return settings.format == Format::kFp8 && settings.exponents.empty();
+  return settings.format == Format::kFp8 &&
+         !settings.quantize.contains(kNoOthers);
 }
 
 absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
@@ -313,7 +314,7 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
   plan.scale_digests = DigestsOfScales(given.manifest);
   plan.warnings = Warnings(given);
   if (run == nullptr) {
-    WarnOfFp8Choice(ranks[0].settings->quantize, given.manifest, plan.warnings);
+    WarnOfFp8Choice(ranks[0].settings->quantize, given, plan.warnings);
     WarnOfRenaming(ranks, given.manifest, plan.warnings);
   }
   // Other patterns with the same effect change nothing.

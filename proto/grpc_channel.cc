@@ -48,11 +48,17 @@ std::string TlsHint(const grpc::Status& status, const Address& address,
   const auto says = [&](const char* words) {
     return status.error_message().find(words) != std::string::npos;
   };
-  if (address.is_unix()) return MessageOf(DialableAddress(address).status());
+  if (const auto dialable = DialableAddress(address); !dialable.ok())
+    return MessageOf(dialable.status());
   if (!says("failed to connect")) return "";
-  if (passport.authorities().empty()) {
-    if (!says("closed") && !says("reset")) return "";
-    return "it hung up at once: if it uses TLS, give --tls-ca (UNSTICK_TLS_CA)";
+  if (address.is_unix() || passport.authorities().empty()) {
+    if (!says("closed") && !says("reset") && !says("Broken pipe")) return "";
+    return fmt::format(
+        "it hung up at once: {}see in its log whether it has too many "
+        "connections",
+        address.is_unix()
+            ? ""
+            : "if it uses TLS, give --tls-ca (UNSTICK_TLS_CA), or else ");
   }
   if (!says("andshake") && !says("certificate")) return "";
   return fmt::format(

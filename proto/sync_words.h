@@ -13,6 +13,10 @@ namespace unstick {
 
 inline constexpr double kSubscriberHeartbeatSeconds = 1;
 
+// The subscriber of `attach`. When it does not load, the trainer rounds the
+// same bits itself, so it is never stale.
+inline constexpr char kTrainerSubscriber[] = "trainer";
+
 // Starts an error that says so.
 inline constexpr char kWrongWeights[] = "wrong weights: ";
 

@@ -14,6 +14,11 @@ bool Certificate::HasExpired() const {
   return X509_cmp_current_time(X509_get0_notAfter(own)) < 0;
 }
 
+bool Certificate::IsEarly() const {
+  const X509* own = SSL_CTX_get0_certificate(context.get());
+  return X509_cmp_current_time(X509_get0_notBefore(own)) > 0;
+}
+
 absl::StatusOr<Certificate> Certificate::Read(const std::string& chain_file,
                                               const std::string& key_file) {
   Certificate read;

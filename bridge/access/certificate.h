@@ -17,6 +17,7 @@ struct Certificate {
                                           const std::string& key_file);
 
   bool HasExpired() const;
+  bool IsEarly() const;  // It is not valid yet.
 
   std::string chain;  // PEM, as is the key.
   std::string key;

@@ -67,6 +67,8 @@ absl::Status Gate::TakeCertificate() {
   }
   ASSIGN_OR_RETURN(Certificate read,
                    Certificate::Read(options_.tls_cert, options_.tls_key));
+  if (old != nullptr && read.IsEarly())
+    return Invalid("{} is not valid yet", Printable(options_.tls_cert));
   if (old != nullptr)
     spdlog::info("a new certificate from {}", Printable(options_.tls_cert));
   const std::lock_guard lock(mutex_);

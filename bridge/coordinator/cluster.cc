@@ -292,6 +292,12 @@ void Cluster::Describe(v1::GetStatusResponse& status) {
   status.set_generation(links_.generation);
   status.set_last_link_failure(links_.last_failure);
   status.set_messages(messages_);
+  status.set_health_problem(own_problem_);
+}
+
+void Cluster::NoteOwnProblem(std::string problem) {
+  const std::lock_guard lock(mutex_);
+  own_problem_ = std::move(problem);
 }
 
 v1::FindSidecarResponse Cluster::Find(const v1::FindSidecarRequest& request) {

@@ -96,6 +96,8 @@ class Cluster {
   void Tick();
 
   void Describe(v1::GetStatusResponse& status);
+  // Why the coordinator's own process cannot serve, or nothing.
+  void NoteOwnProblem(std::string problem);
   v1::FindSidecarResponse Find(const v1::FindSidecarRequest& request);
 
  private:
@@ -121,6 +123,7 @@ class Cluster {
   std::atomic<uint64_t> number_;
   std::atomic<uint64_t> changes_ = 0;
   std::atomic<uint64_t> messages_ = 0;
+  std::string own_problem_;
   Mailbox<MemberNews> news_;
 
   std::mutex mutex_;

@@ -125,6 +125,7 @@ v1::RunStatus RunState::Describe() const {
     status.mutable_takeover()->set_first_job_connected(!displaced_.expired());
   }
   status.set_last_refusal(last_refusal_);
+  status.set_refusals(refusals_);
   status.set_disagreement(disagreement_);
   status.set_gave_way(holdings_.gave_way());
   return status;
@@ -300,6 +301,7 @@ void RunState::TakeReport(const Place& place, Report report) {
       // Once for all ranks, since it asks after every holder.
       version->set_weights_held(holdings_.Find(version->number()) != nullptr);
       last_refusal_.clear();
+      refusals_ = 0;
       disagreement_.clear();
       launch.Close(version);
       ShutOutOlderLaunches();
@@ -474,6 +476,7 @@ absl::Status RunState::NoteRefusal(uint64_t step, const absl::Status& reason) {
   absl::Status refusal =
       WithContext(fmt::format("step {} was refused", step), reason);
   last_refusal_ = Printable(MessageOf(refusal));
+  ++refusals_;
   spdlog::warn("run {}: {}", Quoted(record_.name), last_refusal_);
   return refusal;
 }

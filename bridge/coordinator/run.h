@@ -105,6 +105,7 @@ class RunState {
 
   Clock::time_point draft_opened_;
   std::string last_refusal_;
+  uint64_t refusals_ = 0;  // Since the last commit.
   std::string disagreement_;
   v1::Takeover takeover_;
   std::weak_ptr<const Launch> displaced_;  // Its ranks' sessions own it.

@@ -178,20 +178,24 @@ Keeper::Setback Keeper::SetbackOf(const std::string& run) {
   return runs_[run].setback;
 }
 
-absl::StatusOr<std::shared_ptr<SharedBuffer>> Keeper::TakeWindow() {
+// Runs write side by side, but only one window is kept for the next.
+absl::StatusOr<std::shared_ptr<SharedBuffer>> Keeper::TakeWindow(
+    const Storage& storage) {
   std::shared_ptr<Staging::Area> area;
   {
     const MutexLock lock(mutex_);
-    if (windows_.empty())
-      windows_.push_back(std::make_shared<Staging::Area>(staging_));
-    area = std::move(windows_.back());
-    windows_.pop_back();
+    area = std::move(spare_window_);
   }
-  ASSIGN_OR_RETURN(const auto window, area->Get(kWindow, Location::kHost));
+  if (area == nullptr) area = std::make_shared<Staging::Area>(staging_);
+  ASSIGN_OR_RETURN(
+      const auto window,
+      area->Get(std::clamp<uint64_t>(storage.holding.size, 1, kWindow),
+                Location::kHost));
   return std::shared_ptr<SharedBuffer>(window.get(),
                                        [this, area, window](SharedBuffer*) {
                                          const MutexLock lock(mutex_);
-                                         windows_.push_back(area);
+                                         if (spare_window_ == nullptr)
+                                           spare_window_ = area;
                                        });
 }
 
@@ -249,7 +253,7 @@ absl::Status Keeper::CheckWorthSaving(const WeightStore::Unsaved& version) {
 absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
   const std::string& run = version.label.run();
   const std::shared_ptr<const void> saving = store_.Saving(run, version.draft);
-  ASSIGN_OR_RETURN(const auto window, TakeWindow());
+  ASSIGN_OR_RETURN(const auto window, TakeWindow(*version.storage));
   const auto fill = [&](uint64_t offset, uint64_t size) -> absl::Status {
     RETURN_IF_ERROR(CheckWorthSaving(version));
     // Each time, since other sidecars may be filling the same disk.
@@ -268,7 +272,7 @@ absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
       [&](const File& file) {
         return WriteWeightsFile(file, version.label, version.draft,
                                 *version.storage,
-                                {{window->host_data(), kWindow}, fill});
+                                {{window->host_data(), window->size()}, fill});
       },
       std::bind_front(&WeightStore::IsPinned, &store_, run));
 }
@@ -315,7 +319,7 @@ absl::Status Keeper::Read(const std::filesystem::path& path,
   ASSIGN_OR_RETURN(const Definition definition, FromProto(order.definition()));
   ASSIGN_OR_RETURN(const WeightsFile file,
                    WeightsFile::Open(path, order.label(), definition));
-  ASSIGN_OR_RETURN(const auto window, TakeWindow());
+  ASSIGN_OR_RETURN(const auto window, TakeWindow(*file.storage()));
   bool whole = false;
   const absl::Cleanup end = [&] { store_.EndRestore(run, whole); };
   MakeRoomFor(store_, run, file.storage()->holding.size, tell);
@@ -325,7 +329,7 @@ absl::Status Keeper::Read(const std::filesystem::path& path,
     ASSIGN_OR_RETURN(const WeightStore::Pin pin, store_.AccessRestore(run));
     return CopyOn(device_, window->data(), pin->buffer->data() + offset, size);
   };
-  RETURN_IF_ERROR(file.Read({{window->host_data(), kWindow}, take}));
+  RETURN_IF_ERROR(file.Read({{window->host_data(), window->size()}, take}));
 
   ASSIGN_OR_RETURN(const WeightStore::Pin pin, store_.AccessRestore(run));
   ASSIGN_OR_RETURN(

@@ -82,7 +82,8 @@ class Keeper {
               const std::vector<v1::Deletion>& deletions);
 
   // It is the caller's alone while the result lives.
-  absl::StatusOr<std::shared_ptr<SharedBuffer>> TakeWindow();
+  absl::StatusOr<std::shared_ptr<SharedBuffer>> TakeWindow(
+      const Storage& storage);
   Setback SetbackOf(const std::string& run);
 
   const std::unique_ptr<WeightsDir> directory_;
@@ -93,7 +94,7 @@ class Keeper {
   Mutex mutex_;
   std::string ledger_id_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Run> runs_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<Staging::Area>> windows_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Staging::Area> spare_window_ ABSL_GUARDED_BY(mutex_);
   Clock::time_point give_up_at_;  // Set before `stopping_`.
   std::atomic<bool> stopping_ = false;
   // After all that their tasks use. No survey waits for a write.

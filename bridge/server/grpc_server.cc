@@ -283,8 +283,10 @@ class RunningServer final : public GrpcServer {
                                   coordinator_->ledger().file().Health()));
     }
     RETURN_IF_ERROR(acceptor_.Health());
-    if (const auto tls = gate_.certificate(); tls && tls->HasExpired())
-      return Refused("its certificate has expired");
+    if (const auto tls = gate_.certificate()) {
+      if (tls->HasExpired()) return Refused("its certificate has expired");
+      if (tls->IsEarly()) return Refused("its certificate is not valid yet");
+    }
     return door_.Health();
   }
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/release.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
@@ -103,12 +104,18 @@ class Server final : public Service {
 
  private:
   void NoteHealth(const absl::Status& health) {
-    if (std::exchange(health_, health) == health) return;
+    const std::string problem = Printable(MessageOf(health));
+    {
+      const MutexLock lock(mutex_);
+      if (std::exchange(problem_, problem) == problem) return;
+    }
+    if (coordinator_ != nullptr)
+      coordinator_->cluster().NoteOwnProblem(problem);
     grpc_->ShowHealth(health.ok());
     if (health.ok()) {
       spdlog::info("it can serve again");
     } else {
-      spdlog::error("it cannot serve: {}", Printable(MessageOf(health)));
+      spdlog::error("it cannot serve: {}", problem);
     }
   }
 
@@ -295,6 +302,8 @@ class Server final : public Service {
       status.set_bytes_sent(relay_->counts().sent);
       status.set_bytes_received(relay_->counts().received);
       if (keeper_ != nullptr) status.set_disk_failure(keeper_->Failure());
+      const MutexLock lock(mutex_);
+      if (coordinator_ == nullptr) status.set_health_problem(problem_);
       return status;
     });
     return absl::OkStatus();
@@ -304,7 +313,8 @@ class Server final : public Service {
   const Clock::time_point started_ = Clock::now();
   std::vector<Address> addresses_;
   std::string gpu_problem_;
-  absl::Status health_;
+  Mutex mutex_;
+  std::string problem_ ABSL_GUARDED_BY(mutex_);  // With its health.
 
   // In the order of their dependencies, so they end in the reverse.
   std::unique_ptr<Gate> gate_;

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "bridge/coordinator/identity.h"
+#include "bridge/stats/server_alarms.h"
 #include "bridge/stats/sync_alarms.h"
 #include "bridge/stats/waits.h"
 #include "proto/sync_words.h"
@@ -97,7 +98,7 @@ class LocalStatsApi final : public StatsApi {
     RETURN_IF_ERROR(coordinator_.GetStatus(question, status));
     const auto now = TimestampNow();
     const AlarmLimits& limits = statistics_.settings().limits;
-    AddSidecarAlarms(status, now, limits, response);
+    AddServerAlarms(status, now, limits, response);
     for (const v1::RunStatus& run : status.runs()) {
       response.add_runs(run.name());
       AddSyncAlarms(run, now, limits, response);

@@ -27,6 +27,11 @@ constexpr double kHarmlessShare = 0.1;
 // A run's own level of noise is taken from at least this many.
 constexpr uint64_t kFirstVersions = 3;
 constexpr uint64_t kFirstTokens = 250;
+// A sampled token has a probability, so more than this is no accident.
+constexpr uint64_t kOneNonFiniteIn = 10;
+// A fault comes and goes if it has begun this often in so many versions.
+constexpr uint64_t kLeastBouts = 3;
+constexpr uint64_t kBoutVersions = 12;
 
 constexpr std::string_view kSmallCause =
     "A gap of this size usually comes from arithmetic: the two sides use other "
@@ -58,6 +63,11 @@ constexpr std::string_view kGrownFix =
     "version, and that the trainer uses `attach`. Then flush the engine's "
     "caches, or restart it. If you changed the sampling on purpose, raise "
     "--alarm-k3-growth.";
+constexpr std::string_view kNonFiniteCause =
+    "One side's logits overflow, it applies top-p or top-k to the other's "
+    "tokens, or padding is reported as tokens. The figures leave them out.";
+constexpr std::string_view kNonFiniteFix =
+    "Find which side gives them, and mask the padding.";
 
 struct Rule {
   std::string_view name;
@@ -111,6 +121,13 @@ MismatchStreak::Finding MismatchStreak::Examine(
   const v1::Mismatch all = MismatchOf(sums);
   const v1::Mismatch most = MismatchWithoutOutliers(sums);
   Finding finding = {.tokens = most.tokens(), .excesses = {}};
+  const uint64_t sent = all.tokens() + all.non_finite();
+  if (all.non_finite() * kOneNonFiniteIn > sent) {
+    return {.tokens = sent,
+            .excesses = fmt::format("for {}, one is NaN or infinite",
+                                    Counted(all.non_finite(), "token")),
+            .non_finite = all.non_finite()};
+  }
   if (finding.tokens == 0) return finding;
   const auto add = [&](const std::string& excess) {
     finding.excesses += (finding.excesses.empty() ? "" : ", ") + excess;
@@ -144,10 +161,13 @@ MismatchStreak::Finding MismatchStreak::Examine(
 bool MismatchStreak::Extend(uint64_t version, const v1::MismatchSums& sums) {
   Finding finding = Examine(version, sums);
   if (finding.tokens == 0) return true;
-  if (finding.excesses.empty()) {
-    was_well_ = true;
-    return false;
-  }
+  const bool is_well = finding.excesses.empty();
+  if (!is_well && (bouts_ == 0 || last_was_well_)) ++bouts_;
+  last_was_well_ = is_well;
+  was_well_ |= is_well;
+  ++examined_;
+  if (!is_well && unwell_++ == 0) last_excesses_ = finding.excesses;
+  if (was_well_) return examined_ < kBoutVersions;
   tokens_ += finding.tokens;
   if (versions_++ == 0) {
     newest_ = version;
@@ -172,8 +192,24 @@ std::optional<std::string> MismatchStreak::InEachReport() const {
   return fmt::format("each of the last {} reports", reports);
 }
 
+void MismatchStreak::NoteBouts(v1::GetAlarmsResponse& response) const {
+  // Noise on a few tokens passes a limit now and then, but not half the time.
+  if (bouts_ < kLeastBouts || 2 * unwell_ < examined_) return;
+  v1::Alarm& note = *response.add_notes();
+  note.set_kind(v1::ALARM_KIND_POLICY_MISMATCH);
+  note.set_run(current_.run());
+  note.set_seen(fmt::format(
+      "The trainer and the engine disagreed in {} of the last {} versions that "
+      "were reported, though not in a row. The last time, {}.",
+      unwell_, examined_, last_excesses_));
+  note.set_cause(
+      "A fault that comes and goes, as when only some of the engines have it, "
+      "or only some prompts show it.");
+  note.set_fix("See in `unstick stats` which versions have it.");
+}
+
 void MismatchStreak::Conclude(v1::GetAlarmsResponse& response) const {
-  if (tokens_ < kLeastTokens) return;
+  if (tokens_ < kLeastTokens) return NoteBouts(response);
   std::optional<std::string> shown_in;
   if (!Persists()) {
     shown_in = InEachReport();
@@ -197,7 +233,8 @@ void MismatchStreak::Conclude(v1::GetAlarmsResponse& response) const {
   std::string seen = fmt::format(
       "With version {} on both sides, the trainer and the engine gave "
       "different probabilities to {}: {}. ",
-      newest_, Counted(figures_.tokens(), "token"), finding_.excesses);
+      newest_, Counted(figures_.tokens() + finding_.non_finite, "token"),
+      finding_.excesses);
   seen += shown_in ? fmt::format("It shows in {}.", *shown_in)
                    : fmt::format(
                          "It becomes an alarm if it shows in {} in a row, and "
@@ -215,6 +252,10 @@ void MismatchStreak::Conclude(v1::GetAlarmsResponse& response) const {
   if (finding_.has_grown) {
     cause = kGrownCause;
     fix = kGrownFix;
+  }
+  if (finding_.non_finite > 0) {
+    cause = kNonFiniteCause;
+    fix = kNonFiniteFix;
   }
   alarm.set_cause(std::string(cause));
   alarm.set_fix(std::string(fix));

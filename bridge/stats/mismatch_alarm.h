@@ -40,10 +40,12 @@ class MismatchStreak {
     uint64_t tokens = 0;   // That it rests on.
     std::string excesses;  // Empty if all is well.
     bool has_grown = false;
+    uint64_t non_finite = 0;  // If that is what is wrong.
   };
 
   Finding Examine(uint64_t version, const v1::MismatchSums& sums) const;
   bool Persists() const;
+  void NoteBouts(v1::GetAlarmsResponse& response) const;
   // How it has shown, if it did so report after report from the start.
   std::optional<std::string> InEachReport() const;
 
@@ -58,6 +60,12 @@ class MismatchStreak {
   // Of the newest version.
   v1::Mismatch figures_;
   Finding finding_;
+  // Of the versions with tokens, in the streak or before it.
+  uint64_t examined_ = 0;
+  uint64_t unwell_ = 0;
+  uint64_t bouts_ = 0;
+  bool last_was_well_ = false;
+  std::string last_excesses_;
 };
 
 }  // namespace unstick

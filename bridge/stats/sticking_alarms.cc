@@ -146,11 +146,13 @@ std::optional<v1::Alarm> Saturated(const v1::Version& current,
       fmt::format("Version {} has {} clamped to the largest fp8 value{}.",
                   current.number(), Counted(count, "weight"),
                   worst.empty() ? "" : ", most of all in " + Quoted(worst)),
-      "Masters have more than doubled since the run's first version fixed the "
-      "exponents, or that version was of another model. Their updates no "
-      "longer "
-      "reach the served weights.",
-      "Check that training has not diverged. Then start the run afresh, which "
+      "The run's first version fixed the exponents. Since then masters have "
+      "more "
+      "than doubled, as they do if they began at zero or training has "
+      "diverged, "
+      "or they are another model's. Their updates no longer reach the served "
+      "weights.",
+      "If training is sound, attach with format=\"fp8\" and afresh=True, which "
       "takes new exponents.");
 }
 

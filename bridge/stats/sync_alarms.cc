@@ -1,5 +1,7 @@
 #include "bridge/stats/sync_alarms.h"
 
+#include <absl/strings/match.h>
+
 #include <algorithm>
 #include <map>
 #include <string>
@@ -16,9 +18,6 @@ using Ranks = std::vector<const v1::SubscriberStatus*>;
 
 // A fast trainer is many versions ahead of anyone for a moment.
 constexpr double kCatchUpSeconds = 3;
-// The subscriber of `attach`. When it does not load, the trainer rounds the
-// same bits itself, so it is never stale.
-constexpr char kTrainer[] = "trainer";
 
 constexpr char kLagFlags[] =
     "If that much lag is meant, raise --alarm-lag-versions or "
@@ -77,6 +76,46 @@ class SyncJudge {
          "Give every rank the same start, reduce that tensor's gradient over "
          "all its replicas, and check the shards' offsets. Then resume all "
          "ranks from one checkpoint."});
+  }
+
+  void Refusals() {
+    if (run_.refusals() == 0 || !run_.disagreement().empty()) return;
+    const bool goes_on =
+        run_.refusals() >= limits_.versions && !run_.launches().empty();
+    Add(goes_on ? kAlarm : kNote, v1::ALARM_KIND_STEPS_REFUSED, "",
+        {fmt::format("The trainer's last {} not committed: {}.",
+                     run_.refusals() == 1
+                         ? "step was"
+                         : fmt::format("{} steps were", run_.refusals()),
+                     run_.last_refusal()),
+         "A step is refused whole, so the engines keep the version before it "
+         "while the trainer goes on.",
+         "Mend what the refusal names, and publish again."});
+  }
+
+  // Weights that are on disk come back as soon as they are asked for.
+  void MissingWeights() {
+    if (!run_.has_current() || run_.current().weights_held()) return;
+    bool wanted = false;
+    bool failed = false;
+    const auto add = [&](const auto& one) {
+      wanted |= one.lag().versions() > 0;
+      failed |= absl::StrContains(one.error(), " are gone");
+    };
+    for (const auto& one : run_.subscribers()) {
+      if (one.connected() && one.name() != kTrainerSubscriber) add(one);
+    }
+    for (const auto& one : run_.engines()) add(one);
+    if (!wanted && !failed) return;
+    Add(failed ? kAlarm : kNote, v1::ALARM_KIND_WEIGHTS_MISSING, "",
+        {fmt::format("An engine or subscriber {} version {}, whose weights "
+                     "are not in memory.",
+                     failed ? "has failed to load" : "lacks",
+                     run_.current().number()),
+         "A sidecar that held them has restarted, or has made room for another "
+         "run.",
+         "Publish a step. `unstick versions` says whether they can be read "
+         "from disk, where --weights-dir keeps them over a restart."});
   }
 
   void Takeover() {
@@ -296,7 +335,7 @@ class SyncJudge {
       // `unstick pull` has no name, and may write one version for hours.
       const bool pulling = one.name().empty() && one.loading() > 0;
       return one.connected() && !one.left() && !one.waiting() && !pulling &&
-             one.name() != kTrainer &&
+             one.name() != kTrainerSubscriber &&
              (IsLate(one.lag()) || is_far_behind(one));
     });
     if (behind.empty()) return;
@@ -340,6 +379,8 @@ void AddSyncAlarms(const v1::RunStatus& run,
                    const AlarmLimits& limits, v1::GetAlarmsResponse& response) {
   SyncJudge judge(run, now, limits, response);
   judge.Publishers();
+  judge.Refusals();
+  judge.MissingWeights();
   judge.Takeover();
   std::map<std::string, Ranks> subscribers;
   for (const v1::SubscriberStatus& one : run.subscribers()) {
@@ -350,35 +391,6 @@ void AddSyncAlarms(const v1::RunStatus& run,
     subscribers.erase(engine.spec().name());  // Its workers.
   }
   for (const auto& [name, ranks] : subscribers) judge.Subscriber(ranks);
-}
-
-void AddSidecarAlarms(const v1::GetStatusResponse& status,
-                      const google::protobuf::Timestamp& now,
-                      const AlarmLimits& limits,
-                      v1::GetAlarmsResponse& response) {
-  for (const v1::MemberStatus& member : status.members()) {
-    const double age = SecondsBetween(member.last_seen(), now);
-    if (member.lost().empty() || age > limits.forget_seconds) continue;
-    v1::Alarm& alarm =
-        member.stopped() ? *response.add_notes() : *response.add_alarms();
-    alarm.set_kind(v1::ALARM_KIND_SIDECAR_LOST);
-    alarm.set_subject(member.sidecar().name());
-    alarm.set_seen(Printable(fmt::format(
-        "Sidecar {} on host {} is lost, and was last heard from {} ago: {}.",
-        Quoted(member.sidecar().name()), Quoted(member.host()),
-        FormatSeconds(age), member.lost())));
-    alarm.set_cause(
-        std::string(member.stopped()
-                        ? "Its job has ended, or its host was taken away. "
-                        : "Its process was killed or crashed, or its host is "
-                          "down or cut off. ") +
-        "Its trainer ranks cannot publish, its engines cannot load, and the "
-        "shards that only it held are gone.");
-    alarm.set_fix(fmt::format(
-        "Read its log, and start it again under the same name. Otherwise it "
-        "is forgotten after {}.",
-        FormatSeconds(limits.forget_seconds)));
-  }
 }
 
 }  // namespace unstick

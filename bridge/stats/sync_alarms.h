@@ -12,12 +12,6 @@ void AddSyncAlarms(const v1::RunStatus& run,
                    const google::protobuf::Timestamp& now,
                    const AlarmLimits& limits, v1::GetAlarmsResponse& response);
 
-// Those that are of no single run.
-void AddSidecarAlarms(const v1::GetStatusResponse& status,
-                      const google::protobuf::Timestamp& now,
-                      const AlarmLimits& limits,
-                      v1::GetAlarmsResponse& response);
-
 }  // namespace unstick
 
 #endif  // UNSTICK_BRIDGE_STATS_SYNC_ALARMS_H_

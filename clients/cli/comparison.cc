@@ -21,7 +21,9 @@ absl::Status CheckSameTensors(const Manifest& before, const Manifest& after) {
     const auto position = after.Find(tensor.name);
     if (!position || !tensor.rounded) continue;
     const Tensor& now = after.tensors()[*position];
-    if (now.dtype == Dtype::kFloat32 && now.shape == tensor.shape) {
+    const bool from_fp8 = tensor.dtype == Dtype::kFloat8E4m3fn && now.rounded;
+    if ((now.dtype == Dtype::kFloat32 || from_fp8) &&
+        now.shape == tensor.shape) {
       tensor.dtype = now.dtype;
     }
   }

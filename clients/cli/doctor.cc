@@ -35,6 +35,9 @@ std::string WeightsChecked(const v1::VersionStats& stats) {
   if (stats.model().weights() == 0) {
     return "not checked: no tensor is rounded or is bf16";
   }
+  if (const uint64_t old = stats.version().rollback_of(); old > 0) {
+    return fmt::format("not checked: it is a rollback to version {}", old);
+  }
   if (stats.base_version() == 0) {
     return "not checked: there is no sample of the masters";
   }
@@ -71,7 +74,8 @@ std::string SyncChecked(const v1::RunStatus& run) {
   // Ranks share a name, and an engine's workers have the engine's.
   std::set<std::string> subscribers;
   for (const v1::SubscriberStatus& one : run.subscribers()) {
-    if (!one.left()) subscribers.insert(one.name());
+    if (!one.left() && one.name() != kTrainerSubscriber)
+      subscribers.insert(one.name());
   }
   for (const v1::EngineStatus& engine : run.engines()) {
     subscribers.erase(engine.spec().name());
@@ -99,6 +103,12 @@ std::string MismatchChecked(const v1::GetStatsResponse& recent) {
   return text;
 }
 
+std::string Whereabouts(const v1::Version& version) {
+  if (version.weights_held()) return "in memory";
+  return version.on_disk() ? "on disk"
+                           : "gone: nothing can load until the next commit";
+}
+
 // No alarm is good news only for what could be checked.
 absl::StatusOr<std::string> Checked(Connection& connection,
                                     const v1::RunStatus& run) {
@@ -113,10 +123,13 @@ absl::StatusOr<std::string> Checked(Connection& connection,
   ASSIGN_OR_RETURN(const auto recent, connection.GetStats(request));
   if (recent.versions().empty()) return Internal("the run has no figures");
   const v1::VersionStats& newest = *recent.versions().rbegin();
+  ASSIGN_OR_RETURN(const auto last, connection.ListVersions(run.name(), 1));
+  if (last.empty()) return Internal("the run has no versions");
   return fmt::format("\nLooked at run {}, version {} (step {}):\n",
                      Quoted(run.name()), newest.version().number(),
                      newest.version().step()) +
          Table({{"trainer", TrainerChecked(run)},
+                {"served", Whereabouts(last.back())},
                 {"weights", WeightsChecked(newest)},
                 {"sync", SyncChecked(run)},
                 {"mismatch", MismatchChecked(recent)}});

@@ -4,6 +4,7 @@
 #include "clients/cli/console.h"
 #include "clients/cli/json_output.h"
 #include "clients/cli/text_output.h"
+#include "figures/named.h"
 
 namespace unstick::cli {
 
@@ -12,7 +13,8 @@ namespace {
 // Whom the trainer has last waited for, and what `doctor` notes of the run,
 // which includes a wait that goes on.
 absl::StatusOr<std::string> WaitLines(Connection& connection,
-                                      const std::string& run) {
+                                      const std::string& run,
+                                      const v1::GetAlarmsResponse& alarms) {
   v1::GetStatsRequest request;
   request.set_run(run);
   request.set_newest(2);  // Its wait at the newest may be yet to end.
@@ -25,11 +27,26 @@ absl::StatusOr<std::string> WaitLines(Connection& connection,
                         one.version().number(), one.stages().waited(),
                         Printable(one.stages().waited_for()));
   }
-  ASSIGN_OR_RETURN(const auto alarms, connection.GetAlarms(run));
   for (const v1::Alarm& note : alarms.notes()) {
-    if (note.run() == run) lines += "  note: " + Printable(note.seen()) + "\n";
+    // The refusal has a line of its own.
+    if (note.run() == run && note.kind() != v1::ALARM_KIND_STEPS_REFUSED)
+      lines += "  note: " + Printable(note.seen()) + "\n";
   }
   return lines;
+}
+
+std::string AlarmsLine(const absl::StatusOr<v1::GetAlarmsResponse>& found) {
+  if (!found.ok()) {
+    return fmt::format("\nThe alarms cannot be shown: {}\n",
+                       Printable(MessageOf(found.status())));
+  }
+  std::vector<std::string> names;
+  names.reserve(found->alarms_size());
+  for (const v1::Alarm& alarm : found->alarms())
+    names.push_back(AlarmName(alarm.kind()));
+  if (names.empty()) return "";
+  return fmt::format("\n{} ({}): see `unstick doctor`.\n",
+                     Counted(names.size(), "alarm"), JoinSome(names));
 }
 
 }  // namespace
@@ -47,13 +64,16 @@ absl::Status Status(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto connection, Connect(arguments, 10));
   ASSIGN_OR_RETURN(const auto status, connection->GetStatus(arguments.run));
   if (arguments.json) return Print(StatusJson(status));
-  return Print(StatusText(status, [&](const v1::RunStatus& run) -> std::string {
+  const auto found = connection->GetAlarms(arguments.run);
+  const auto alarms = found.value_or(v1::GetAlarmsResponse());
+  const auto waits = [&](const v1::RunStatus& run) -> std::string {
     if (run.launches().empty() || !run.has_current()) return "";
     const absl::StatusOr<std::string> lines =
-        WaitLines(*connection, run.name());
+        WaitLines(*connection, run.name(), alarms);
     return lines.value_or(fmt::format("  its waits cannot be shown: {}\n",
                                       Printable(MessageOf(lines.status()))));
-  }));
+  };
+  return Print(StatusText(status, waits) + AlarmsLine(found));
 }
 
 absl::Status Versions(const Arguments& arguments) {

@@ -25,7 +25,7 @@ Row WithStickingHeadings(Row row);
 Row WithStickingCells(Row row, const v1::Sticking& figures);
 // Goes under such a table.
 inline constexpr char kStickingLegend[] =
-    "NEAREST is the figure on its left, for rounding to the nearest bf16.\n";
+    "NEAREST is the figure on its left, for rounding to the nearest value.\n";
 
 // Each figure that has a value, with what it means.
 std::string StickingTable(const v1::Sticking& figures);

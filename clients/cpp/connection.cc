@@ -74,7 +74,7 @@ struct Connection::State {
     // A sidecar may be starting just now.
     grpc::Status status = Greet(/*patient=*/true);
     // Only a call that does not wait is told why there is no connection.
-    if (status.error_code() == grpc::DEADLINE_EXCEEDED && !address.is_unix()) {
+    if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
       status = Greet(/*patient=*/false);
     }
     if (status.ok()) return absl::OkStatus();

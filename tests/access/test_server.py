@@ -1,6 +1,7 @@
 """What a server refuses to start with, who may use one with no tokens, and how many."""
 
 import os
+import re
 import shutil
 import socket
 import ssl
@@ -142,6 +143,26 @@ def test_a_renewed_certificate_is_taken_up_and_a_bad_one_is_not(serve, secrets, 
         eventually(lambda: shows(renewed.ca))
         assert old.publish(W, 1) == 1
     succeeds("ping", "--address", sidecar.tcp, "--tls-ca", renewed.ca)
+
+
+def test_a_renewed_certificate_waits_until_it_is_valid(serve, secrets, tmp_path, log):
+    sidecar = serve(*secrets.tls_flags)
+    (tmp_path / "index").touch()
+    (tmp_path / "settings").write_text(
+        "[ca]\ndefault_ca=d\n[d]\ndatabase=index\nserial=serial\npolicy=p\n[p]\nCN=supplied\n"
+    )
+    sign = ["ca", "-batch", "-config", "settings", "-md", "sha256", "-rand_serial", "-outdir", "."]
+    sign += ["-cert", secrets.ca, "-keyfile", secrets.ca.with_suffix(".key"), "-in", "request"]
+    for words in (
+        ["req", "-new", "-key", secrets.key, "-subj", "/CN=localhost", "-out", "request"],
+        [*sign, "-startdate", "20900101000000Z", "-enddate", "20910101000000Z", "-out", "early"],
+    ):
+        subprocess.run(["openssl", *words], cwd=tmp_path, check=True, capture_output=True)
+    shutil.copy(tmp_path / "early", secrets.cert)
+    eventually(lambda: re.search("stays in force: .* is not valid yet", log()))
+    succeeds("ping", "--address", sidecar.tcp, "--tls-ca", secrets.ca)
+    sidecar.restart()
+    assert "its certificate is not valid yet" in sidecar.fails("ping")
 
 
 def test_past_the_limit_on_clients_it_refuses_and_still_answers(serve, tmp_path):

@@ -128,6 +128,13 @@ def test_bad_input_is_refused_by_name(theirs, tmp_path):
     assert "quantize applies only to format fp8" in fails(*words, "--quantize", "*")
     (theirs / "config.json").write_text("{}")
     assert "not one scale for each block of 128 by 128" in fails(*words, "--format", "bf16")
+    (theirs / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
+    assert "it is quantized by 'awq'" in fails(*words, "--format", "fp8")
+    (theirs / "config.json").write_text("{}")
+    save_file({n: t for n, t in weights_in(theirs).items() if "scale" not in n}, theirs / "new")
+    (theirs / "new").replace(theirs / "model.safetensors")
+    for served in ("bf16", "fp8"):
+        assert f"is float8_e4m3fn with no '{UP}_scale_inv'" in fails(*words, "--format", served)
     assert not (tmp_path / "out").exists()
 
 

@@ -12,6 +12,7 @@ from unstick import _fp8
 
 E4M3 = ml_dtypes.float8_e4m3fn
 UP, EXPERTS = "layers.0.mlp.up_proj.weight", "layers.0.mlp.experts.down_proj"
+FP8 = {"format": "fp8", "quantize": [UP, EXPERTS]}
 WIDE = {
     "embed_tokens.weight": (9, 128),
     "lm_head.weight": (9, 128),
@@ -96,7 +97,7 @@ def test_any_sharding_gives_the_contracts_bytes_and_scales(sidecar, transport):
             {name: chunk(w, rank, size, axis % w.ndim) for name, w in weights.items()}
             for rank in range(size)
         ]
-        options = {"format": "fp8", "seed": 5, "afresh": True, "transport": transport}
+        options = FP8 | {"seed": 5, "afresh": True, "transport": transport}
         version, *_ = publish_together(sidecar, shards, 7, **options)
         assert_serves(sidecar, wanted := expected(weights, 7, seed=5), transport=transport)
         assert (version.format, version.bytes) == ("fp8", sum(w.nbytes for w in wanted.values()))
@@ -111,7 +112,7 @@ def test_any_sharding_gives_the_contracts_bytes_and_scales(sidecar, transport):
 
 def test_exponents_are_kept_through_a_restart_and_saturation_raises_an_alarm(serve, tmp_path):
     sidecar, first = serve("--weights-dir", tmp_path), model()
-    publish(sidecar, first, format="fp8")
+    publish(sidecar, first, **FP8)
     sidecar.stop()
     sidecar.start()
     with unstick.Client(sidecar.address) as client:
@@ -123,14 +124,15 @@ def test_exponents_are_kept_through_a_restart_and_saturation_raises_an_alarm(ser
         assert "weights_saturated" not in [alarm.name for alarm in client.alarms()]
 
         doubled[UP][0, :3] = 4
-        assert publish(sidecar, doubled, 3, format="fp8").counts.saturated == 3
+        with pytest.warns(unstick.UnstickWarning, match="too large for their fp8 exponents"):
+            assert publish(sidecar, doubled, 3, format="fp8").counts.saturated == 3
         assert_serves(sidecar, expected(doubled, 3, first))
         (alarm,) = (one for one in client.alarms() if one.name == "weights_saturated")
         assert f"3 weights clamped to the largest fp8 value, most of all in '{UP}'" in alarm.seen
 
         assert client.rollback(1).format == "fp8"
         assert_serves(sidecar, expected(first, 1))
-        publish(sidecar, doubled, 4, format="fp8", afresh=True)
+        publish(sidecar, doubled, 4, **FP8, afresh=True)
         assert_serves(sidecar, expected(doubled, 4))
         assert "weights_saturated" not in [alarm.name for alarm in client.alarms()]
 
@@ -142,7 +144,7 @@ def test_deltas_carry_fp8_and_masters_that_were_refused_fix_no_exponent(sidecar)
         for n, w in expected(weights, 0).items()
     }
     with (
-        unstick.Publisher(sidecar.address, format="fp8") as publisher,
+        unstick.Publisher(sidecar.address, **FP8) as publisher,
         unstick.Subscriber(sidecar.address, transport="stream", deltas="always") as engine,
     ):
         weights[UP][0, :2] = np.inf, 1000
@@ -161,10 +163,14 @@ def test_patterns_choose_the_tensors(sidecar):
         with unstick.Client(sidecar.address) as client:
             return {t.name: t.exponent for t in client.manifest() if "float8" in t.served_dtype}
 
-    assert in_fp8() == {UP: -8, EXPERTS: -11}
-    assert in_fp8(quantize=["!*.experts.*"]).keys() == {UP}
-    assert in_fp8(keep=[UP]).keys() == {EXPERTS}
-    assert in_fp8(exponents={UP: -3}) == {UP: -3}
+    assert in_fp8() == {UP: -8}
+    assert in_fp8(quantize=["layers.*_proj*", "!*.up_*", "!*_bias"]) == {EXPERTS: -11}
+    assert in_fp8(quantize=["layers.*_proj*", "!*_bias"], keep=[UP]).keys() == {EXPERTS}
+    assert in_fp8(exponents={EXPERTS: -3}) == {UP: -8, EXPERTS: -3}
+    with pytest.warns(unstick.UnstickWarning, match="pattern '!up_proj' matches no tensor"):
+        in_fp8(quantize=["!up_proj"])
+    with pytest.warns(unstick.UnstickWarning, match="is all zeros, so its exponent leaves it no"):
+        publish(sidecar, {UP: np.zeros((2, 2), np.float32)}, format="fp8", afresh=True)
     with pytest.warns(unstick.UnstickWarning, match="pattern 'norm.*' matches no float32 matrix"):
         assert in_fp8(quantize=["lm_head.*", "norm.*"]).keys() == {"lm_head.weight"}
     with pytest.warns(
@@ -188,11 +194,11 @@ def test_bad_input_is_refused_by_name(sidecar):
         with pytest.raises(unstick.RefusedError, match=problem):
             publish(sidecar, tensors, **options)
 
-    publish(sidecar, weights, **fp8)
+    publish(sidecar, weights, **FP8)
     for problem, options in [
         ("format is bf16, not fp8", {"format": "bf16"}),
-        (f"'{UP}' has the exponent -7, not -8", {"exponents": {UP: -7, EXPERTS: -11}}),
-        (f"'{UP}' is served as bfloat16, not float8_e4m3fn", {"quantize": [f"!{UP}"]}),
+        (f"'{UP}' has the exponent -7, not -8", {"exponents": {UP: -7}}),
+        (f"'{UP}' is served as bfloat16, not float8_e4m3fn", {"quantize": [EXPERTS]}),
     ]:
         with pytest.raises(unstick.RefusedError, match=problem):
             publish(sidecar, weights, 2, **options)

@@ -338,7 +338,7 @@ def with_k3(k3, tokens=200):
     [("held-1", None), ("stochastic-3", None), ("fp16-1", None), ("rollouts-only-1", 6)],
 )
 def test_the_gaps_that_the_study_measured(sidecar, arm, first_alarm):
-    steps = json.loads((ROOT / f"bench/study/results/{arm}.json").read_text())["steps"]
+    steps = json.loads((ROOT / f"bench/study/results/bf16/{arm}.json").read_text())["steps"]
     with Run(sidecar, mode="fp16" if "fp16" in arm else "stochastic") as run:
         alarmed = (one["step"] for one in steps if run.step(*with_k3(one["k3"])))
         assert next(alarmed, None) == first_alarm
@@ -413,3 +413,26 @@ def test_each_limit_is_a_setting(serve):
             seen = "".join(alarm.seen for alarm in run.client.alarms())
         named = [name for name, value in limits.items() if f"(--alarm-{name} {value})" in seen]
         assert named == ([] if limits is lenient else list(strict))
+
+
+def test_log_probabilities_that_are_mostly_not_finite(sidecar):
+    trainer = np.full(1000, -1.0)
+    with Run(sidecar) as run:
+        for lost, expected in [(20, []), (900, ["policy_mismatch"]), (1000, ["policy_mismatch"])]:
+            rollout = np.where(np.arange(1000) < lost, -INF, trainer)
+            assert [run.step(trainer, rollout) for _ in range(3)][-1] == expected
+        (alarm,) = run.client.alarms()
+        assert re.search("1,?000 tokens: for 1,?000 tokens, one is NaN or infinite", alarm.seen)
+
+
+def test_a_mismatch_that_comes_and_goes_is_noted_and_one_that_was_mended_is_not(sidecar):
+    trainer = np.full(1000, -2.0)
+    for name, gaps, noted in [("flickers", [1, 1, 0] * 3, True), ("mended", [1] * 8 + [0], False)]:
+        with Run(sidecar, name) as run:
+            for gap in gaps:
+                run.step(trainer, trainer + gap)
+            assert run.alarms() == []
+            seen = [note.seen for note in run.client.notes() if note.name == "policy_mismatch"]
+            assert ["disagreed in 6 of the last 9 versions" in one for one in seen] == [
+                True
+            ] * noted

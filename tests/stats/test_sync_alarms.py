@@ -136,6 +136,44 @@ def test_replicas_that_disagree(sidecar):
     assert not standing(sidecar)
 
 
+def test_steps_that_are_refused_again_and_again(sidecar):
+    with unstick.Publisher(sidecar.address) as trainer, unstick.Client(sidecar.address) as client:
+
+        def found():
+            lists = client.alarms(), client.notes()
+            return [[a.seen for a in some if a.name == "steps_refused"] for some in lists]
+
+        trainer.publish(W, 1)
+        assert found() == [[], []]
+        for step in (2, 3, 4):
+            assert found()[0] == []
+            with pytest.raises(unstick.RefusedError):
+                trainer.publish({"w": np.full(1000, np.nan, np.float32)}, step)
+            assert any(found())
+        [seen], notes = found()
+        assert re.match("The trainer's last 3 steps were not .* step 4 .* 'w' has a NaN", seen)
+        assert not notes
+        trainer.publish(W, 5)
+        assert found() == [[], []]
+
+
+def test_weights_that_a_restart_has_lost(sidecar):
+    publish(sidecar, W, 1)
+    assert re.search("served +in memory", sidecar.cli("doctor"))
+    sidecar.restart()
+    assert re.search("served +gone", sidecar.cli("doctor"))
+    with (
+        unstick.Subscriber(sidecar.address, name="e") as engine,
+        unstick.Client(sidecar.address) as client,
+    ):
+        assert [note.name for note in eventually(client.notes)] == ["weights_missing"]
+        with pytest.raises(unstick.NotFoundError, match="are gone"):
+            engine.load_into(target(), timeout=0.5)
+        assert [alarm.name for alarm in eventually(client.alarms)] == ["weights_missing"]
+        publish(sidecar, {"w": masters(1000, seed=1)}, 2)
+        assert "weights_missing" not in [one.name for one in client.alarms() + client.notes()]
+
+
 def test_a_subscriber_with_wrong_weights(sidecar):
     publish(sidecar, {"a": masters(1000, seed=1), "b": masters(1000, seed=2)})
     apart = {name: np.zeros(1000, BF16) for name in "ab"}

@@ -54,6 +54,10 @@ def test_a_burst_of_connections_is_refused_and_commits_go_on(serve, log, way):
             last.settimeout(60)
             assert last.recv(1) == b""
             assert healthz(sidecar) == 503
+            address = getattr(sidecar, way)
+            assert "too many connections" in fails("ping", "--address", address)
+            with pytest.raises(unstick.UnavailableError, match="too many connections"):
+                unstick.Client(address, connect_timeout=1).versions()
             eventually(lambda: "near its limit of 128 open files" in log())
             assert [trainer.publish(model(step), step) for step in (1, 2)] == [1, 2]
         eventually(lambda: is_well(sidecar))
@@ -118,6 +122,8 @@ def test_no_commit_is_acknowledged_once_the_ledger_has_been_removed(serve, name)
             trainer.publish(model(2), 2)
     assert healthz(sidecar) == 503
     assert "has been removed" in fails("ping", "--address", sidecar.tcp)
+    eventually(lambda: "ALARM cannot_serve" in run("doctor", "--address", sidecar.tcp).stdout)
+    assert "(cannot_serve" in run("status", "--address", sidecar.tcp).stdout
     assert loads(sidecar.tcp, 1)
 
 
@@ -139,6 +145,19 @@ def test_a_removed_lock_lets_no_second_coordinator_in(sidecar, short_path):
     words = ["--listen", f"unix:{short_path}/other", "--state-dir", sidecar.directory]
     assert "another coordinator" in fails("coordinator", *words)
     assert publish(sidecar, model(1), 1) == 1
+
+
+def test_a_member_that_cannot_serve_is_an_alarm_until_it_can(serve):
+    head = serve()
+    member = serve("--join", head.tcp, "--name", "b", "--max-clients", "1")
+    publish(head, model(1), 1)
+    with unstick.Client(head.address) as client:
+        assert client.alarms() == []
+        with unstick.Subscriber(member.address):
+            (alarm,) = eventually(client.alarms)
+        assert (alarm.name, alarm.subject) == ("cannot_serve", "b")
+        assert "--max-clients" in alarm.seen
+        eventually(lambda: not client.alarms())
 
 
 def test_a_removed_socket_shows(serve):

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import unstick
@@ -72,7 +73,25 @@ def test_the_exponents_are_those_of_the_first_step_or_of_the_record(sidecar, tmp
     ):
         bridge.follow_record(tmp_path)
 
+    with attached(layers(), run="other", format="fp8", afresh=True) as bridge:
+        bridge.follow_record(tmp_path)
+        assert exponents_of(bridge)["1.weight"] == -9
+        with pytest.raises(unstick.RefusedError, match="cannot read the record"):
+            bridge.follow_record(tmp_path / "nowhere")
+    with (
+        attached(layers(), run="wide") as bridge,
+        pytest.warns(unstick.UnstickWarning, match="another format"),
+    ):
+        bridge.follow_record(tmp_path)
+    with attached(layers(), run="given", format="fp8", exponents={"0.weight": -2}) as bridge:
+        bridge.publish()
+        assert {n: e for n, e in exponents_of(bridge).items() if "scale" not in n} == {
+            "0.weight": -2,
+            "1.weight": -9,
+        }
+
     for problem, options in [
+        ("that of 1.weight is -4, not -5", {"exponents": {"1.weight": -4}}),
         ("mode fp16 has no meaning", {"mode": "fp16"}),
         ("apply only to format", {"format": "bf16", "quantize": ["*"]}),
         ("differ on serving 0.weight in fp8", {"quantize": ["*"]}),
@@ -85,7 +104,9 @@ def test_the_exponents_are_those_of_the_first_step_or_of_the_record(sidecar, tmp
 def served_folder(family, folder, address):
     import transformers
 
-    start = families.save(family, folder / "start", torch.bfloat16, **families.FOR_FP8[family])
+    start = families.save(
+        family, folder / "start", torch.bfloat16, **families.FOR_FP8.get(family, {})
+    )
     model = families.class_of(family).from_pretrained(start, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     with unstick.attach(model, optimizer, address=address, format="fp8") as bridge:
@@ -116,9 +137,28 @@ def served_folder(family, folder, address):
         assert torch.equal(model(**families.inputs(family)).logits, logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "gpt-oss"])
 def test_transformers_computes_the_trainers_logits_from_the_folder(family, sidecar, tmp_path):
     run_job(None, served_folder, family, tmp_path, sidecar.address)
+
+
+def same_patterns(folder, address):
+    start = families.save("qwen3-moe", folder / "start", **families.FOR_FP8["qwen3-moe"])
+    model = families.class_of("qwen3-moe").from_pretrained(start)
+    options, pattern = {"address": address, "format": "fp8"}, "!*.down_proj.weight"
+    with pytest.raises(unstick.RefusedError, match="so fp8 is for both or for neither"):
+        unstick.attach(model, training.adam(model), **options, quantize=["!*.experts.0.*"])
+    with unstick.attach(model, training.adam(model), **options, quantize=[pattern]) as bridge:
+        bridge.save_pretrained(folder / "saved")
+    succeeds(
+        "round", start, folder / "rounded", "--step", 0, "--format", "fp8", "--quantize", pattern
+    )
+    saved, rounded = (load_file(folder / one / "model.safetensors") for one in ("saved", "rounded"))
+    assert {n: t.dtype for n, t in saved.items()} == {n: t.dtype for n, t in rounded.items()}
+
+
+def test_patterns_mean_the_same_for_fused_experts_as_for_their_checkpoint(sidecar, tmp_path):
+    run_job(None, same_patterns, tmp_path, sidecar.address)
 
 
 def test_an_outage_changes_no_bit(sidecar):

@@ -66,8 +66,11 @@ def _advice(address: str, passport: Passport, said: str) -> str:
             f"date, names {address.rpartition(':')[0]} and is signed by an authority of "
             "UNSTICK_TLS_CA"
         )
-    if passport.authorities is None and re.search("failed to connect.*(closed|reset)", said):
-        return "it hung up at once: if it uses TLS, set UNSTICK_TLS_CA"
+    on_socket = address.startswith("unix:")
+    hung_up = re.search("failed to connect.*(closed|reset|Broken pipe)", said)
+    if hung_up and (on_socket or passport.authorities is None):
+        tls = "" if on_socket else "if it uses TLS, set UNSTICK_TLS_CA, or else "
+        return f"it hung up at once: {tls}see in its log whether it has too many connections"
     return "start one with `unstick serve`, or check the address"
 
 
@@ -97,8 +100,7 @@ class Connection:
         stub = self.channel.unary_unary(path, _serialize, control_pb2.GetSidecarResponse.FromString)
         # A sidecar may be starting just now. But only a call that does not wait is told why there
         # is no connection.
-        tries = [(True, self._connect_timeout)]
-        tries += [] if self.address.startswith("unix:") else [(False, 0.1)]
+        tries = [(True, self._connect_timeout), (False, 0.1)]
         said = ""
         for patient, timeout in tries:
             try:

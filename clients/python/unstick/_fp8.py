@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import torch
 
 EXPONENTS = range(-100, 120)
+NO_OTHERS = "!*"
+"""As a pattern of `quantize`, it leaves only the tensors that `exponents` names."""
 _GPU_CHUNK = 1 << 24
 
 

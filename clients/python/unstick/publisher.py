@@ -76,10 +76,10 @@ class Publisher(Endpoint[PublishResponse]):
             and engines get these. Default: the run's.
         format: With "fp8", the linear layers' weights are served in float8_e4m3fn, and the
             sidecars add their scales. Default: the run's, or "bf16".
-        quantize: Glob patterns of the tensors that fp8 is for, in place of the linear layers. One
-            that begins with "!" leaves tensors out.
-        exponents: The fp8 tensors and their exponents, as in a saved checkpoint's record.
-            Default: the run's, or the least that the first masters allow.
+        quantize: Glob patterns of the tensors that fp8 is for, in place of the linear layers, by
+            their names in the checkpoint. One that begins with "!" leaves tensors out.
+        exponents: Of some tensors, which are then served in fp8 whatever the patterns say. The
+            others have the run's, or the least that their first masters allow.
     """
 
     _METHOD = "Publish"
@@ -138,6 +138,7 @@ class Publisher(Endpoint[PublishResponse]):
         settings.exponents.update(_fp8.check_exponents(exponents or {}))
         self._ties = [_checks.texts("a tie", names) for names in ties or ()]
         self._stream: _Stream | None = None
+        self._has_saturated = rank != 0  # One warning is enough.
         self._describer = Describer(writable=False)
         if expect is not None:
             self._join.expected.CopyFrom(_expected(Shards(expect, writable=False), exponents or {}))
@@ -170,7 +171,18 @@ class Publisher(Endpoint[PublishResponse]):
         )
         if not response.HasField("committed"):
             raise errors.from_code(response.failure.code, response.failure.message)
-        return version_of(response.committed)
+        version = version_of(response.committed)
+        self._warn_of_saturation(version)
+        return version
+
+    def _warn_of_saturation(self, version: Version) -> None:
+        if version.format == "fp8" and version.counts.saturated and not self._has_saturated:
+            self._has_saturated = True
+            message = (
+                f"version {version} has weights that are too large for their fp8 exponents, and "
+                "are clamped: `unstick doctor` says where, and what to do"
+            )
+            warnings.warn(message, errors.UnstickWarning, stacklevel=3)
 
     def _greet(self, session: Session[PublishResponse]) -> None:
         self._join.transport = self._transport
@@ -227,7 +239,7 @@ class Publisher(Endpoint[PublishResponse]):
             for names in self._ties:
                 request.begin.layout.ties.add(names=names)
             settings = self._join.settings
-            if settings.format == model_pb2.FORMAT_FP8 and not settings.exponents:
+            if settings.format == model_pb2.FORMAT_FP8 and _fp8.NO_OTHERS not in settings.quantize:
                 request.begin.layout.exponents.extend(_native.exponents(shards))
             file, offsets = locate(shards)
             request.begin.file_offsets.extend(offsets)

@@ -103,7 +103,7 @@ def test_each_stage_computes_with_the_served_bits_on_any_world_size(sidecar, tmp
 
 
 def in_fp8(address, folder):
-    warnings.filterwarnings("ignore", ".*no multiple of 128")
+    warnings.filterwarnings("ignore", ".*(no multiple of 128|not served in fp8)")
     ds.join()
     for setup in ("2", "3"):
         engine = ds.start(setup)

@@ -164,7 +164,7 @@ class Serving(_Following):
             self._check(bridge.mode)  # The run's, if none was given.
             checkpoint, self._resumed_from = self._resumed_from, None
             if checkpoint is not None:
-                bridge.follow_record(checkpoint)
+                bridge.follow_record(checkpoint, if_any=True)
             self._source = bridge
             self._start(bridge)
         except BaseException:

@@ -114,7 +114,7 @@ class DeepSpeedBridge(Bridge):
         if path is not None:
             self._weights.overwrites += 1
             self._announced = False
-            self.follow_record(Path(path).parent)
+            self.follow_record(Path(path).parent, if_any=True)
             self._refresh()
         return result
 

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from unstick.trainer.exponents import Exponents
 from unstick.trainer.joining import Terms, open_channel
 from unstick.trainer.monitor import Monitor
 from unstick.trainer.options import Options, check_count, check_seconds
-from unstick.trainer.pieces import Piece, Setup, forward_of, masters_of, some
+from unstick.trainer.pieces import Piece, Rounding, Setup, forward_of, masters_of, some
 from unstick.trainer.progress import Moment, Progress
 from unstick.trainer.ranks import Ranks
 from unstick.trainer.reporting import Reporting
@@ -161,16 +162,22 @@ class Bridge(Reporting):
         if self._ranks.rank == 0:
             saving.write_record(Path(folder), self._served(), self._setup.pieces())
 
-    def follow_record(self, folder: str | os.PathLike[str]) -> None:
+    def follow_record(self, folder: str | os.PathLike[str], *, if_any: bool = False) -> None:
         """Collective. In fp8, takes the exponents of the checkpoint that training resumes from.
 
-        Call it before the first step. It is refused if the run has others.
+        Call it before the first step. It is refused if the run has others, and with `afresh` it
+        takes none. With `if_any`, the folder need not have a record.
         """
         self._check_open()
-        if self.format != "fp8":
+        path, now = Path(folder), self._rounding
+        if if_any and not self._ranks.from_first(lambda: saving.has_record(path)):
             return
-        recorded = self._ranks.from_first(lambda: saving.recorded_exponents(Path(folder)))
-        if recorded and self._exponents.take(recorded, f"the checkpoint {folder}"):
+        then = Rounding(*self._ranks.from_first(lambda: astuple(saving.recorded_rounding(path))))
+        if "fp8" not in (then.format, now.format) or self._options.afresh:
+            return
+        if other := [n for n in ("format", "mode", "seed") if getattr(then, n) != getattr(now, n)]:
+            _warn(f"{folder} was served with another {some(other)}, so its bits do not come again")
+        if then.format == now.format and self._exponents.take(then.exponents, str(folder)):
             self._round_anew()
 
     def publish(self) -> Version | None:

@@ -197,6 +197,7 @@ class Channel:
             self.address,
             run=options.run,
             **vars(self._rounding),
+            quantize=[_fp8.NO_OTHERS] if self._rounding.exponents else None,
             keep=self.keep,
             ties=self._ties,
             rank=ranks.rank,

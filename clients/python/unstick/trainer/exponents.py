@@ -1,14 +1,16 @@
 """Which of a trainer's tensors are served in fp8, and with which exponents."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
 
 from unstick import _native
 from unstick._shards import Shards
-from unstick.errors import RefusedError
+from unstick.errors import RefusedError, UnstickWarning
+from unstick.layout import completed
 from unstick.trainer import pretrained
 from unstick.trainer.options import Options
 from unstick.trainer.pieces import (
@@ -16,11 +18,13 @@ from unstick.trainer.pieces import (
     Rounding,
     Setup,
     masters_of,
+    matches,
     pattern_for,
     some,
     without_wrappers,
 )
 from unstick.trainer.ranks import Ranks
+from unstick.trainer.whole_tensors import entries_of
 
 _STREAM_SECONDS = 600
 
@@ -41,25 +45,26 @@ class Exponents:
         ranks: Ranks,
     ) -> None:
         self._setup, self._ranks, self._values = setup, ranks, rounding.exponents
+        self._given = {without_wrappers(name): e for name, e in (options.exponents or {}).items()}
         self._settled = rounding.format != "fp8" or bool(self._values)
-        if rounding.format != "fp8" or (self._values and not options.quantize):
+        if rounding.format != "fp8":
             return
-        patterns = options.quantize or ranks.from_first(lambda: _left_out_by(model))
-        mine = [piece.name for piece in setup.pieces() if _is_chosen(piece, patterns)]
-        chosen = {name for names in ranks.gather(mine) for name in names}
-        if self._settled:
+        if not self._settled:
+            self._values.update(self._least(_chosen(setup, model, options, ranks)) | self._given)
+        elif options.quantize:
+            chosen = _chosen(setup, model, options, ranks) | self._given.keys()
             _check_same_tensors("quantize", chosen, self._values)
-        elif chosen:
-            self._values.update(self._least(chosen))
-        else:
+        if self._settled:
+            self.take(self._values | self._given, "the option exponents")
+        elif not self._values:
             raise RefusedError(
-                "no tensor would be served in fp8, which is for the float32 weights of linear "
-                "layers: name the tensors with quantize="
+                "no tensor would be served in fp8: it is for float32 matrices that are named as "
+                "linear layers' weights, or whose whole names match a pattern of quantize="
             )
 
     def settle(self) -> bool:
         """Collective, ahead of a step. Returns whether any has changed."""
-        return not self._settled and self.take(self._least(self._values), "the masters")
+        return not self._settled and self.take(self._least(self._values) | self._given, "attach")
 
     def take(self, exponents: Mapping[str, int], source: str) -> bool:
         """Settles on these, which must be the same if that has happened. Returns as `settle`."""
@@ -87,13 +92,41 @@ class Exponents:
         return dict(sorted(one for part in self._ranks.gather(mine) for one in part))
 
 
-def _is_chosen(piece: Piece, patterns: Sequence[str]) -> bool:
-    return (
-        piece.forward is not None
-        and piece.master.dtype == torch.float32
-        and len(piece.names) == 1
-        and _native.is_quantized(piece.name, len(piece.shape), patterns)
-    )
+def _chosen(setup: Setup, model: nn.Module | None, options: Options, ranks: Ranks) -> set[str]:
+    """Collective. The patterns are for the names that the tensors have in the checkpoint."""
+    patterns = options.quantize or ranks.from_first(lambda: _left_out_by(model))
+    pieces = setup.pieces()
+    layout = completed(options.layout or (), (e.unchanged for e in entries_of(pieces, ranks)))
+    wanted: dict[str, tuple[bool, str]] = {}
+    for saved in layout:
+        verdict = not saved.aliases and _native.is_quantized(saved.name, len(saved.shape), patterns)
+        for part in saved.parts:
+            earlier, other = wanted.setdefault(part.tensor, (verdict, saved.name))
+            if earlier != verdict:
+                raise RefusedError(
+                    f"{other} and {saved.name} are parts of {part.tensor}, so fp8 is for both or "
+                    "for neither"
+                )
+    mine = [(p.name, _is_rounded(p)) for p in pieces if wanted.get(p.name, (False,))[0]]
+    found = dict(one for part in ranks.gather(mine) for one in part)
+    if ranks.rank == 0:
+        names = [saved.name for saved in layout]
+        if idle := [p for p in options.quantize or () if not matches(names, [p.removeprefix("!")])]:
+            _warn(f"these patterns of quantize match no tensor of the checkpoint: {some(idle)}")
+        if any(found.values()) and (others := [name for name in found if not found[name]]):
+            _warn(
+                f"these linear layers have no float32 masters that are rounded, so they are not "
+                f"served in fp8: {some(others)}. Engines must be started without them in fp8"
+            )
+    return {name for name, rounded in found.items() if rounded}
+
+
+def _is_rounded(piece: Piece) -> bool:
+    return piece.forward is not None and piece.master.dtype == torch.float32
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UnstickWarning, stacklevel=2)
 
 
 def _check_same_tensors(source: str, given: Collection[str], of_run: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from unstick.errors import NotFoundError, RefusedError
 from unstick.records import Format
 from unstick.trainer.channel import Channel
 from unstick.trainer.options import Options
-from unstick.trainer.pieces import Piece, Rounding, masters_of, pattern_for, without_wrappers
+from unstick.trainer.pieces import Piece, Rounding, masters_of, pattern_for
 from unstick.trainer.ranks import Ranks
 from unstick.trainer.sidecars import JobSidecars
 
@@ -46,13 +46,12 @@ def terms_of(options: Options, ranks: Ranks) -> Terms:
     inherited, keep = ranks.from_first(ask)
     run = Terms(Rounding(*inherited), keep)
     served_format = options.format or run.rounding.format
-    exponents = options.exponents or (run.rounding.exponents if served_format == "fp8" else {})
     rounding = Rounding(
         run.rounding.seed if options.seed is None else options.seed,
         options.mode or run.rounding.mode,
         options.redraw_every or run.rounding.redraw_every,
         served_format,
-        {without_wrappers(name): exponent for name, exponent in exponents.items()},
+        run.rounding.exponents if served_format == "fp8" else {},
     )
     if rounding.format == "fp8" and rounding.mode == "fp16":
         raise RefusedError(

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from google.protobuf import json_format
@@ -20,7 +21,7 @@ from unstick._regions import packed_strides
 from unstick.errors import RefusedError
 from unstick.kernels import digest
 from unstick.layout import SavedTensor, layout_message
-from unstick.records import format_number, mode_number
+from unstick.records import Format, Mode, format_number, mode_number
 from unstick.shard import Shard
 from unstick.trainer.pieces import Piece, Rounding
 from unstick.trainer.whole_tensors import Entry, Stream
@@ -78,16 +79,19 @@ def write_record(folder: Path, served: Served, pieces: Iterable[Piece]) -> None:
         raise RefusedError(f"cannot record the rounding: {error}") from None
 
 
-def recorded_exponents(folder: Path) -> dict[str, int]:
-    """Empty if the folder has no record, or was served in 16 bits."""
+def has_record(folder: Path) -> bool:
+    return (folder / RECORD_FILE).exists()
+
+
+def recorded_rounding(folder: Path) -> Rounding:
     record = model_pb2.RoundingRecord()
     try:
         json_format.ParseDict(json.loads((folder / RECORD_FILE).read_bytes()), record)
-    except FileNotFoundError:
-        return {}
     except (OSError, ValueError, json_format.ParseError) as error:
-        raise RefusedError(f"cannot read {folder / RECORD_FILE}: {error}") from None
-    return dict(record.exponents)
+        raise RefusedError(f"cannot read the record of {folder}: {error}") from None
+    mode = cast("Mode", model_pb2.Mode.Name(record.mode).removeprefix("MODE_").lower())
+    served: Format = "fp8" if record.exponents else "bf16"
+    return Rounding(record.seed, mode, record.redraw_every, served, dict(record.exponents))
 
 
 def _definition(served: Served, files: Files | None) -> model_pb2.Definition:
