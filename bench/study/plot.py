@@ -53,5 +53,7 @@ def plot(experiments: Mapping[str, Sequence[Run]], path: Path) -> None:
         axes.set(xlim=(0, runs[0].plan.steps), ylim=(0, 1))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize="small", loc="upper left")
+        many = len(axes.lines) > 4
+        where = "lower center" if many else "upper left"
+        axes.legend(frameon=False, fontsize="x-small", loc=where, ncols=1 + many)
     figure.savefig(path, dpi=90)
