@@ -20,7 +20,7 @@ all: configure .venv/.dev
 	ln -sf ../../../../build/bin/unstick clients/python/unstick/bin
 
 configure:
-	@scripts/install-packages build
+	@tools/install-packages build
 	cmake -S . -B build -G Ninja --log-level WARNING $(CMAKE_FLAGS)
 
 # One stamp for each of pyproject.toml's extras.
@@ -35,57 +35,57 @@ demo: all
 export MODEL
 
 wheel:
-	CMAKE_FLAGS='$(CMAKE_FLAGS)' scripts/make-wheel
+	CMAKE_FLAGS='$(CMAKE_FLAGS)' tools/make-wheel
 
 # Apart, since transformers imports it wherever it finds it, slowly and with warnings.
 build/torchao: | .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --target $@ torchao
 
 test: all build/torchao
-	@scripts/install-packages test
+	@tools/install-packages test
 	$(BUILD)
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
 	$(PYTEST) --ignore tests/programs
 
 test-programs: all build/torchao
-	@scripts/install-packages test
+	@tools/install-packages test
 	$(BUILD)
 	$(PYTEST) tests/programs
 
 test-engines: all
 	$(BUILD)
-	scripts/test-engines
+	tools/test-engines
 
 test-frameworks: all
-	scripts/test-frameworks
+	tools/test-frameworks
 
 soak: all
-	@scripts/install-packages test
+	@tools/install-packages test
 	$(BUILD) --target tests/faults/all tests/gpu_double/all
 	PYTHONPATH=tests $(BIN)/python -m faults build/soak
 
 test-cuda:
 	@for release in 12.8 13.0; do \
-	  echo "CUDA $$release"; bin=$$(scripts/install-cuda $$release)/bin || exit; \
-	  scripts/count-instructions $$bin/nvcc $$bin/nvdisasm || exit; \
+	  echo "CUDA $$release"; bin=$$(tools/install-cuda $$release)/bin || exit; \
+	  tools/count-instructions $$bin/nvcc $$bin/nvdisasm || exit; \
 	done
 
 test-packages: all
-	CMAKE_FLAGS='$(CMAKE_FLAGS)' scripts/test-packages
+	CMAKE_FLAGS='$(CMAKE_FLAGS)' tools/test-packages
 
 test-deploy: all
 	$(BUILD)
-	scripts/test-deploy
+	tools/test-deploy
 
 sanitize: all
-	scripts/sanitize
+	tools/sanitize
 
 fuzz: configure
-	@scripts/install-packages fuzz
-	scripts/fuzz
+	@tools/install-packages fuzz
+	tools/fuzz
 
 bench: all
-	@scripts/install-packages test
+	@tools/install-packages test
 	$(BUILD) --target commit_scale delta_speed plan_table
 	@status=0; run() { "$$@" || status=1; echo; }; \
 	run $(BIN)/python -m bench.sync --json build/sync.json; \
@@ -94,7 +94,7 @@ bench: all
 	    sidecar_memory statistics_cost trainer_overhead many_runs; \
 	  do run $(BIN)/python bench/$$name.py; done; \
 	if [ -x build/vllm-venv/bin/python ]; then run build/vllm-venv/bin/python bench/expert_load.py; \
-	  else echo "bench/expert_load.py is skipped until scripts/test-engines vllm has installed vLLM."; fi; \
+	  else echo "bench/expert_load.py is skipped until tools/test-engines vllm has installed vLLM."; fi; \
 	for name in delta_speed commit_scale plan_table; do run build/bench/$$name; done; \
 	exit $$status
 
@@ -103,14 +103,14 @@ study: all .venv/.study
 	@$(BIN)/python -m bench.study report build/study --plot build/study/study.png
 
 gpu-bundle: all
-	@scripts/install-packages test
-	@scripts/make-gpu-bundle build/gpu-bundle
+	@tools/install-packages test
+	@tools/make-gpu-bundle build/gpu-bundle
 
 gpu-check: gpu-bundle
 	@PYTHON=$(abspath $(BIN))/python build/gpu-bundle/run.sh --device $(DEVICE) --logs build/gpu-check
 
 lint: all .venv/.lint
-	@scripts/install-packages lint
+	@tools/install-packages lint
 	$(FILES) '*.cc' '*.h' '*.cu' '*.proto' | xargs clang-format-16 --dry-run --Werror
 	$(BIN)/buf lint proto
 	$(BIN)/ruff check
@@ -118,10 +118,10 @@ lint: all .venv/.lint
 	protoc -I proto --plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:clients/python \
 	  $(patsubst %,proto/unstick/v1/%.proto,model engines weights control stats)
 	$(BIN)/mypy
-	$(FILES) '*.cc' | xargs scripts/tidy
+	$(FILES) '*.cc' | xargs tools/tidy
 
 format: .venv/.lint
-	@scripts/install-packages lint
+	@tools/install-packages lint
 	$(FILES) '*.cc' '*.h' '*.cu' '*.proto' | xargs clang-format-16 -i
 	$(BIN)/ruff check --select I --fix --quiet
 	$(BIN)/ruff format

@@ -83,7 +83,7 @@ def main() -> bool:
     skip_without_namespaces("vllm_pause")
     if not (PYTHON.parents[1] / ".installed").exists():
         print(
-            "vllm_pause: skipped, since vLLM is missing. `scripts/test-engines vllm` installs it."
+            "vllm_pause: skipped, since vLLM is missing. `tools/test-engines vllm` installs it."
         )
         return False
     if (folder := find_model(arguments.model)) is None:

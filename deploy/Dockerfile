@@ -10,18 +10,18 @@ FROM ${CUDA_IMAGE} AS toolkit
 
 FROM ${BASE_IMAGE} AS source
 WORKDIR /src
-COPY scripts/install-packages scripts/
-RUN scripts/install-packages build
+COPY tools/install-packages tools/
+RUN tools/install-packages build
 COPY . .
 
 FROM source AS cpu-wheel
-RUN CMAKE_FLAGS=-DUNSTICK_CUDA=OFF scripts/make-wheel /dist
+RUN CMAKE_FLAGS=-DUNSTICK_CUDA=OFF tools/make-wheel /dist
 
 FROM source AS cuda-wheel
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
 ENV PATH=/usr/local/cuda/bin:$PATH
 # Without nvcc the build would go on, for the CPU alone.
-RUN nvcc --version && scripts/make-wheel /dist
+RUN nvcc --version && tools/make-wheel /dist
 
 FROM ${BASE_IMAGE} AS runtime
 RUN apt-get update \

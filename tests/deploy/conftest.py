@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-# They need tools that scripts/test-deploy installs.
+# They need tools that tools/test-deploy installs.
 if not os.environ.get("UNSTICK_TEST_DEPLOY"):
     collect_ignore_glob = ["test_*.py"]
 

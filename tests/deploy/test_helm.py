@@ -41,7 +41,7 @@ def test_lint():
     tool("helm", "lint", "--strict", CHART)
     tool("helm", "lint", "--strict", CHART, EXAMPLE)
     release = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
-    assert f'"{release}"' in (ROOT / "base/release.h").read_text()
+    assert f'"{release}"' in (ROOT / "common/base/release.h").read_text()
 
 
 @pytest.mark.parametrize(

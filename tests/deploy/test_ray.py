@@ -26,7 +26,7 @@ class Cluster:
     def __init__(self, site):
         require("openssl")
         if not RAY.exists():
-            pytest.skip("Ray is not installed: scripts/test-deploy does that")
+            pytest.skip("Ray is not installed: tools/test-deploy does that")
         self._site = site
         home = site.new_folder()
         # Even with usage statistics off, Ray would ask the clouds' metadata services where it is

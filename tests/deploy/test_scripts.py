@@ -12,7 +12,7 @@ def test_shellcheck():
     files = [path for path in DEPLOY.rglob("*") if path.is_file()]
     scripts = [path for path in files if path.read_bytes().startswith(b"#!")]
     assert len(scripts) >= 4
-    tool("shellcheck", ROOT / "scripts/test-deploy", *scripts)
+    tool("shellcheck", ROOT / "tools/test-deploy", *scripts)
 
 
 def test_the_certificate_has_its_names_and_the_tokens_differ(tmp_path):

@@ -1,7 +1,7 @@
 import os
 from pathlib import Path
 
-# Each folder needs its framework's environment: see scripts/test-frameworks.
+# Each folder needs its framework's environment: see tools/test-frameworks.
 collect_ignore = [
     folder.name
     for folder in Path(__file__).parent.iterdir()

@@ -1,16 +1,16 @@
 # A project of its own, since libFuzzer needs clang and few of the sources.
-# scripts/fuzz builds and runs it.
+# tools/fuzz builds and runs it.
 cmake_minimum_required(VERSION 3.25)
 project(unstick_fuzz LANGUAGES C CXX)
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 
 set(UNSTICK_CUDA OFF CACHE BOOL "")
 set(UNSTICK_SANITIZE address,undefined CACHE STRING "")
-include(${root}/cmake/toolchain.cmake)
-include(${root}/cmake/dependencies.cmake)
+include(${root}/tools/cmake/toolchain.cmake)
+include(${root}/tools/cmake/dependencies.cmake)
 
 add_compile_options(-fsanitize=fuzzer-no-link -Wno-deprecated-declarations)
-include_directories(${root})
+include_directories(${root} ${root}/common)
 include_directories(SYSTEM ${PROJECT_BINARY_DIR})
 link_libraries(absl::statusor absl::strings absl::flat_hash_map absl::flat_hash_set
     fmt::fmt hwy::hwy PkgConfig::xxhash Threads::Threads)
@@ -23,12 +23,12 @@ function(add_sources name)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
-add_sources(base_code base/file.cc base/text.cc base/unix_socket.cc)
-add_sources(model_code model/*.cc
+add_sources(base_code common/base/file.cc common/base/text.cc common/base/unix_socket.cc)
+add_sources(model_code common/model/*.cc
     kernels/core/digest.cc kernels/core/dtype.cc kernels/core/rounding.cc)
 add_sources(region_code kernels/core/region.cc)
-add_sources(safetensors_code checkpoint/folder.cc checkpoint/model_config.cc
-    checkpoint/reader.cc checkpoint/safetensors.cc)
+add_sources(safetensors_code common/checkpoint/folder.cc common/checkpoint/model_config.cc
+    common/checkpoint/reader.cc common/checkpoint/safetensors.cc)
 add_sources(manifest_code proto/convert.cc proto/convert_cluster.cc)
 add_sources(store_code bridge/engines/stock/store_*.cc)
 add_sources(descriptors_code bridge/sidecar/buffer_server.cc bridge/sidecar/master_file.cc)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.timeout(3600)  # Without ccache's help, everything is c
 # They share build-wheel/, so one worker runs them all.
 in_the_checkout = pytest.mark.xdist_group("checkout")
 
-RELEASE = re.search(r'kRelease\[\] = "(.+)"', (ROOT / "base/release.h").read_text())[1]
+RELEASE = re.search(r'kRelease\[\] = "(.+)"', (ROOT / "common/base/release.h").read_text())[1]
 README_EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[-1]
 # The manylinux standard leaves zlib to the system too.
 RUNTIME = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z))\.so.*")
@@ -74,7 +74,7 @@ def wheel(tmp_path_factory):
     if given := os.environ.get("UNSTICK_TEST_WHEEL"):
         return Path(given).resolve()
     folder = tmp_path_factory.mktemp("dist")
-    succeeds(ROOT / "scripts/make-wheel", folder)
+    succeeds(ROOT / "tools/make-wheel", folder)
     (made,) = folder.iterdir()
     return made
 
@@ -259,7 +259,7 @@ def test_the_git_install_runs_the_readmes_example(tmp_path, use, serve):
 
 @pytest.mark.skipif(
     "UNSTICK_TEST_ALL" not in os.environ,
-    reason="the wheel's build goes the same way; scripts/test-packages --all runs it",
+    reason="the wheel's build goes the same way; tools/test-packages --all runs it",
 )
 @in_the_checkout
 def test_pip_install_dot_runs_the_readmes_example(tmp_path, use, serve):
@@ -290,7 +290,7 @@ def test_missing_packages_are_named_before_anything_is_compiled(sdist, tmp_path)
     )
     assert result.returncode == 1
     assert re.search(r"^ +libhwy-dev libspdlog-dev$", result.stderr, re.MULTILINE), result.stderr
-    assert "scripts/install-packages build" in result.stderr
+    assert "tools/install-packages build" in result.stderr
     assert "Building CXX" not in result.stderr
 
 

@@ -13,7 +13,7 @@ from support.sidecar import ROOT
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    subprocess.run([ROOT / "scripts/make-gpu-bundle", folder / "made"], check=True)
+    subprocess.run([ROOT / "tools/make-gpu-bundle", folder / "made"], check=True)
     return (folder / "made").rename(folder / "moved")
 
 

@@ -15,8 +15,8 @@ from support.weights import chunk, masters, publish
 from unstick.v1 import model_pb2
 
 SOURCES = [
-    "model/*limits.h",
-    "checkpoint/*.*",
+    "common/model/*limits.h",
+    "common/checkpoint/*.*",
     "proto/*.h",
     "bridge/coordinator/cluster.cc",
     "bridge/sidecar/*.cc",

@@ -48,7 +48,7 @@ class Sglang:
 
     def __init__(self, directory, model, *flags, ranks=1, key=KEY, env=None):
         if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
-            raise RuntimeError("SGLang listens on every interface: use scripts/test-engines")
+            raise RuntimeError("SGLang listens on every interface: use tools/test-engines")
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"

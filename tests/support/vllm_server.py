@@ -97,7 +97,7 @@ class Vllm:
 
     def __init__(self, directory, model, *flags, ranks=1, env=None, cold=False, wait=True):
         if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
-            raise RuntimeError("vLLM listens on every interface: use scripts/test-engines")
+            raise RuntimeError("vLLM listens on every interface: use tools/test-engines")
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"

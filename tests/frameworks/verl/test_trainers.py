@@ -89,7 +89,7 @@ def prepare(folder):
 
 def environment(folder, ray_folder, address):
     if [name for _, name in socket.if_nameindex() if name != "lo"]:
-        raise RuntimeError("Ray listens on every interface: use scripts/test-frameworks")
+        raise RuntimeError("Ray listens on every interface: use tools/test-frameworks")
     # Even with usage statistics off, Ray would ask the clouds' metadata services where it is
     # unless it has this file, and would report that they are off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")

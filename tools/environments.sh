@@ -31,7 +31,7 @@ isolated() {
 }
 
 check_isolation() {
-  scripts/install-packages test
+  tools/install-packages test
   if ! isolated true; then
     echo "${0##*/}: this user cannot make a network namespace, which these tests need." >&2
     exit 1

@@ -1,6 +1,6 @@
 # What `cmake --install` puts in a prefix, or for pip, in the Python package.
 
-# The notices of what is embedded. scripts/collect-notices adds those of libraries.
+# The notices of what is embedded. tools/collect-notices adds those of libraries.
 set(notices ${PROJECT_BINARY_DIR}/notices)
 configure_file(${CHART_JS_LICENSE} ${notices}/chart.js.txt COPYONLY)
 
@@ -40,11 +40,11 @@ function(unstick_install_library target)
 endfunction()
 unstick_install_library(unstick_client)
 
-configure_file(cmake/install_headers.cmake.in install_headers.cmake @ONLY)
+configure_file(tools/cmake/install_headers.cmake.in install_headers.cmake @ONLY)
 install(SCRIPT ${PROJECT_BINARY_DIR}/install_headers.cmake)
 
 set(folder ${CMAKE_INSTALL_LIBDIR}/cmake/unstick)
 install(EXPORT unstick NAMESPACE unstick:: FILE unstick-targets.cmake DESTINATION ${folder})
 write_basic_package_version_file(unstick-config-version.cmake COMPATIBILITY SameMinorVersion)
-install(FILES cmake/unstick-config.cmake ${PROJECT_BINARY_DIR}/unstick-config-version.cmake
+install(FILES tools/cmake/unstick-config.cmake ${PROJECT_BINARY_DIR}/unstick-config-version.cmake
     DESTINATION ${folder})

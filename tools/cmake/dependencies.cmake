@@ -53,5 +53,5 @@ if(missing)
       "Unstick cannot be built without these packages, by their Debian names:\n"
       "  ${missing}\n"
       "On Debian and Ubuntu, this installs them:\n"
-      "  scripts/install-packages build")
+      "  tools/install-packages build")
 endif()
