@@ -121,7 +121,7 @@ class Rank {
   }
 
   // After a small update, under fresh draws.
-  void Report(v1::TakeSeatRequest::Report& report) {
+  void Report(v1::ConnectRankRequest::Report& report) {
     std::uniform_real_distribution<float> update(-1e-6F, 1e-6F);
     for (float& master : masters_) master += update(random_);
     std::vector<Tally> tallies;
@@ -147,19 +147,19 @@ struct Sidecar {
   Sidecar(const Address& address, grpc::CompletionQueue& queue, Rank its_rank)
       : rank(std::move(its_rank)),
         stub(MakeChannel(address)),
-        attendance([&](auto* context) {
-          return stub.PrepareAsyncAttend(context, &queue);
+        membership([&](auto* context) {
+          return stub.PrepareAsyncConnectMember(context, &queue);
         }),
-        seat([&](auto* context) {
-          return stub.PrepareAsyncTakeSeat(context, &queue);
+        connection([&](auto* context) {
+          return stub.PrepareAsyncConnectRank(context, &queue);
         }) {}
 
   Rank rank;
   v1::ClusterService::Stub stub;
-  Stream<v1::AttendRequest, v1::AttendResponse> attendance;
-  Stream<v1::TakeSeatRequest, v1::TakeSeatResponse> seat;
-  v1::AttendRequest heartbeat;
-  v1::TakeSeatRequest request;  // The next, made ahead of the timing.
+  Stream<v1::ConnectMemberRequest, v1::ConnectMemberResponse> membership;
+  Stream<v1::ConnectRankRequest, v1::ConnectRankResponse> connection;
+  v1::ConnectMemberRequest heartbeat;
+  v1::ConnectRankRequest request;  // The next, made ahead of the timing.
 };
 
 // Of one step, in seconds.
@@ -187,8 +187,8 @@ class Simulation {
 
   ~Simulation() {
     for (const auto& sidecar : sidecars_) {
-      sidecar->attendance.Cancel();
-      sidecar->seat.Cancel();
+      sidecar->membership.Cancel();
+      sidecar->connection.Cancel();
     }
     queue_.Shutdown();
     void* tag = nullptr;
@@ -222,7 +222,7 @@ class Simulation {
     ASSIGN_OR_RETURN(const double meeting, AskAll());
 
     for (const auto& sidecar : sidecars_) {
-      sidecar->rank.DrawSample(sidecar->seat.answer().assignment());
+      sidecar->rank.DrawSample(sidecar->connection.answer().assignment());
       sidecar->rank.Report(*sidecar->request.mutable_report());
     }
     Timing timing;
@@ -232,7 +232,7 @@ class Simulation {
     timing.step = meeting + timing.commit;
 
     for (const auto& sidecar : sidecars_) {
-      const v1::Version& version = sidecar->seat.answer().committed();
+      const v1::Version& version = sidecar->connection.answer().committed();
       if (version.number() != step + 1 || !version.weights_held()) {
         return Internal("step {} is not held as version {}", step, step + 1);
       }
@@ -248,27 +248,28 @@ class Simulation {
     member.mutable_sidecar()->set_id(RandomId());
     member.mutable_sidecar()->set_name(name);
     member.set_link("Gloo");
-    v1::AttendRequest request;
+    v1::ConnectMemberRequest request;
     v1::Hello& hello = *request.mutable_hello();
     *hello.mutable_member() = member;
     hello.set_release(kRelease);
     hello.set_ip("127.0.0.1");
     hello.set_bucket_size(64 << 20);
-    RETURN_IF_ERROR(Await(sidecar.attendance, /*answer=*/false));
-    sidecar.attendance.Send(request);
-    return Await(sidecar.attendance, /*answer=*/true);
+    RETURN_IF_ERROR(Await(sidecar.membership, /*answer=*/false));
+    sidecar.membership.Send(request);
+    return Await(sidecar.membership, /*answer=*/true);
   }
 
   // The seconds from the first request to the last answer.
   absl::StatusOr<double> AskAll() {
     for (const auto& sidecar : sidecars_) {
-      RETURN_IF_ERROR(Await(sidecar->seat, /*answer=*/false));
+      RETURN_IF_ERROR(Await(sidecar->connection, /*answer=*/false));
     }
     const Clock::time_point start = Clock::now();
-    for (const auto& sidecar : sidecars_) sidecar->seat.Send(sidecar->request);
+    for (const auto& sidecar : sidecars_)
+      sidecar->connection.Send(sidecar->request);
     for (const auto& sidecar : sidecars_) {
-      RETURN_IF_ERROR(Await(sidecar->seat, /*answer=*/true));
-      const v1::TakeSeatResponse& answer = sidecar->seat.answer();
+      RETURN_IF_ERROR(Await(sidecar->connection, /*answer=*/true));
+      const v1::ConnectRankResponse& answer = sidecar->connection.answer();
       if (answer.has_failure()) return FromProto(answer.failure());
     }
     return SecondsSince(start);
@@ -317,8 +318,8 @@ class Simulation {
     for (; static_cast<double>(beats_) < due; ++beats_) {
       const size_t i = beats_ % sidecars_.size();
       Sidecar& sidecar = *sidecars_[i];
-      if (i < members_ && sidecar.attendance.can_send()) {
-        sidecar.attendance.Send(sidecar.heartbeat);
+      if (i < members_ && sidecar.membership.can_send()) {
+        sidecar.membership.Send(sidecar.heartbeat);
       }
     }
   }

@@ -128,7 +128,7 @@ class Calculation {
       pointers.push_back(&layouts[rank]);
       declarations.push_back({&settings, &layouts[rank]});
     }
-    ASSIGN_OR_RETURN(const Plan plan, MakePlan(declarations, nullptr));
+    ASSIGN_OR_RETURN(const ShardPlan plan, PlanShards(declarations, nullptr));
     std::vector<size_t> holder_of_rank(layouts.size());
     std::iota(holder_of_rank.begin(), holder_of_rank.end(), 0);
     definition_ = plan.definition;
@@ -178,7 +178,7 @@ class Calculation {
     }
     for (Usage& usage : usage_) {
       if (usage.row_of_slots == 0) continue;
-      // As in bridge/relay/passage.cc.
+      // As in bridge/relay/piece_relay.cc.
       usage.gpu_memory +=
           usage.row_of_slots *
           std::clamp<uint64_t>(2 * kBucketSize / usage.row_of_slots, 2, 4);

@@ -3,16 +3,16 @@ add_subdirectory(web)
 
 add_library(unstick_bridge STATIC
     coordinator/assembly.cc coordinator/restorer.cc
-    coordinator/attend_session.cc coordinator/cluster.cc
+    coordinator/member_session.cc coordinator/cluster.cc
     coordinator/coordinator.cc coordinator/leasing.cc
-    coordinator/follow_session.cc coordinator/holdings.cc coordinator/lag.cc
+    coordinator/subscriber_session.cc coordinator/holdings.cc coordinator/lag.cc
     coordinator/identity.cc coordinator/disk_survey.cc coordinator/ledger_file.cc
     coordinator/lifetimes.cc coordinator/pins.cc coordinator/usage.cc
     coordinator/launch.cc coordinator/ledger.cc coordinator/run.cc
-    coordinator/seat_session.cc coordinator/sqlite.cc coordinator/subscribers.cc
+    coordinator/rank_session.cc coordinator/sqlite.cc coordinator/subscribers.cc
     device/choose_device.cc device/cpu_device.cc device/cuda_device.cc
     device/device.cc device/host_memory.cc device/staging.cc
-    disk/keeper.cc disk/run_queues.cc disk/weights_dir.cc disk/weights_file.cc
+    disk/disk_store.cc disk/run_queues.cc disk/weights_dir.cc disk/weights_file.cc
     engines/adapter.cc engines/adapter_base.cc
     engines/driver.cc engines/engine_server.cc engines/fleet.cc
     engines/folder_route.cc engines/http.cc engines/leased_update.cc
@@ -22,11 +22,11 @@ add_library(unstick_bridge STATIC
     engines/version_folders.cc engines/vllm.cc
     engines/sglang.cc engines/sglang_pause.cc engines/api_keys.cc
     engines/stock/dialects.cc engines/stock/group.cc engines/stock/nccl_route.cc
-    relay/duties.cc relay/errand.cc relay/loans.cc relay/local_weights.cc
-    relay/passage.cc relay/relay.cc relay/subscriptions.cc relay/traffic.cc
+    relay/duties.cc relay/order_task.cc relay/loans.cc relay/local_weights.cc
+    relay/piece_relay.cc relay/relay.cc relay/subscriptions.cc relay/traffic.cc
     rounds/compiled_schedule.cc rounds/ending.cc rounds/generations.cc
     rounds/round_watch.cc rounds/rounds.cc rounds/starting.cc
-    server/cluster_service.cc server/door.cc server/grpc_server.cc server/host.cc
+    server/cluster_service.cc server/call_guard.cc server/grpc_server.cc server/host.cc
     server/local_channel.cc server/options.cc server/remote_channel.cc server/server.cc
     server/acceptor.cc server/socket_paths.cc server/stats_service.cc
     server/tls_credentials.cc
@@ -37,9 +37,9 @@ add_library(unstick_bridge STATIC
     sidecar/descriptions.cc sidecar/staged_load.cc sidecar/stored_slices.cc
     sidecar/weight_budget.cc sidecar/weight_pool.cc sidecar/weight_store.cc
     stats/backlog.cc stats/history.cc stats/local_api.cc stats/mismatch_alarm.cc
-    stats/mismatch_book.cc stats/records.cc stats/retention.cc stats/statistics.cc
+    stats/mismatch_recorder.cc stats/records.cc stats/retention.cc stats/statistics.cc
     stats/server_alarms.cc
-    stats/sticking_alarms.cc stats/sticking_book.cc stats/sync_alarms.cc
+    stats/sticking_alarms.cc stats/sticking_recorder.cc stats/sync_alarms.cc
     stats/tracker.cc stats/waits.cc
     transport/buckets.cc transport/gloo_communicator.cc transport/link.cc
     transport/link_process.cc transport/links.cc

@@ -8,7 +8,7 @@
 #include "model/fp8.h"
 #include "model/limits.h"
 #include "model/names.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 #include "model/work_limits.h"
 
 namespace unstick {

@@ -40,7 +40,7 @@ endforeach()
 add_subdirectory(gpu_double)
 
 unstick_add_test(model_test
-    SOURCES model/limits_test.cc model/plan_test.cc model/routes_test.cc
+    SOURCES model/limits_test.cc model/shard_plan_test.cc model/routes_test.cc
             model/saved_model_test.cc model/schedule_test.cc model/tiling_test.cc
     LIBRARIES unstick_model)
 unstick_add_test(gpu_test SOURCES gpu/copies_test.cc LIBRARIES unstick_gpu)

@@ -24,24 +24,25 @@ class Dialogue {
   virtual absl::StatusOr<Response> Ask(const Request& request,
                                        const Cancelled& cancelled) = 0;
 };
-using SeatDialogue = Dialogue<v1::TakeSeatRequest, v1::TakeSeatResponse>;
-using FollowDialogue = Dialogue<v1::FollowRequest, v1::FollowResponse>;
+using RankDialogue = Dialogue<v1::ConnectRankRequest, v1::ConnectRankResponse>;
+using SubscriberDialogue =
+    Dialogue<v1::ConnectSubscriberRequest, v1::ConnectSubscriberResponse>;
 
 // One membership. Thread-safe.
-class Attendance {
+class MemberConnection {
  public:
-  virtual ~Attendance() = default;
+  virtual ~MemberConnection() = default;
 
   // Does not wait. The first is Hello.
-  virtual void Send(v1::AttendRequest request) = 0;
+  virtual void Send(v1::ConnectMemberRequest request) = 0;
   // Nothing, if the deadline comes first.
-  virtual absl::StatusOr<std::optional<v1::AttendResponse>> Receive(
+  virtual absl::StatusOr<std::optional<v1::ConnectMemberResponse>> Receive(
       Clock::time_point deadline) = 0;
   // Also ends the waits of its dialogues.
   virtual void Close() = 0;
 
-  virtual std::unique_ptr<SeatDialogue> TakeSeat() = 0;
-  virtual std::unique_ptr<FollowDialogue> Follow() = 0;
+  virtual std::unique_ptr<RankDialogue> ConnectRank() = 0;
+  virtual std::unique_ptr<SubscriberDialogue> ConnectSubscriber() = 0;
 };
 
 // Thread-safe.
@@ -57,7 +58,7 @@ class CoordinatorChannel {
   virtual bool in_process() const = 0;
   // The numeric address from which this host reaches it.
   virtual absl::StatusOr<std::string> LocalIp() const = 0;
-  virtual std::shared_ptr<Attendance> Attend() = 0;
+  virtual std::shared_ptr<MemberConnection> ConnectMember() = 0;
   virtual StatsApi& stats() = 0;
 
   // The calls of ControlService that are the coordinator's to answer.

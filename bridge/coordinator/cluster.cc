@@ -132,7 +132,7 @@ absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
   *joined.request.mutable_hello() = member.hello;
   if (!in_process) spdlog::info("sidecar {} has joined", Quoted(name));
 
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   v1::Welcome& welcome = *order.mutable_welcome();
   welcome.set_term(number_ >> 32);
   welcome.set_ledger_id(ledger_id_);
@@ -151,7 +151,7 @@ void Cluster::Hear(Member& member) {
 }
 
 void Cluster::Take(const std::string& id, const Orders& orders,
-                   v1::AttendRequest request) {
+                   v1::ConnectMemberRequest request) {
   const std::lock_guard lock(mutex_);
   Member* member = Live(id);
   if (member == nullptr || member->orders.get() != &orders) return;
@@ -159,7 +159,7 @@ void Cluster::Take(const std::string& id, const Orders& orders,
     request.mutable_heartbeat()->mutable_sidecar()->set_name(
         NameOf(member->hello));
     *member->hello.mutable_member() = request.heartbeat();
-    v1::AttendResponse pulse;
+    v1::ConnectMemberResponse pulse;
     pulse.set_pulse(links_.awaited);
     member->orders->Push(std::move(pulse));
   } else {
@@ -196,7 +196,7 @@ void Cluster::NoteDeletion(const std::string& run, uint64_t next_incarnation,
   const std::lock_guard lock(mutex_);
   for (const std::string& name : forgotten) deletions_.erase(name);
   deletions_[run] = next_incarnation;
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   *order.mutable_deletion() = DeletionOf(run, next_incarnation);
   for (const auto& [id, member] : members_) {
     if (member.orders == nullptr) continue;
@@ -256,7 +256,7 @@ std::map<std::string, Cluster::KeepingMember> Cluster::KeepingMembers() {
   return found;
 }
 
-void Cluster::Post(const std::string& id, v1::AttendResponse order) {
+void Cluster::Post(const std::string& id, v1::ConnectMemberResponse order) {
   const std::lock_guard lock(mutex_);
   ++messages_;
   if (Member* member = Live(id)) member->orders->Push(std::move(order));

@@ -19,13 +19,13 @@
 
 namespace unstick {
 
-using Orders = Mailbox<v1::AttendResponse>;
+using Orders = Mailbox<v1::ConnectMemberResponse>;
 
 // What a member has said, or with `lost` its end. Its Hello comes first. With
 // no member, it only says that the versions or the leases have changed.
 struct MemberNews {
   std::string member = {};
-  v1::AttendRequest request = {};
+  v1::ConnectMemberRequest request = {};
   absl::Status lost = {};
 };
 
@@ -65,7 +65,7 @@ class Cluster {
   absl::Status Admit(const v1::Hello& hello, bool in_process,
                      const std::shared_ptr<Orders>& orders);
   void Take(const std::string& id, const Orders& orders,
-            v1::AttendRequest request);
+            v1::ConnectMemberRequest request);
   void Leave(const std::string& id, const Orders& orders);
 
   // kUnavailable unless it is a member now.
@@ -76,7 +76,7 @@ class Cluster {
   // Grows whenever a member joins or is lost.
   uint64_t changes() const { return changes_; }
   // Only a member gets it.
-  void Post(const std::string& id, v1::AttendResponse order);
+  void Post(const std::string& id, v1::ConnectMemberResponse order);
 
   // The answers to the surveys with this id arrive while the result lives.
   std::shared_ptr<Answers> Expect(uint64_t survey);

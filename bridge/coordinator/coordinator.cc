@@ -15,11 +15,12 @@ namespace {
 
 bool IsLastToArrive(const Place& place) {
   // From the back, since ranks tend to come in order.
-  const auto& seats = place.launch->seats();
-  return std::all_of(seats.rbegin(), seats.rend(), [&](const auto& entry) {
-    return entry.second == place.seat ||
-           entry.second->state == Seat::State::kArrived;
-  });
+  const auto& connections = place.launch->connections();
+  return std::all_of(
+      connections.rbegin(), connections.rend(), [&](const auto& entry) {
+        return entry.second == place.connection ||
+               entry.second->state == RankConnection::State::kArrived;
+      });
 }
 
 }  // namespace
@@ -37,9 +38,10 @@ v1::Retain Coordinator::Rank::Retain() const {
 }
 
 absl::Status Coordinator::Rank::AwaitLeaving(std::unique_lock<std::mutex>& lock,
-                                             Seat::State state, double timeout,
+                                             RankConnection::State state,
+                                             double timeout,
                                              const Cancelled& cancelled) {
-  const auto answered = [&] { return place_.seat->state != state; };
+  const auto answered = [&] { return place_.connection->state != state; };
   // A rank that must wait has no news, and waking the others for each one would
   // be quadratic.
   if (answered()) coordinator_.changed_.notify_all();
@@ -64,8 +66,8 @@ absl::StatusOr<Draft> Coordinator::Rank::Begin(Arrival arrival, double timeout,
   // It may have turned latecomers away, and now wait for them.
   if (IsLastToArrive(place_)) coordinator_.changed_.notify_all();
   RETURN_IF_ERROR(
-      AwaitLeaving(lock, Seat::State::kArrived, timeout, cancelled));
-  return place_.seat->draft;
+      AwaitLeaving(lock, RankConnection::State::kArrived, timeout, cancelled));
+  return place_.connection->draft;
 }
 
 absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
@@ -73,12 +75,13 @@ absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
   std::unique_lock lock(coordinator_.mutex_);
   coordinator_.AwaitTurn(lock, run_.record().name);
   // This step may bring them back, under a record that is old.
-  if (place_.seat->rank == 0) coordinator_.NoteIfGone(run_.record().name);
+  if (place_.connection->rank == 0) coordinator_.NoteIfGone(run_.record().name);
   run_.TakeReport(place_, std::move(report));
-  if (place_.seat->state != Seat::State::kReported) coordinator_.WakeRounds();
+  if (place_.connection->state != RankConnection::State::kReported)
+    coordinator_.WakeRounds();
   RETURN_IF_ERROR(
-      AwaitLeaving(lock, Seat::State::kReported, timeout, cancelled));
-  ASSIGN_OR_RETURN(v1::Version version, place_.seat->verdict);
+      AwaitLeaving(lock, RankConnection::State::kReported, timeout, cancelled));
+  ASSIGN_OR_RETURN(v1::Version version, place_.connection->verdict);
   if (!version.weights_held()) coordinator_.MarkHeld(version);
   return version;
 }

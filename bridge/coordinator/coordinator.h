@@ -57,7 +57,7 @@ class Coordinator {
 
    private:
     absl::Status AwaitLeaving(std::unique_lock<std::mutex>& lock,
-                              Seat::State state, double timeout,
+                              RankConnection::State state, double timeout,
                               const Cancelled& cancelled);
 
     Coordinator& coordinator_;

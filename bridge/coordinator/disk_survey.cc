@@ -75,7 +75,7 @@ std::set<uint64_t> WholeVersions(const std::vector<v1::Surveyed>& answers,
 
 DiskSurvey SurveyDisks(Cluster& cluster, Ledger& ledger, const RunRecord& run,
                        const Pinning& pinning) {
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   v1::Survey& question = *order.mutable_survey();
   question.set_id(cluster.NextNumber());
   question.mutable_label()->set_ledger_id(ledger.id());

@@ -68,7 +68,8 @@ void Holdings::InstallRollback(
   // The run's files may have changed since.
   if (*held.placed->plan->definition != *definition) {
     auto placed = std::make_shared<Placed>(*held.placed);
-    placed->plan = std::make_shared<const Plan>(Plan{definition, {}, {}});
+    placed->plan =
+        std::make_shared<const ShardPlan>(ShardPlan{definition, {}, {}});
     held.placed = std::move(placed);
     held.definition_number = NumberOf(definition);
   }
@@ -149,7 +150,7 @@ void Holdings::OrderRestore(const std::string& member,
   readers_[order.draft()].insert(member);
   told_.insert(member);
   Remind(member);
-  v1::AttendResponse message;
+  v1::ConnectMemberResponse message;
   *message.mutable_restore() = order;
   cluster_.Post(member, std::move(message));
 }
@@ -214,7 +215,7 @@ void Holdings::Announce() {
 }
 
 void Holdings::Remind(const std::string& member) {
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   *order.mutable_retain() = retain_;
   cluster_.Post(member, std::move(order));
 }

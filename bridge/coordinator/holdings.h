@@ -21,7 +21,7 @@ namespace unstick {
 
 // A plan on its sidecars. Steps share it while neither changes.
 struct Placed {
-  std::shared_ptr<const Plan> plan;
+  std::shared_ptr<const ShardPlan> plan;
   std::vector<v1::Holder> holders;
   std::vector<size_t> holder_of_rank;
   Placement placement;
@@ -43,7 +43,7 @@ struct HeldVersion {
   v1::Version record;
   std::shared_ptr<const Placed> placed;
   std::shared_ptr<const std::string> digests;  // Of its tensors.
-  uint64_t definition_number = 0;              // As in FollowResponse.
+  uint64_t definition_number = 0;  // As in ConnectSubscriberResponse.
   std::set<std::string> evicted_by = {};
   bool only_copies = false;  // Its holders have been told to let go of it.
   std::map<uint64_t, VersionLease> leases = {};

@@ -41,7 +41,7 @@ struct Report {
 };
 
 // One connection of one rank, with the answers that it waits for.
-struct Seat {
+struct RankConnection {
   enum class State : uint8_t { kIdle, kArrived, kSending, kReported, kGone };
 
   uint32_t rank = 0;
@@ -67,19 +67,20 @@ class Launch {
   uint64_t epoch() const { return epoch_; }
   const std::string& name() const { return name_; }
   uint32_t world_size() const { return world_size_; }
-  const std::map<uint32_t, std::shared_ptr<Seat>>& seats() const {
-    return seats_;
+  const std::map<uint32_t, std::shared_ptr<RankConnection>>& connections()
+      const {
+    return connections_;
   }
 
   bool HasRoomFor(uint32_t rank) const {
-    return !resumed_ && !seats_.contains(rank);
+    return !resumed_ && !connections_.contains(rank);
   }
   bool HasConnectedRanks() const;
   bool HasAllConnected() const;
-  bool AllAre(Seat::State state) const;
+  bool AllAre(RankConnection::State state) const;
 
-  // The rank's earlier seat, if any, must be gone.
-  void Add(std::shared_ptr<Seat> seat);
+  // The rank's earlier connection, if any, must be gone.
+  void Add(std::shared_ptr<RankConnection> connection);
 
   // Once all have arrived: sends back the ranks that are behind the others.
   // After a fault that only some ranks saw, they would otherwise stay apart.
@@ -104,14 +105,14 @@ class Launch {
 
  private:
   std::vector<uint32_t> Awaited() const;
-  Placed OnSidecars(Plan plan) const;
+  Placed OnSidecars(ShardPlan plan) const;
 
   uint64_t epoch_;
   std::string name_;
   uint32_t world_size_;
   bool resumed_;
   bool under_way_;  // Until then, different steps are a mistake, not a lag.
-  std::map<uint32_t, std::shared_ptr<Seat>> seats_;
+  std::map<uint32_t, std::shared_ptr<RankConnection>> connections_;
   bool has_committed_ = false;
   std::optional<Draft> draft_;
 

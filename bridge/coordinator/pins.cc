@@ -96,7 +96,7 @@ absl::StatusOr<v1::Version> Coordinator::Unpin(const v1::VersionName& name) {
   ASSIGN_OR_RETURN(v1::Version version,
                    ledger_.ReadVersion(named, name.number()));
   RETURN_IF_ERROR(run->ErasePin(name.number()));
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   v1::Prune& prune = *order.mutable_prune();
   *prune.mutable_current() = run->holdings().LabelOf(run->record().current);
   for (const auto& [number, definition] : run->record().pins)

@@ -126,7 +126,8 @@ absl::Status Restoration::Install() {
   ASSIGN_OR_RETURN(const Assembly assembly,
                    Assemble(definition_->manifest, record_.digest(), parts));
   const auto placed = std::make_shared<Placed>();
-  placed->plan = std::make_shared<const Plan>(Plan{definition_, {}, {}});
+  placed->plan =
+      std::make_shared<const ShardPlan>(ShardPlan{definition_, {}, {}});
   for (const size_t i : assembly.parts) {
     placed->holders.push_back(*holders[i]);
     placed->placement.holdings.push_back(parts[i]->holding);

@@ -15,7 +15,7 @@
 namespace unstick {
 namespace {
 
-using State = Seat::State;
+using State = RankConnection::State;
 
 // All of a version's record but its run, its number and its times.
 v1::Version RecordOfDraft(const Launch& launch, const Accepted& accepted) {
@@ -25,34 +25,35 @@ v1::Version RecordOfDraft(const Launch& launch, const Accepted& accepted) {
   version.set_epoch(launch.epoch());
   version.set_world_size(launch.world_size());
   version.mutable_counts()->set_changed(accepted.total.changed);
-  for (const auto& [rank, seat] : launch.seats()) {
-    if (!seat->report.compared) version.mutable_counts()->clear_changed();
+  for (const auto& [rank, connection] : launch.connections()) {
+    if (!connection->report.compared) version.mutable_counts()->clear_changed();
     version.set_round_seconds(
-        std::max(version.round_seconds(), seat->report.round_seconds));
+        std::max(version.round_seconds(), connection->report.round_seconds));
   }
   return version;
 }
 
 // Takes the samples out of the ranks' reports.
-Sighted SightingOf(const Launch& launch, const v1::Version& version,
-                   Accepted accepted, bool first_commit) {
-  Sighted sighted;
-  sighted.version = version;
-  sighted.plan = launch.draft()->placed->plan;
-  sighted.tallies = std::move(accepted.tensor_tallies);
-  for (const auto& [rank, seat] : launch.seats()) {
-    sighted.afresh |= first_commit && seat->settings.afresh;
-    sighted.ranks.push_back(
-        {seat->arrival.layout, std::move(seat->report.sample)});
+ObservedVersion EngineReadingOf(const Launch& launch,
+                                const v1::Version& version, Accepted accepted,
+                                bool first_commit) {
+  ObservedVersion observed;
+  observed.version = version;
+  observed.plan = launch.draft()->placed->plan;
+  observed.tallies = std::move(accepted.tensor_tallies);
+  for (const auto& [rank, connection] : launch.connections()) {
+    observed.afresh |= first_commit && connection->settings.afresh;
+    observed.ranks.push_back(
+        {connection->arrival.layout, std::move(connection->report.sample)});
   }
-  return sighted;
+  return observed;
 }
 
 bool HasBegun(const Launch* launch, uint32_t rank) {
   if (launch == nullptr) return false;
-  const auto seat = launch->seats().find(rank);
-  return seat != launch->seats().end() &&
-         seat->second->arrival.layout != nullptr;
+  const auto connection = launch->connections().find(rank);
+  return connection != launch->connections().end() &&
+         connection->second->arrival.layout != nullptr;
 }
 
 // A rank that never got the answer to its Join joins again, finds its place
@@ -66,18 +67,19 @@ bool IsLeftBehind(const std::map<uint64_t, std::shared_ptr<Launch>>& launches,
   return std::any_of(
       launches.upper_bound(epoch), launches.end(), [&](const auto& entry) {
         const Launch& newer = *entry.second;
-        const auto place = newer.seats().find(rank);
+        const auto place = newer.connections().find(rank);
         // It may have gone there before, and lost that answer in turn.
         const bool vacant =
-            place == newer.seats().end() ||
+            place == newer.connections().end() ||
             (place->second->state == State::kGone && !HasBegun(&newer, rank));
         return newer.name() == name && newer.world_size() == world_size &&
                vacant &&
-               std::ranges::any_of(newer.seats(), [&](const auto& seat) {
-                 return seat.first != rank &&
-                        seat.second->state != State::kGone &&
-                        !HasBegun(own, seat.first);
-               });
+               std::ranges::any_of(
+                   newer.connections(), [&](const auto& connection) {
+                     return connection.first != rank &&
+                            connection.second->state != State::kGone &&
+                            !HasBegun(own, connection.first);
+                   });
       });
 }
 
@@ -173,8 +175,8 @@ absl::StatusOr<std::shared_ptr<Launch>> RunState::Enrol(const Joiner& joiner) {
     launch = std::make_shared<Launch>(NewestEpoch() + 1, joiner.launch,
                                       joiner.world_size, /*resumed=*/false);
   }
-  const bool complete = launch->seats().size() + 1 == joiner.world_size;
-  if (complete || launch->seats().empty()) {
+  const bool complete = launch->connections().size() + 1 == joiner.world_size;
+  if (complete || launch->connections().empty()) {
     RETURN_IF_ERROR(Write([&] {
       return ledger_.WriteLaunch(record_, launch->epoch(), complete);
     }));
@@ -186,44 +188,45 @@ absl::StatusOr<std::shared_ptr<Launch>> RunState::Enrol(const Joiner& joiner) {
 absl::StatusOr<Place> RunState::Join(Joiner joiner) {
   ASSIGN_OR_RETURN(std::shared_ptr<Launch> launch,
                    joiner.resumed_epoch > 0 ? ReturnTo(joiner) : Enrol(joiner));
-  auto seat = std::make_shared<Seat>();
-  seat->rank = joiner.rank;
-  seat->settings = std::move(joiner.settings);
-  seat->sidecar = std::move(joiner.sidecar);
+  auto connection = std::make_shared<RankConnection>();
+  connection->rank = joiner.rank;
+  connection->settings = std::move(joiner.settings);
+  connection->sidecar = std::move(joiner.sidecar);
   // A rank may be back before we have noticed that its connection broke.
-  const auto earlier = launch->seats().find(joiner.rank);
-  if (earlier != launch->seats().end() &&
+  const auto earlier = launch->connections().find(joiner.rank);
+  if (earlier != launch->connections().end() &&
       earlier->second->state != State::kGone) {
     const absl::Status reason = Refused("rank {} connected again", joiner.rank);
     RefuseDraft(*launch, reason);
     earlier->second->state = State::kGone;
     earlier->second->draft = reason;
   }
-  if (earlier != launch->seats().end()) {
-    seat->arrival = earlier->second->arrival;  // It has still begun.
+  if (earlier != launch->connections().end()) {
+    connection->arrival = earlier->second->arrival;  // It has still begun.
   }
-  launch->Add(seat);
+  launch->Add(connection);
   ++ranks_;
   usage_.Touch();
   OpenNextDraft();
-  return Place{std::move(launch), std::move(seat)};
+  return Place{std::move(launch), std::move(connection)};
 }
 
 void RunState::Leave(const Place& place) {
   --ranks_;
   usage_.Touch();
-  if (place.seat->state == State::kSending ||
-      place.seat->state == State::kReported) {
-    const Seat& seat = *place.seat;
-    RefuseDraft(*place.launch,
-                holdings_.cluster().IsMember(seat.sidecar.id())
-                    ? Refused("rank {} disconnected midway", seat.rank)
-                    : Refused("sidecar {} of rank {} was lost midway",
-                              Quoted(seat.sidecar.name()), seat.rank));
+  if (place.connection->state == State::kSending ||
+      place.connection->state == State::kReported) {
+    const RankConnection& connection = *place.connection;
+    RefuseDraft(
+        *place.launch,
+        holdings_.cluster().IsMember(connection.sidecar.id())
+            ? Refused("rank {} disconnected midway", connection.rank)
+            : Refused("sidecar {} of rank {} was lost midway",
+                      Quoted(connection.sidecar.name()), connection.rank));
   }
-  place.seat->state = State::kGone;
+  place.connection->state = State::kGone;
   // Its last verdict may not have reached its sidecar.
-  holdings_.Remind(place.seat->sidecar.id());
+  holdings_.Remind(place.connection->sidecar.id());
   std::erase_if(launches_, [&](const auto& entry) {
     return entry.second == place.launch && !place.launch->HasConnectedRanks();
   });
@@ -232,13 +235,13 @@ void RunState::Leave(const Place& place) {
 
 void RunState::Arrive(const Place& place, Arrival arrival) {
   Launch& launch = *place.launch;
-  Seat& seat = *place.seat;
-  if (seat.state == State::kGone || launch.epoch() < record_.epoch) {
-    seat.draft = ShutOutError();
+  RankConnection& connection = *place.connection;
+  if (connection.state == State::kGone || launch.epoch() < record_.epoch) {
+    connection.draft = ShutOutError();
     return;
   }
-  seat.state = State::kArrived;
-  seat.arrival = std::move(arrival);
+  connection.state = State::kArrived;
+  connection.arrival = std::move(arrival);
   if (launch.AllAre(State::kArrived)) launch.TurnAwayLatecomers();
   OpenNextDraft();
 }
@@ -248,7 +251,7 @@ void RunState::OpenNextDraft() {
   for (auto entry = launches_.rbegin(); entry != launches_.rend(); ++entry) {
     Launch& launch = *entry->second;
     if (launch.AllAre(State::kArrived)) {
-      const uint64_t step = launch.seats().begin()->second->arrival.step;
+      const uint64_t step = launch.connections().begin()->second->arrival.step;
       const absl::Status opened = OpenDraft(launch, step);
       if (!opened.ok()) launch.RefuseArrivals(NoteRefusal(step, opened));
     }
@@ -288,13 +291,13 @@ void RunState::ShutOutOlderLaunches() {
 
 void RunState::TakeReport(const Place& place, Report report) {
   Launch& launch = *place.launch;
-  Seat& seat = *place.seat;
-  if (seat.state != State::kSending) return;  // Refused meanwhile.
-  seat.state = State::kReported;
-  seat.report = std::move(report);
-  if (!seat.report.error.ok()) {
-    RefuseDraft(launch, WithContext(fmt::format("rank {}", seat.rank),
-                                    seat.report.error));
+  RankConnection& connection = *place.connection;
+  if (connection.state != State::kSending) return;  // Refused meanwhile.
+  connection.state = State::kReported;
+  connection.report = std::move(report);
+  if (!connection.report.error.ok()) {
+    RefuseDraft(launch, WithContext(fmt::format("rank {}", connection.rank),
+                                    connection.report.error));
   } else if (launch.AllAre(State::kReported)) {
     absl::StatusOr<v1::Version> version = Commit(launch);
     if (version.ok()) {
@@ -314,10 +317,10 @@ void RunState::TakeReport(const Place& place, Report report) {
 }
 
 absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
-  const Plan& plan = *launch.draft()->placed->plan;
+  const ShardPlan& plan = *launch.draft()->placed->plan;
   std::vector<std::vector<Tally>> tallies;
-  for (const auto& [rank, seat] : launch.seats()) {
-    tallies.push_back(std::move(seat->report.tallies));
+  for (const auto& [rank, connection] : launch.connections()) {
+    tallies.push_back(std::move(connection->report.tallies));
   }
   ASSIGN_OR_RETURN(Accepted accepted, Judge(plan, tallies));
   v1::Version version = RecordOfDraft(launch, accepted);
@@ -351,8 +354,8 @@ absl::StatusOr<v1::Version> RunState::Commit(const Launch& launch) {
   record_.epoch = launch.epoch();
   record_.definition = plan.definition;
   holdings_.InstallDraft(record_.current, ToBytes(accepted.tensor_digests));
-  statistics_.NoteCommit(
-      SightingOf(launch, record_.current, std::move(accepted), first_commit));
+  statistics_.NoteCommit(EngineReadingOf(launch, record_.current,
+                                         std::move(accepted), first_commit));
   spdlog::info("run {}: step {} is version {}{}", Quoted(record_.name),
                record_.current.step(), record_.current.number(),
                repeated ? " again" : "");
@@ -455,13 +458,14 @@ void RunState::TimeOut(const Place& place, double seconds) {
     RefuseDraft(launch, reason);
   } else if (launch.epoch() > record_.epoch &&
              IsLeftBehind(launches_, launch.epoch(), launch.name(),
-                          launch.world_size(), place.seat->rank)) {
+                          launch.world_size(), place.connection->rank)) {
     launch.GiveUpOnArrivals(
-        NoteRefusal(place.seat->arrival.step,
+        NoteRefusal(place.connection->arrival.step,
                     Unavailable("{}, and will follow them to a newer launch",
                                 MessageOf(reason))));
   } else {
-    launch.GiveUpOnArrivals(NoteRefusal(place.seat->arrival.step, reason));
+    launch.GiveUpOnArrivals(
+        NoteRefusal(place.connection->arrival.step, reason));
   }
   OpenNextDraft();
 }

@@ -36,7 +36,7 @@ struct Joiner {
 
 struct Place {
   std::shared_ptr<Launch> launch;
-  std::shared_ptr<Seat> seat;
+  std::shared_ptr<RankConnection> connection;
 };
 
 class RunState {
@@ -66,7 +66,8 @@ class RunState {
   absl::StatusOr<Place> Join(Joiner joiner);
   void Leave(const Place& place);
 
-  // The answers appear in the seats, at once or when the other ranks call.
+  // The answers appear in the connections, at once or when the other ranks
+  // call.
   void Arrive(const Place& place, Arrival arrival);
   void TakeReport(const Place& place, Report report);
 

@@ -11,19 +11,19 @@
 
 namespace unstick {
 
-class AttendSession {
+class MemberSession {
  public:
-  AttendSession(Coordinator& coordinator, bool in_process,
+  MemberSession(Coordinator& coordinator, bool in_process,
                 Cluster::HangUp hang_up)
       : coordinator_(coordinator),
         in_process_(in_process),
         hang_up_(std::move(hang_up)) {}
-  AttendSession(const AttendSession&) = delete;
-  AttendSession& operator=(const AttendSession&) = delete;
-  ~AttendSession() { Close(); }
+  MemberSession(const MemberSession&) = delete;
+  MemberSession& operator=(const MemberSession&) = delete;
+  ~MemberSession() { Close(); }
 
   // Thread-safe after Hello. An error ends the stream.
-  absl::Status Handle(v1::AttendRequest request);
+  absl::Status Handle(v1::ConnectMemberRequest request);
   Orders& orders() { return *orders_; }
   void Close();
 
@@ -35,10 +35,10 @@ class AttendSession {
   Cluster::Tether member_;
 };
 
-std::unique_ptr<SeatDialogue> MakeSeatSession(Coordinator& coordinator,
+std::unique_ptr<RankDialogue> MakeRankSession(Coordinator& coordinator,
                                               Cluster::HangUp hang_up);
-std::unique_ptr<FollowDialogue> MakeFollowSession(Coordinator& coordinator,
-                                                  Cluster::HangUp hang_up);
+std::unique_ptr<SubscriberDialogue> MakeSubscriberSession(
+    Coordinator& coordinator, Cluster::HangUp hang_up);
 
 }  // namespace unstick
 

@@ -82,8 +82,8 @@ absl::Status Driver::Introduce() {
   if (IsAdapter(*shipment_))
     RETURN_IF_ERROR(
         CheckAdapter(*shipment_, spec_, route_kind_, server_->identity()));
-  const absl::StatusOr<Sighting> sighting = server_->Look();
-  if (!by_plugin || !sighting.ok() || sighting->asleep) return absl::OkStatus();
+  const absl::StatusOr<EngineReading> reading = server_->Look();
+  if (!by_plugin || !reading.ok() || reading->asleep) return absl::OkStatus();
   const absl::Status matched =
       MakePluginRoute(
           {setting_, spec_, http_, *server_, cancelled_, route_notes_})
@@ -177,10 +177,10 @@ absl::Status Driver::Connect() {
 absl::Status Driver::Look() {
   const auto look = [&]() -> absl::Status {
     if (server_ == nullptr) RETURN_IF_ERROR(Connect());
-    ASSIGN_OR_RETURN(const Sighting sighting, server_->Look());
+    ASSIGN_OR_RETURN(const EngineReading reading, server_->Look());
     const bool was_away = belief_.away;
-    const std::string loss = Revise(belief_, sighting);
-    if (sighting.asleep) return absl::OkStatus();
+    const std::string loss = Revise(belief_, reading);
+    if (reading.asleep) return absl::OkStatus();
     if (!loss.empty()) Fail(loss);
     if (loss.empty() && (!was_away || belief_.held > 0)) return {};
     // It may have come back as another release, or with other flags.

@@ -22,10 +22,10 @@ class OtherServer final : public EngineServer {
         "it is neither vLLM nor SGLang, so give --folder and --reload-path");
   }
 
-  absl::StatusOr<Sighting> Look() override {
+  absl::StatusOr<EngineReading> Look() override {
     const absl::Status health = http_.Get("/health").status();
     if (!absl::IsNotFound(health)) RETURN_IF_ERROR(health);
-    return Sighting();
+    return EngineReading();
   }
 
   absl::Status Pause(v1::InFlight /*in_flight*/) override { return {}; }

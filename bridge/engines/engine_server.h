@@ -39,7 +39,7 @@ struct Identity {
   bool has_fp8_checkpoint = false;
 };
 
-struct Sighting {
+struct EngineReading {
   bool asleep = false;                    // Its weights are out of reach.
   bool paused = false;                    // False too if it does not say.
   std::optional<std::string> label = {};  // Nothing, if it keeps none.
@@ -57,7 +57,7 @@ class EngineServer {
   virtual absl::Status Offers(v1::EngineRoute route) const = 0;
 
   // Called every second, so it must not disturb the server.
-  virtual absl::StatusOr<Sighting> Look() = 0;
+  virtual absl::StatusOr<EngineReading> Look() = 0;
 
   // Returns once no request is being computed. It may be paused already.
   // After a failure it may be paused or not, now or later.

@@ -8,24 +8,24 @@
 
 namespace unstick {
 
-std::string Revise(Belief& belief, const Sighting& sighting) {
+std::string Revise(Belief& belief, const EngineReading& reading) {
   const bool was_away = std::exchange(belief.away, false);
-  belief.last = sighting;
+  belief.last = reading;
   belief.loaded |= belief.held > 0;
-  if (sighting.asleep) {
+  if (reading.asleep) {
     belief.stray_pause = false;  // The pause is now its owner's.
-    belief.unfit |= belief.loaded && !sighting.keeps_weights;
+    belief.unfit |= belief.loaded && !reading.keeps_weights;
     return std::exchange(belief.held, 0) > 0 ? "it has gone to sleep" : "";
   }
   if (belief.held == 0) return "";
   std::string loss;
-  if (!sighting.label) {
+  if (!reading.label) {
     if (was_away) loss = "it may have restarted";
-  } else if (*sighting.label != std::to_string(belief.held)) {
+  } else if (*reading.label != std::to_string(belief.held)) {
     loss = fmt::format(
         "it calls its weights {} and not '{}', so it has restarted or been "
         "given others",
-        Quoted(*sighting.label), belief.held);
+        Quoted(*reading.label), belief.held);
   }
   if (!loss.empty()) {
     belief.held = 0;

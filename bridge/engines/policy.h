@@ -17,11 +17,11 @@ struct Belief {
   bool loaded = false;  // It has held a version at some time.
   // A pause of ours failed, and nothing was written. It may take effect yet.
   bool stray_pause = false;
-  Sighting last = {};
+  EngineReading last = {};
 };
 
 // Takes in a look at the engine. Returns why that costs it its version, if so.
-std::string Revise(Belief& belief, const Sighting& sighting);
+std::string Revise(Belief& belief, const EngineReading& reading);
 
 // What to believe once a pause has failed, given what was believed before it.
 Belief AfterFailedPause(Belief before, bool connection_lost);

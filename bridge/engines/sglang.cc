@@ -137,20 +137,20 @@ class Sglang final : public EngineServer {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Sighting> Look() override {
-    Sighting sighting;
+  absl::StatusOr<EngineReading> Look() override {
+    EngineReading reading;
     ASSIGN_OR_RETURN(const Json info, http_.Get("/model_info"));
-    sighting.label = TextAt(info, "/weight_version");
-    ASSIGN_OR_RETURN(sighting.paused, SglangIsPaused(http_));
+    reading.label = TextAt(info, "/weight_version");
+    ASSIGN_OR_RETURN(reading.paused, SglangIsPaused(http_));
     if (can_sleep_) {
       // The only route that tells which memory is released, in its refusal.
       const absl::Status state = http_.Get("/checkpoint/status").status();
       if (!IsAnswer(state, 503)) RETURN_IF_ERROR(state);
-      sighting.asleep =
+      reading.asleep =
           state.ok() || RE2::PartialMatch(std::string(state.message()),
                                           "already released: .*weights");
     }
-    return sighting;
+    return reading;
   }
 
   absl::Status Pause(v1::InFlight in_flight) override {

@@ -159,18 +159,18 @@ class Vllm final : public EngineServer {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Sighting> Look() override {
-    ASSIGN_OR_RETURN(Sighting sighting, LookForSleep());
+  absl::StatusOr<EngineReading> Look() override {
+    ASSIGN_OR_RETURN(EngineReading reading, LookForSleep());
     const absl::StatusOr<Json> info = http_.Get("/weight_info");
     RETURN_IF_ERROR(UnlessAbsent(info.status()));
-    if (info.ok()) sighting.label = TextAt(*info, "/weight_version");
-    return sighting;
+    if (info.ok()) reading.label = TextAt(*info, "/weight_version");
+    return reading;
   }
 
   absl::Status Pause(v1::InFlight in_flight) override {
     // Pausing would hide a sleep that has begun since the last look.
-    ASSIGN_OR_RETURN(const Sighting sighting, LookForSleep());
-    if (sighting.asleep) return Unavailable("it has gone to sleep");
+    ASSIGN_OR_RETURN(const EngineReading reading, LookForSleep());
+    if (reading.asleep) return Unavailable("it has gone to sleep");
     const std::string mode = ModeOf(in_flight);
     if (!HasLevelZero()) {
       return Post(fmt::format("/pause?mode={}&wait_for_inflight_requests={}",
@@ -260,24 +260,24 @@ class Vllm final : public EngineServer {
     return metrics.ok() ? TextAt(*metrics, "") : "";
   }
 
-  absl::StatusOr<Sighting> LookForSleep() const {
+  absl::StatusOr<EngineReading> LookForSleep() const {
     // It says yes to any pause too.
     ASSIGN_OR_RETURN(const Json sleeping, http_.Get("/is_sleeping"));
-    Sighting sighting = {.paused = At(sleeping, "/is_sleeping") == true};
-    if (!sighting.paused) return sighting;
+    EngineReading reading = {.paused = At(sleeping, "/is_sleeping") == true};
+    if (!reading.paused) return reading;
     // Unlike the gauge, the workers know when the weights alone have woken.
     if (has_plugin_) {
       ASSIGN_OR_RETURN(const Json states,
                        OrderWorkers(R"({"action":"state"})"));
-      sighting.asleep = At(states, "/0/asleep") == true;
-      sighting.keeps_weights = At(states, "/0/holds") == true;
-      return sighting;
+      reading.asleep = At(states, "/0/asleep") == true;
+      reading.keeps_weights = At(states, "/0/holds") == true;
+      return reading;
     }
     ASSIGN_OR_RETURN(const std::string metrics, Metrics());
-    sighting.keeps_weights = SleepGauge(metrics, "weights_offloaded") == true;
-    sighting.asleep =
-        sighting.keeps_weights || SleepGauge(metrics, "discard_all") == true;
-    return sighting;
+    reading.keeps_weights = SleepGauge(metrics, "weights_offloaded") == true;
+    reading.asleep =
+        reading.keeps_weights || SleepGauge(metrics, "discard_all") == true;
+    return reading;
   }
 
   absl::StatusOr<Json> OrderWorkers(const std::string& order) const {

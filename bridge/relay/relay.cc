@@ -41,7 +41,7 @@ void Relay::Suspend(const absl::Status& reason) {
   for (const auto& [round, running] : ending) running->thread.request_stop();
 }
 
-void Relay::Obey(v1::AttendResponse order) {
+void Relay::Obey(v1::ConnectMemberResponse order) {
   ForgetFinished();
   if (order.has_order()) {
     Begin(std::move(*order.mutable_order()));
@@ -136,17 +136,16 @@ absl::StatusOr<std::shared_ptr<const Duties>> Relay::DutiesOf(
 
 void Relay::CarryOut(Running& running, const std::stop_token& stop,
                      const Tell& tell) {
-  v1::AttendRequest news;
+  v1::ConnectMemberRequest news;
   v1::Outcome& outcome = *news.mutable_outcome();
   outcome.set_round(running.order.round());
   const auto duties = DutiesOf(running);
   absl::Status status = duties.status();
   // It ends last, so that the coordinator hears of a failure from this sidecar,
   // and not from those whose link it breaks.
-  std::optional<Errand> errand;
+  std::optional<OrderTask> task;
   if (status.ok()) {
-    status = errand
-                 .emplace(parts_, running.order, **duties, running.link.get(),
+    status = task.emplace(parts_, running.order, **duties, running.link.get(),
                           running.meter, stop)
                  .Run(counts_, outcome);
   }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "bridge/relay/errand.h"
+#include "bridge/relay/order_task.h"
 
 namespace unstick {
 
@@ -22,7 +22,7 @@ class Relay {
   // the coordinator's orders, and at the end. They also reach the links and the
   // subscriptions.
   void Resume(const Tell& tell, std::string ip, double peer_timeout);
-  void Obey(v1::AttendResponse order);
+  void Obey(v1::ConnectMemberResponse order);
   void Suspend(const absl::Status& reason);
 
   // Of the orders that are under way.

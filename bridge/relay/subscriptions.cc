@@ -119,7 +119,7 @@ std::shared_ptr<Subscriptions::Entry> Subscriptions::NewEntry(
 
 void Subscriptions::Announce(const Entry& entry, bool with_slices) {
   if (!entry.ended.ok()) return;
-  v1::AttendRequest request;
+  v1::ConnectMemberRequest request;
   v1::Subscription& message = *request.mutable_subscribe();
   message.mutable_name()->set_run(entry.run);
   message.mutable_name()->set_number(entry.number);
@@ -180,7 +180,7 @@ void Subscriptions::End(Entry& entry, const absl::Status& reason) {
   entry.room.clear();
   mutex_.NotifyAll();
   if (!tell_) return;
-  v1::AttendRequest request;
+  v1::ConnectMemberRequest request;
   request.mutable_unsubscribe()->set_run(entry.run);
   request.mutable_unsubscribe()->set_number(entry.number);
   tell_(std::move(request));
@@ -201,7 +201,7 @@ void Subscriptions::Suspend(const absl::Status& reason) {
   }
 }
 
-void Subscriptions::Obey(const v1::AttendResponse& order) {
+void Subscriptions::Obey(const v1::ConnectMemberResponse& order) {
   constexpr size_t kMostFailures = 64;
   Copies freed;  // After the lock.
   const MutexLock lock(mutex_);

@@ -67,7 +67,7 @@ class Subscriptions {
 
   // As for Links.
   void Resume(Tell tell);
-  void Obey(const v1::AttendResponse& order);
+  void Obey(const v1::ConnectMemberResponse& order);
   void Suspend(const absl::Status& reason);
 
   // For a round's arrivals. Each ends in kWhole, or in kGone once nothing more

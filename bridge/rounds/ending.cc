@@ -164,7 +164,7 @@ void Rounds::GiveUp(const std::string& run, const SubscriptionId& id,
   if (!holdings_of_(run)->FailClaims(id, draft, reason) &&
       subscription.window_of == 0)
     return;
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   order.mutable_undelivered()->set_subscription(id.number);
   order.mutable_undelivered()->set_draft(draft);
   *order.mutable_undelivered()->mutable_failure() = ToProto(reason);
@@ -184,7 +184,7 @@ void Rounds::End(uint64_t number) {
   for (const auto& [id, part] : round.schedule->parts) {
     if (!round.watch->IsPending(id)) continue;
     is_carrying |= round.schedule->linked.contains(id);
-    v1::AttendResponse order;
+    v1::ConnectMemberResponse order;
     order.set_abort(number);
     post_(id, std::move(order));
   }

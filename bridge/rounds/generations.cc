@@ -121,7 +121,7 @@ void Generations::Form(const MemberIds& needed, bool spare,
   Generation& generation = generations_[forming_];
   generation.spare = spare;
   generation.since = now;
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   v1::FormLink& form = *order.mutable_form();
   std::vector<Site> sites;
   for (const auto& [id, member] : members_) {
@@ -165,14 +165,15 @@ void Generations::FormAhead(Clock::time_point now) {
 
 void Generations::Introduce(uint64_t number, Generation& generation) {
   for (const auto& [id, rank] : generation.ranks) {
-    v1::AttendResponse order;
+    v1::ConnectMemberResponse order;
     order.mutable_connect()->set_generation(number);
-    for (const auto& [sender, cards] : generation.cards) {
-      order.mutable_connect()->add_cards(cards.cards(static_cast<int>(rank)));
+    for (const auto& [sender, endpoints] : generation.endpoints) {
+      order.mutable_connect()->add_endpoints(
+          endpoints.endpoints(static_cast<int>(rank)));
     }
     post_(id, std::move(order));
   }
-  generation.cards.clear();
+  generation.endpoints.clear();
 }
 
 std::optional<Generations::Break> Generations::TakeReport(
@@ -189,9 +190,9 @@ std::optional<Generations::Break> Generations::TakeReport(
                 fmt::format("the link of sidecar {} failed: {}",
                             Quoted(members_.at(id).name), report.broken()));
   }
-  if (static_cast<size_t>(report.started().cards_size()) == size) {
-    generation.cards[generation.ranks[id]] = report.started();
-    if (generation.cards.size() == size) Introduce(number, generation);
+  if (static_cast<size_t>(report.started().endpoints_size()) == size) {
+    generation.endpoints[generation.ranks[id]] = report.started();
+    if (generation.endpoints.size() == size) Introduce(number, generation);
   } else if (report.ready() && generation.ready.insert(id).second &&
              generation.ready.size() == size) {
     forming_ = 0;
@@ -208,8 +209,8 @@ MemberIds Generations::Late() const {
   const Generation& generation = generations_.at(forming_);
   MemberIds late;
   for (const auto& [id, rank] : generation.ranks) {
-    if (generation.cards.empty() ? !generation.ready.contains(id)
-                                 : !generation.cards.contains(rank))
+    if (generation.endpoints.empty() ? !generation.ready.contains(id)
+                                     : !generation.endpoints.contains(rank))
       late.insert(id);
   }
   return late;
@@ -265,7 +266,7 @@ Generations::Break Generations::Fail(uint64_t number, MemberIds culprits,
 void Generations::Close(uint64_t number) {
   const auto generation = generations_.extract(number);
   if (!generation) return;
-  v1::AttendResponse order;
+  v1::ConnectMemberResponse order;
   order.set_close(number);
   for (const auto& [id, rank] : generation.mapped().ranks) post_(id, order);
   if (forming_ == number) forming_ = 0;

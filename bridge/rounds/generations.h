@@ -25,7 +25,7 @@ namespace unstick {
 
 using MemberIds = std::set<std::string>;
 using PostOrder =
-    std::function<void(const std::string& id, v1::AttendResponse)>;
+    std::function<void(const std::string& id, v1::ConnectMemberResponse)>;
 
 class Generations {
  public:
@@ -93,7 +93,7 @@ class Generations {
 
     std::map<std::string, uint32_t> ranks;
     bool spare = false;  // It has only the members of one round.
-    std::map<uint32_t, v1::LinkReport::Cards> cards;
+    std::map<uint32_t, v1::LinkReport::Endpoints> endpoints;
     MemberIds ready;
     MemberIds busy;
     Clock::time_point since;  // When it began to form, or was last in use.

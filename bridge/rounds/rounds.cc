@@ -17,7 +17,7 @@ Rounds::Rounds(double timeout, PostOrder post, HoldingsOf holdings_of, Log log)
 
 void Rounds::Take(MemberNews news) {
   const std::string& id = news.member;
-  v1::AttendRequest& request = news.request;
+  v1::ConnectMemberRequest& request = news.request;
   if (request.has_hello()) return Join(id, request.hello());
   if (!members_.contains(id)) return;
   for (const v1::Progress& progress : request.progress())
@@ -148,7 +148,7 @@ void Rounds::ForgetLeavers() {
       if (!one.second.leaving || std::ranges::any_of(rounds_, receives) ||
           !MustKeep(name, id, {}).empty())
         return false;
-      v1::AttendResponse order;
+      v1::ConnectMemberResponse order;
       order.set_forget(id.number);
       post_(id.member, std::move(order));
       run.lasting.remove_if([&](const auto& schedule) {

@@ -286,7 +286,7 @@ void Rounds::TryToOrder(uint64_t number) {
     if (round.generation == 0) return;
   }
 
-  std::map<std::string, v1::AttendResponse> orders;
+  std::map<std::string, v1::ConnectMemberResponse> orders;
   for (size_t i = 0; i < kept.size(); ++i) {
     const SubscriptionId& id = round.receivers[i];
     Subscription& subscription = run.subscriptions.at(id);

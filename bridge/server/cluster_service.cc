@@ -27,15 +27,17 @@ absl::Status Converse(Dialogue<Request, Response>& session,
   return absl::OkStatus();
 }
 
-absl::Status Preside(Coordinator& coordinator, grpc::ServerContext* context,
-                     Stream<v1::AttendResponse, v1::AttendRequest>* stream) {
-  AttendSession session(coordinator, /*in_process=*/false, HangUpOf(context));
+absl::Status Preside(
+    Coordinator& coordinator, grpc::ServerContext* context,
+    Stream<v1::ConnectMemberResponse, v1::ConnectMemberRequest>* stream) {
+  MemberSession session(coordinator, /*in_process=*/false, HangUpOf(context));
   const std::jthread writer([&] {
     session.orders().Drain(
         [&](const auto& order) { return stream->Write(order); });
   });
   absl::Status status;
-  for (v1::AttendRequest request; status.ok() && stream->Read(&request);) {
+  for (v1::ConnectMemberRequest request;
+       status.ok() && stream->Read(&request);) {
     status = session.Handle(std::exchange(request, {}));
   }
   session.Close();
@@ -44,44 +46,47 @@ absl::Status Preside(Coordinator& coordinator, grpc::ServerContext* context,
 
 class ClusterCalls final : public v1::ClusterService::Service {
  public:
-  ClusterCalls(Coordinator& coordinator, Door& door)
-      : coordinator_(coordinator), door_(door) {}
+  ClusterCalls(Coordinator& coordinator, CallGuard& guard)
+      : coordinator_(coordinator), guard_(guard) {}
 
-  grpc::Status Attend(
+  grpc::Status ConnectMember(
       grpc::ServerContext* context,
-      Stream<v1::AttendResponse, v1::AttendRequest>* stream) override {
-    return door_.Stay(context, Right::kJoin,
-                      [&] { return Preside(coordinator_, context, stream); });
+      Stream<v1::ConnectMemberResponse, v1::ConnectMemberRequest>* stream)
+      override {
+    return guard_.LongCall(context, Right::kJoin, [&] {
+      return Preside(coordinator_, context, stream);
+    });
   }
 
-  grpc::Status TakeSeat(
-      grpc::ServerContext* context,
-      Stream<v1::TakeSeatResponse, v1::TakeSeatRequest>* stream) override {
-    return door_.Stay(context, Right::kJoin, [&] {
-      return Converse(*MakeSeatSession(coordinator_, HangUpOf(context)),
+  grpc::Status ConnectRank(grpc::ServerContext* context,
+                           Stream<v1::ConnectRankResponse,
+                                  v1::ConnectRankRequest>* stream) override {
+    return guard_.LongCall(context, Right::kJoin, [&] {
+      return Converse(*MakeRankSession(coordinator_, HangUpOf(context)),
                       context, stream);
     });
   }
 
-  grpc::Status Follow(
+  grpc::Status ConnectSubscriber(
       grpc::ServerContext* context,
-      Stream<v1::FollowResponse, v1::FollowRequest>* stream) override {
-    return door_.Stay(context, Right::kJoin, [&] {
-      return Converse(*MakeFollowSession(coordinator_, HangUpOf(context)),
+      Stream<v1::ConnectSubscriberResponse, v1::ConnectSubscriberRequest>*
+          stream) override {
+    return guard_.LongCall(context, Right::kJoin, [&] {
+      return Converse(*MakeSubscriberSession(coordinator_, HangUpOf(context)),
                       context, stream);
     });
   }
 
  private:
   Coordinator& coordinator_;
-  Door& door_;
+  CallGuard& guard_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator,
-                                                  Door& door) {
-  return std::make_unique<ClusterCalls>(coordinator, door);
+                                                  CallGuard& guard) {
+  return std::make_unique<ClusterCalls>(coordinator, guard);
 }
 
 }  // namespace unstick

@@ -7,12 +7,12 @@
 #include <memory>
 
 #include "bridge/coordinator/coordinator.h"
-#include "bridge/server/door.h"
+#include "bridge/server/call_guard.h"
 
 namespace unstick {
 
 std::unique_ptr<grpc::Service> MakeClusterService(Coordinator& coordinator,
-                                                  Door& door);
+                                                  CallGuard& guard);
 
 }  // namespace unstick
 

@@ -8,8 +8,8 @@
 
 #include "base/release.h"
 #include "bridge/server/acceptor.h"
+#include "bridge/server/call_guard.h"
 #include "bridge/server/cluster_service.h"
-#include "bridge/server/door.h"
 #include "bridge/server/options.h"
 #include "bridge/server/stats_service.h"
 #include "bridge/server/tls_credentials.h"
@@ -41,14 +41,14 @@ absl::Status NoSidecar() {
 
 class Weights final : public v1::WeightService::Service {
  public:
-  Weights(const Sidecar* sidecar, Door& door)
-      : sidecar_(sidecar), door_(door) {}
+  Weights(const Sidecar* sidecar, CallGuard& guard)
+      : sidecar_(sidecar), guard_(guard) {}
 
   grpc::Status Publish(
       grpc::ServerContext* context,
       grpc::ServerReaderWriter<v1::PublishResponse, v1::PublishRequest>* stream)
       override {
-    return door_.Stay(context, Right::kPublish, [&] {
+    return guard_.LongCall(context, Right::kPublish, [&] {
       if (sidecar_ == nullptr) return NoSidecar();
       PublishSession session(*sidecar_, SenderTo(stream), CancelledOf(context));
       for (v1::PublishRequest request; stream->Read(&request);) {
@@ -62,7 +62,7 @@ class Weights final : public v1::WeightService::Service {
       grpc::ServerContext* context,
       grpc::ServerReaderWriter<v1::SubscribeResponse, v1::SubscribeRequest>*
           stream) override {
-    return door_.Stay(context, Right::kRead, [&] {
+    return guard_.LongCall(context, Right::kRead, [&] {
       if (sidecar_ == nullptr) return NoSidecar();
       return ServeSubscriber(
           *sidecar_, [stream](auto& request) { return stream->Read(&request); },
@@ -72,18 +72,18 @@ class Weights final : public v1::WeightService::Service {
 
  private:
   const Sidecar* sidecar_;
-  Door& door_;
+  CallGuard& guard_;
 };
 
 class Control final : public v1::ControlService::Service {
  public:
-  Control(const Offered& offered, Door& door, GrpcServer& server)
-      : offered_(offered), door_(door), server_(server) {}
+  Control(const Offered& offered, CallGuard& guard, GrpcServer& server)
+      : offered_(offered), guard_(guard), server_(server) {}
 
   grpc::Status GetSidecar(grpc::ServerContext* context,
                           const v1::GetSidecarRequest* /*request*/,
                           v1::GetSidecarResponse* response) override {
-    return door_.Call(context, Right::kSeeStats, [&] {
+    return guard_.Call(context, Right::kSeeStats, [&] {
       *response->mutable_sidecar() = Describe();
       response->set_health_problem(Printable(MessageOf(server_.Health())));
       return absl::OkStatus();
@@ -93,7 +93,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status GetRun(grpc::ServerContext* context,
                       const v1::GetRunRequest* request,
                       v1::GetRunResponse* response) override {
-    return door_.Call(context, Right::kSeeManifest, [&] {
+    return guard_.Call(context, Right::kSeeManifest, [&] {
       return offered_.channel.GetRun(*request, *response);
     });
   }
@@ -101,7 +101,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status ListVersions(grpc::ServerContext* context,
                             const v1::ListVersionsRequest* request,
                             v1::ListVersionsResponse* response) override {
-    return door_.Call(context, Right::kSeeStats, [&] {
+    return guard_.Call(context, Right::kSeeStats, [&] {
       return offered_.channel.ListVersions(*request, *response);
     });
   }
@@ -109,7 +109,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status WatchVersions(
       grpc::ServerContext* context, const v1::WatchVersionsRequest* request,
       grpc::ServerWriter<v1::WatchVersionsResponse>* stream) override {
-    return door_.Stay(context, Right::kSeeStats, [&] {
+    return guard_.LongCall(context, Right::kSeeStats, [&] {
       return offered_.channel.WatchVersions(*request, SenderTo(stream),
                                             CancelledOf(context));
     });
@@ -118,7 +118,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status GetStatus(grpc::ServerContext* context,
                          const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
-    return door_.Call(context, Right::kSeeStats, [&] {
+    return guard_.Call(context, Right::kSeeStats, [&] {
       absl::Status status = offered_.channel.GetStatus(*request, *response);
       *response->mutable_sidecar() = Describe();
       return status;
@@ -128,7 +128,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status FindSidecar(grpc::ServerContext* context,
                            const v1::FindSidecarRequest* request,
                            v1::FindSidecarResponse* response) override {
-    return door_.Call(context, Right::kSeeStats, [&] {
+    return guard_.Call(context, Right::kSeeStats, [&] {
       return offered_.channel.FindSidecar(*request, *response);
     });
   }
@@ -136,7 +136,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status ReleaseDevice(grpc::ServerContext* context,
                              const v1::ReleaseDeviceRequest* request,
                              v1::ReleaseDeviceResponse* response) override {
-    return door_.Call(context, Right::kPublish, [&] {
+    return guard_.Call(context, Right::kPublish, [&] {
       if (offered_.sidecar == nullptr) return NoSidecar();
       absl::Status status =
           offered_.sidecar->ReleaseDevice(*request, CancelledOf(context));
@@ -148,7 +148,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status AddEngine(grpc::ServerContext* context,
                          const v1::AddEngineRequest* request,
                          v1::AddEngineResponse* response) override {
-    return door_.Call(context, Right::kAdminister, [&] {
+    return guard_.Call(context, Right::kAdminister, [&] {
       return offered_.channel.AddEngine(*request, *response,
                                         CancelledOf(context));
     });
@@ -157,7 +157,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status RemoveEngine(grpc::ServerContext* context,
                             const v1::RemoveEngineRequest* request,
                             v1::RemoveEngineResponse* response) override {
-    return door_.Call(context, Right::kAdminister, [&] {
+    return guard_.Call(context, Right::kAdminister, [&] {
       return offered_.channel.RemoveEngine(*request, *response,
                                            CancelledOf(context));
     });
@@ -166,7 +166,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status AwaitEngines(grpc::ServerContext* context,
                             const v1::AwaitEnginesRequest* request,
                             v1::AwaitEnginesResponse* response) override {
-    return door_.Stay(context, Right::kPublish, [&] {
+    return guard_.LongCall(context, Right::kPublish, [&] {
       return offered_.channel.AwaitEngines(*request, *response,
                                            CancelledOf(context));
     });
@@ -175,7 +175,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status ListRuns(grpc::ServerContext* context,
                         const v1::ListRunsRequest* request,
                         v1::ListRunsResponse* response) override {
-    return door_.Call(context, Right::kSeeStats, [&] {
+    return guard_.Call(context, Right::kSeeStats, [&] {
       return offered_.channel.ListRuns(*request, *response);
     });
   }
@@ -183,7 +183,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status DeleteRun(grpc::ServerContext* context,
                          const v1::DeleteRunRequest* request,
                          v1::DeleteRunResponse* response) override {
-    return door_.Call(context, Right::kAdminister, [&] {
+    return guard_.Call(context, Right::kAdminister, [&] {
       return offered_.channel.DeleteRun(*request, *response,
                                         CancelledOf(context));
     });
@@ -192,7 +192,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status PinVersion(grpc::ServerContext* context,
                           const v1::PinVersionRequest* request,
                           v1::PinVersionResponse* response) override {
-    return door_.Call(context, Right::kPublish, [&] {
+    return guard_.Call(context, Right::kPublish, [&] {
       return offered_.channel.PinVersion(*request, *response,
                                          CancelledOf(context));
     });
@@ -201,7 +201,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status UnpinVersion(grpc::ServerContext* context,
                             const v1::UnpinVersionRequest* request,
                             v1::UnpinVersionResponse* response) override {
-    return door_.Call(context, Right::kPublish, [&] {
+    return guard_.Call(context, Right::kPublish, [&] {
       return offered_.channel.UnpinVersion(*request, *response,
                                            CancelledOf(context));
     });
@@ -210,7 +210,7 @@ class Control final : public v1::ControlService::Service {
   grpc::Status RollBack(grpc::ServerContext* context,
                         const v1::RollBackRequest* request,
                         v1::RollBackResponse* response) override {
-    return door_.Call(context, Right::kPublish, [&] {
+    return guard_.Call(context, Right::kPublish, [&] {
       return offered_.channel.RollBack(*request, *response,
                                        CancelledOf(context));
     });
@@ -227,7 +227,7 @@ class Control final : public v1::ControlService::Service {
   }
 
   const Offered offered_;
-  Door& door_;
+  CallGuard& guard_;
   GrpcServer& server_;
 };
 
@@ -257,12 +257,12 @@ class RunningServer final : public GrpcServer {
   explicit RunningServer(const Offered& offered)
       : gate_(offered.gate),
         coordinator_(offered.coordinator),
-        door_(gate_),
-        weights_(offered.sidecar, door_),
-        control_(offered, door_, *this),
-        stats_(MakeStatsService(offered.channel.stats(), door_)) {
+        guard_(gate_),
+        weights_(offered.sidecar, guard_),
+        control_(offered, guard_, *this),
+        stats_(MakeStatsService(offered.channel.stats(), guard_)) {
     if (offered.coordinator != nullptr) {
-      cluster_ = MakeClusterService(*offered.coordinator, door_);
+      cluster_ = MakeClusterService(*offered.coordinator, guard_);
     }
   }
 
@@ -275,7 +275,7 @@ class RunningServer final : public GrpcServer {
                       std::chrono::milliseconds(200));
   }
 
-  void RecheckSessions() override { door_.Recheck(); }
+  void RecheckSessions() override { guard_.Recheck(); }
 
   absl::Status Health() override {
     if (coordinator_ != nullptr) {
@@ -287,7 +287,7 @@ class RunningServer final : public GrpcServer {
       if (tls->HasExpired()) return Refused("its certificate has expired");
       if (tls->IsEarly()) return Refused("its certificate is not valid yet");
     }
-    return door_.Health();
+    return guard_.Health();
   }
 
   void ShowHealth(bool serving) override {
@@ -339,7 +339,7 @@ class RunningServer final : public GrpcServer {
  private:
   Gate& gate_;
   Coordinator* const coordinator_;
-  Door door_;
+  CallGuard guard_;
   Weights weights_;
   Control control_;
   std::unique_ptr<grpc::Service> stats_;

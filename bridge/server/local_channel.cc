@@ -17,32 +17,32 @@ namespace {
 
 constexpr uint32_t kPage = 1000;
 
-class LocalAttendance final : public Attendance {
+class LocalMemberConnection final : public MemberConnection {
  public:
-  explicit LocalAttendance(Coordinator& coordinator)
+  explicit LocalMemberConnection(Coordinator& coordinator)
       : coordinator_(coordinator),
         session_(coordinator, /*in_process=*/true, [] {}) {}
 
-  void Send(v1::AttendRequest request) override {
+  void Send(v1::ConnectMemberRequest request) override {
     const absl::Status status = session_.Handle(std::move(request));
     if (!status.ok()) session_.orders().Close(status);
   }
-  absl::StatusOr<std::optional<v1::AttendResponse>> Receive(
+  absl::StatusOr<std::optional<v1::ConnectMemberResponse>> Receive(
       Clock::time_point deadline) override {
     return session_.orders().Pop(deadline);
   }
   void Close() override { session_.Close(); }
 
-  std::unique_ptr<SeatDialogue> TakeSeat() override {
-    return MakeSeatSession(coordinator_, [] {});
+  std::unique_ptr<RankDialogue> ConnectRank() override {
+    return MakeRankSession(coordinator_, [] {});
   }
-  std::unique_ptr<FollowDialogue> Follow() override {
-    return MakeFollowSession(coordinator_, [] {});
+  std::unique_ptr<SubscriberDialogue> ConnectSubscriber() override {
+    return MakeSubscriberSession(coordinator_, [] {});
   }
 
  private:
   Coordinator& coordinator_;
-  AttendSession session_;
+  MemberSession session_;
 };
 
 class LocalChannel final : public CoordinatorChannel {
@@ -59,8 +59,8 @@ class LocalChannel final : public CoordinatorChannel {
   }
   bool in_process() const override { return true; }
   absl::StatusOr<std::string> LocalIp() const override { return "127.0.0.1"; }
-  std::shared_ptr<Attendance> Attend() override {
-    return std::make_shared<LocalAttendance>(coordinator_);
+  std::shared_ptr<MemberConnection> ConnectMember() override {
+    return std::make_shared<LocalMemberConnection>(coordinator_);
   }
   StatsApi& stats() override { return *stats_; }
 

@@ -18,7 +18,7 @@ constexpr double kPollSeconds = 0.05;
 constexpr double kCallSeconds = 2.5;  // Below the clients' grace.
 constexpr double kStatsSeconds = 20;
 
-// What an attendance shares with its dialogues, which may outlive it.
+// What a connection shares with its dialogues, which may outlive it.
 struct Line {
   // Why a stream has ended.
   absl::Status Explain(const grpc::Status& status) const {
@@ -115,15 +115,15 @@ class RemoteDialogue final : public Dialogue<Request, Response> {
 
 using Members = v1::ClusterService::Stub;
 
-class RemoteAttendance final : public Attendance {
+class RemoteMemberConnection final : public MemberConnection {
  public:
-  explicit RemoteAttendance(const std::shared_ptr<Line>& line)
-      : line_(line), stream_(line, &Members::Attend) {}
+  explicit RemoteMemberConnection(const std::shared_ptr<Line>& line)
+      : line_(line), stream_(line, &Members::ConnectMember) {}
 
-  void Send(v1::AttendRequest request) override {
+  void Send(v1::ConnectMemberRequest request) override {
     stream_.Send(std::move(request));
   }
-  absl::StatusOr<std::optional<v1::AttendResponse>> Receive(
+  absl::StatusOr<std::optional<v1::ConnectMemberResponse>> Receive(
       Clock::time_point deadline) override {
     auto order = stream_.Receive(deadline);
     // A full coordinator may have room later, and giving up loses the weights.
@@ -135,20 +135,20 @@ class RemoteAttendance final : public Attendance {
     stream_.Close();
   }
 
-  std::unique_ptr<SeatDialogue> TakeSeat() override {
+  std::unique_ptr<RankDialogue> ConnectRank() override {
     return std::make_unique<
-        RemoteDialogue<v1::TakeSeatRequest, v1::TakeSeatResponse>>(
-        line_, &Members::TakeSeat);
+        RemoteDialogue<v1::ConnectRankRequest, v1::ConnectRankResponse>>(
+        line_, &Members::ConnectRank);
   }
-  std::unique_ptr<FollowDialogue> Follow() override {
-    return std::make_unique<
-        RemoteDialogue<v1::FollowRequest, v1::FollowResponse>>(
-        line_, &Members::Follow);
+  std::unique_ptr<SubscriberDialogue> ConnectSubscriber() override {
+    return std::make_unique<RemoteDialogue<v1::ConnectSubscriberRequest,
+                                           v1::ConnectSubscriberResponse>>(
+        line_, &Members::ConnectSubscriber);
   }
 
  private:
   const std::shared_ptr<Line> line_;
-  Duplex<v1::AttendRequest, v1::AttendResponse> stream_;
+  Duplex<v1::ConnectMemberRequest, v1::ConnectMemberResponse> stream_;
 };
 
 using ControlStub = v1::ControlService::Stub;
@@ -182,7 +182,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
   }
 
   // On a new connection, since the old one may be dead without knowing it.
-  std::shared_ptr<Attendance> Attend() override {
+  std::shared_ptr<MemberConnection> ConnectMember() override {
     const auto line = std::make_shared<Line>();
     line->peer = Name();
     line->address = address_;
@@ -190,7 +190,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
     const std::lock_guard lock(mutex_);
     channel_ = MakeChannel(address_, passport_);
     line->stub = v1::ClusterService::NewStub(channel_);
-    return std::make_shared<RemoteAttendance>(line);
+    return std::make_shared<RemoteMemberConnection>(line);
   }
   StatsApi& stats() override { return *this; }
 

@@ -13,7 +13,7 @@
 #include "base/unix_socket.h"
 #include "bridge/access/open_files.h"
 #include "bridge/device/choose_device.h"
-#include "bridge/disk/keeper.h"
+#include "bridge/disk/disk_store.h"
 #include "bridge/server/grpc_server.h"
 #include "bridge/server/local_channel.h"
 #include "bridge/server/remote_channel.h"
@@ -258,11 +258,12 @@ class Server final : public Service {
     RETURN_IF_ERROR(ListenForBuffers(id, buffer_socket));
     if (!options_.weights_dir.empty()) {
       ASSIGN_OR_RETURN(
-          keeper_, Keeper::Start(options_.weights_dir, options_.weights_kept,
-                                 *device_, *staging_, *store_));
+          disk_store_,
+          DiskStore::Start(options_.weights_dir, options_.weights_kept,
+                           *device_, *staging_, *store_));
     }
     membership_ = std::make_unique<Membership>(*channel_, *store_, *relay_,
-                                               keeper_.get());
+                                               disk_store_.get());
     sidecar_ = std::make_unique<Sidecar>(Sidecar{
         id,
         options_.name.empty() ? Printable(HostName()) + "/" + device_->Name()
@@ -301,7 +302,8 @@ class Server final : public Service {
       status.set_network(links_->Network());
       status.set_bytes_sent(relay_->counts().sent);
       status.set_bytes_received(relay_->counts().received);
-      if (keeper_ != nullptr) status.set_disk_failure(keeper_->Failure());
+      if (disk_store_ != nullptr)
+        status.set_disk_failure(disk_store_->Failure());
       const MutexLock lock(mutex_);
       if (coordinator_ == nullptr) status.set_health_problem(problem_);
       return status;
@@ -327,7 +329,7 @@ class Server final : public Service {
   SocketPaths paths_;
   std::unique_ptr<WeightStore> store_;
   std::unique_ptr<Staging> staging_;
-  std::unique_ptr<Keeper> keeper_;
+  std::unique_ptr<DiskStore> disk_store_;
   std::unique_ptr<Links> links_;
   std::unique_ptr<Subscriptions> subscriptions_;
   std::unique_ptr<Loans> loans_;

@@ -10,7 +10,8 @@ namespace unstick {
 
 class StatsApi;
 
-std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api, Door& door);
+std::unique_ptr<grpc::Service> MakeStatsService(StatsApi& api,
+                                                CallGuard& guard);
 
 }  // namespace unstick
 

@@ -74,7 +74,7 @@ absl::StatusOr<std::shared_ptr<const Copy>> Delivery::Await(
 
 absl::Status Delivery::UpdatePlan(const std::vector<bool>& needed) {
   static const auto nothing = std::make_shared<const Holding>();
-  Plan plan;
+  CopyPlan plan;
   bool is_same = plan_.needed == needed;
   for (size_t i = 0; i < plan.readings.size(); ++i) {
     Reading& reading = plan.readings[i];

@@ -71,7 +71,7 @@ class Delivery {
     Bucket bucket = {};
   };
   // It is kept, so that a step costs no planning.
-  struct Plan {
+  struct CopyPlan {
     std::optional<std::vector<bool>> needed;
     std::array<Reading, 2> readings;
     std::vector<Want> staged;
@@ -125,7 +125,7 @@ class Delivery {
   const Cancelled& cancelled_;
   Staging::Area ring_;
   StagedLoad staged_;
-  Plan plan_;
+  CopyPlan plan_;
   Progress now_;
   double transfer_seconds_ = 0;
 };

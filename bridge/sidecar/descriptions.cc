@@ -7,11 +7,11 @@ namespace {
 
 absl::Status AskForTheRest(Lease& lease, bool with_files,
                            const Descriptions::Ask& ask) {
-  v1::FollowRequest request;
+  v1::ConnectSubscriberRequest request;
   request.mutable_describe()->set_definition(lease.definition == nullptr);
   request.mutable_describe()->set_files(with_files);
   request.mutable_describe()->set_digests(true);
-  ASSIGN_OR_RETURN(const v1::FollowResponse answer, ask(request));
+  ASSIGN_OR_RETURN(const v1::ConnectSubscriberResponse answer, ask(request));
   if (lease.definition == nullptr) {
     ASSIGN_OR_RETURN(Definition sent, FromProto(answer.definition()));
     lease.definition = std::make_shared<const Definition>(std::move(sent));

@@ -19,8 +19,8 @@ namespace unstick {
 
 class Descriptions {
  public:
-  using Ask = std::function<absl::StatusOr<v1::FollowResponse>(
-      const v1::FollowRequest&)>;
+  using Ask = std::function<absl::StatusOr<v1::ConnectSubscriberResponse>(
+      const v1::ConnectSubscriberRequest&)>;
 
   // Fills in the lease's definition and digests, by its numbers.
   absl::Status Fill(Lease& lease, bool with_files, const Ask& ask);

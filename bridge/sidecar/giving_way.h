@@ -20,7 +20,7 @@ std::vector<std::string> MakeRoomFor(WeightStore& store, const std::string& run,
   std::vector<std::string> warnings;
   for (v1::Eviction& eviction : store.MakeRoom(run, size)) {
     spdlog::warn("{}", warnings.emplace_back(eviction.gave_way()));
-    v1::AttendRequest news;
+    v1::ConnectMemberRequest news;
     *news.mutable_eviction() = std::move(eviction);
     tell(std::move(news));
   }

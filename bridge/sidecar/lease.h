@@ -20,7 +20,7 @@ struct Lease {
   std::string run;
   v1::Version record;
   uint64_t draft = 0;
-  bool others_hold = false;  // These two are as in FollowResponse.
+  bool others_hold = false;  // These two are as in ConnectSubscriberResponse.
   uint64_t definition_number = 0;
   // It stays the same for as long as what it points to does.
   std::shared_ptr<const Definition> definition;

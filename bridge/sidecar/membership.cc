@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "bridge/disk/keeper.h"
+#include "bridge/disk/disk_store.h"
 #include "proto/convert.h"
 
 namespace unstick {
@@ -20,13 +20,13 @@ constexpr double kStopSeconds = 0.05;  // How soon a stop is noticed.
 constexpr double kEngageSeconds = 2.5;
 
 // The coordinator answers by hanging up.
-void SayGoodbye(Attendance& attendance, v1::MemberStatus last) {
-  v1::AttendRequest request;
+void SayGoodbye(MemberConnection& connection, v1::MemberStatus last) {
+  v1::ConnectMemberRequest request;
   *request.mutable_heartbeat() = std::move(last);
   request.mutable_heartbeat()->set_stopped(true);
-  attendance.Send(std::move(request));
+  connection.Send(std::move(request));
   const Clock::time_point deadline = After(1);
-  while (Clock::now() < deadline && attendance.Receive(deadline).ok()) {
+  while (Clock::now() < deadline && connection.Receive(deadline).ok()) {
   }
 }
 
@@ -34,7 +34,7 @@ void SayGoodbye(Attendance& attendance, v1::MemberStatus last) {
 
 void Membership::Start(v1::Hello hello, Figures figures) {
   hello_ = std::move(hello);
-  hello_.set_keeps_weights(keeper_ != nullptr);
+  hello_.set_keeps_weights(disk_store_ != nullptr);
   figures_ = std::move(figures);
   thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
 }
@@ -50,36 +50,37 @@ v1::Welcome Membership::welcome() const {
 }
 
 absl::Status Membership::Engage(
-    const std::function<absl::Status(Attendance&)>& attempt,
+    const std::function<absl::Status(MemberConnection&)>& attempt,
     const Cancelled& cancelled) {
   absl::Status status;
   Poll(After(kEngageSeconds), [&] {
     std::unique_lock lock(mutex_);
-    const std::shared_ptr<Attendance> attendance = attendance_;
+    const std::shared_ptr<MemberConnection> connection = connection_;
     status = state_;
     lock.unlock();
-    if (attendance != nullptr) status = attempt(*attendance);
+    if (connection != nullptr) status = attempt(*connection);
     return !absl::IsUnavailable(status) || cancelled();
   });
   return status;
 }
 
-void Membership::Tell(v1::AttendRequest request) {
+void Membership::Tell(v1::ConnectMemberRequest request) {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Attendance> attendance = attendance_;
+  const std::shared_ptr<MemberConnection> connection = connection_;
   lock.unlock();
-  if (attendance != nullptr) attendance->Send(std::move(request));
+  if (connection != nullptr) connection->Send(std::move(request));
 }
 
 void Membership::Run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    const std::shared_ptr<Attendance> attendance = channel_.Attend();
-    const absl::Status ended = Attend(attendance, stop);
+    const std::shared_ptr<MemberConnection> connection =
+        channel_.ConnectMember();
+    const absl::Status ended = Serve(connection, stop);
     std::unique_lock lock(mutex_);
-    const bool was_member = std::exchange(attendance_, nullptr) != nullptr;
+    const bool was_member = std::exchange(connection_, nullptr) != nullptr;
     const bool is_news = std::exchange(state_, ended) != ended;
     lock.unlock();
-    attendance->Close();
+    connection->Close();
     relay_.Suspend(ended);
     if (stop.stop_requested() || !absl::IsUnavailable(ended)) return;
     if (is_news) spdlog::warn("{}; trying again", MessageOf(ended));
@@ -87,16 +88,16 @@ void Membership::Run(const std::stop_token& stop) {
   }
 }
 
-absl::StatusOr<v1::Welcome> Membership::Greet(Attendance& attendance,
+absl::StatusOr<v1::Welcome> Membership::Greet(MemberConnection& connection,
                                               const std::stop_token& stop) {
   ASSIGN_OR_RETURN(*hello_.mutable_ip(), channel_.LocalIp());
   *hello_.mutable_member() = figures_();
-  v1::AttendRequest request;
+  v1::ConnectMemberRequest request;
   *request.mutable_hello() = hello_;
-  attendance.Send(std::move(request));
+  connection.Send(std::move(request));
   const Clock::time_point deadline = After(kGreetingSeconds);
   while (Clock::now() < deadline && !stop.stop_requested()) {
-    const auto answer = attendance.Receive(After(kStopSeconds));
+    const auto answer = connection.Receive(After(kStopSeconds));
     if (absl::IsUnavailable(answer.status())) {
       // Any other message has a hint at the cause.
       if (MessageOf(answer.status()).starts_with("lost ")) break;
@@ -113,11 +114,11 @@ absl::StatusOr<v1::Welcome> Membership::Greet(Attendance& attendance,
   return Unavailable("{} does not answer", channel_.Name());
 }
 
-void Membership::Obey(const v1::AttendResponse& order,
+void Membership::Obey(const v1::ConnectMemberResponse& order,
                       const unstick::Tell& tell) {
   if (order.has_retain()) store_.Apply(order.retain());
   if (order.has_deletion()) store_.Forget(order.deletion());
-  v1::AttendRequest answer;
+  v1::ConnectMemberRequest answer;
   if (order.has_survey()) {
     const v1::Survey& survey = order.survey();
     answer.mutable_surveyed()->set_id(survey.id());
@@ -127,30 +128,31 @@ void Membership::Obey(const v1::AttendResponse& order,
             : store_.SecurePinned(survey.label().run(), survey.pinning());
     if (!room.ok())
       *answer.mutable_surveyed()->mutable_cannot_pin() = ToProto(room);
-    if (keeper_ == nullptr) tell(answer);
+    if (disk_store_ == nullptr) tell(answer);
   }
-  if (keeper_ == nullptr) return;
-  if (order.has_restore()) keeper_->Restore(order.restore(), tell);
-  if (order.has_deletion()) keeper_->Delete(order.deletion());
-  if (order.has_prune()) keeper_->Prune(order.prune());
+  if (disk_store_ == nullptr) return;
+  if (order.has_restore()) disk_store_->Restore(order.restore(), tell);
+  if (order.has_deletion()) disk_store_->Delete(order.deletion());
+  if (order.has_prune()) disk_store_->Prune(order.prune());
   if (order.has_survey())
-    keeper_->Survey(order.survey().label(), std::move(answer), tell);
+    disk_store_->Survey(order.survey().label(), std::move(answer), tell);
 }
 
-absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
-                                const std::stop_token& stop) {
-  ASSIGN_OR_RETURN(const v1::Welcome welcome, Greet(*attendance, stop));
+absl::Status Membership::Serve(
+    const std::shared_ptr<MemberConnection>& connection,
+    const std::stop_token& stop) {
+  ASSIGN_OR_RETURN(const v1::Welcome welcome, Greet(*connection, stop));
   const double timeout = welcome.peer_timeout_seconds();
   store_.StartTerm(welcome.term());
-  const auto tell = [attendance](v1::AttendRequest news) {
-    attendance->Send(std::move(news));
+  const auto tell = [connection](v1::ConnectMemberRequest news) {
+    connection->Send(std::move(news));
   };
   relay_.Resume(tell, hello_.ip(), timeout);
   for (const v1::Deletion& deletion : welcome.deletions())
     store_.Forget(deletion);
-  if (keeper_ != nullptr) keeper_->TakeWelcome(welcome);
+  if (disk_store_ != nullptr) disk_store_->TakeWelcome(welcome);
   for (v1::Eviction& eviction : store_.UnconfirmedEvictions()) {
-    v1::AttendRequest news;
+    v1::ConnectMemberRequest news;
     *news.mutable_eviction() = std::move(eviction);
     tell(std::move(news));
   }
@@ -159,7 +161,7 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     state_ = absl::OkStatus();
     welcome_ = welcome;
     welcome_.clear_deletions();
-    attendance_ = attendance;
+    connection_ = connection;
   }
   if (!channel_.in_process()) {
     spdlog::info("joined {} as {}", channel_.Name(), Quoted(welcome.name()));
@@ -175,18 +177,18 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     std::condition_variable_any never;
     while (!never.wait_for(lock, done, Seconds(interval),
                            [&] { return done.stop_requested(); })) {
-      v1::AttendRequest request;
+      v1::ConnectMemberRequest request;
       *request.mutable_heartbeat() = figures_();
       for (v1::Progress& one : relay_.Progress())
         *request.add_progress() = std::move(one);
       ++unanswered;
-      attendance->Send(std::move(request));
+      connection->Send(std::move(request));
     }
   });
   while (!stop.stop_requested()) {
-    auto next = attendance->Receive(After(kStopSeconds));
+    auto next = connection->Receive(After(kStopSeconds));
     if (!next.ok()) return Unavailable("lost {}", channel_.Name());
-    std::optional<v1::AttendResponse>& order = *next;
+    std::optional<v1::ConnectMemberResponse>& order = *next;
     if (!order && unanswered * interval > timeout && !channel_.in_process()) {
       return Unavailable("{} has been silent for {} s", channel_.Name(),
                          timeout);
@@ -196,7 +198,7 @@ absl::Status Membership::Attend(const std::shared_ptr<Attendance>& attendance,
     Obey(*order, tell);
     relay_.Obey(*std::move(order));
   }
-  if (in_order_ && !channel_.in_process()) SayGoodbye(*attendance, figures_());
+  if (in_order_ && !channel_.in_process()) SayGoodbye(*connection, figures_());
   return Unavailable("this sidecar is stopping");
 }
 

@@ -16,16 +16,19 @@
 
 namespace unstick {
 
-class Keeper;
+class DiskStore;
 
 class Membership {
  public:
   using Figures = std::function<v1::MemberStatus()>;
 
-  // `keeper` is null if weights live in memory alone.
+  // `disk_store` is null if weights live in memory alone.
   Membership(CoordinatorChannel& channel, WeightStore& store, Relay& relay,
-             Keeper* keeper)
-      : channel_(channel), store_(store), relay_(relay), keeper_(keeper) {}
+             DiskStore* disk_store)
+      : channel_(channel),
+        store_(store),
+        relay_(relay),
+        disk_store_(disk_store) {}
 
   // `hello` lacks only the member's figures and its IP address.
   void Start(v1::Hello hello, Figures figures);
@@ -42,24 +45,25 @@ class Membership {
   v1::Welcome welcome() const;
 
   // Repeats `attempt` for a moment while it finds the coordinator away.
-  absl::Status Engage(const std::function<absl::Status(Attendance&)>& attempt,
-                      const Cancelled& cancelled);
+  absl::Status Engage(
+      const std::function<absl::Status(MemberConnection&)>& attempt,
+      const Cancelled& cancelled);
   // Dropped unless it is a member.
-  void Tell(v1::AttendRequest request);
+  void Tell(v1::ConnectMemberRequest request);
 
  private:
   void Run(const std::stop_token& stop);
-  absl::Status Attend(const std::shared_ptr<Attendance>& attendance,
-                      const std::stop_token& stop);
+  absl::Status Serve(const std::shared_ptr<MemberConnection>& connection,
+                     const std::stop_token& stop);
   // Those that are about the weights here. Any other is the relay's.
-  void Obey(const v1::AttendResponse& order, const unstick::Tell& tell);
-  absl::StatusOr<v1::Welcome> Greet(Attendance& attendance,
+  void Obey(const v1::ConnectMemberResponse& order, const unstick::Tell& tell);
+  absl::StatusOr<v1::Welcome> Greet(MemberConnection& connection,
                                     const std::stop_token& stop);
 
   CoordinatorChannel& channel_;
   WeightStore& store_;
   Relay& relay_;
-  Keeper* const keeper_;
+  DiskStore* const disk_store_;
   v1::Hello hello_;
   Figures figures_;
   std::atomic<bool> in_order_ = false;
@@ -67,7 +71,7 @@ class Membership {
   mutable std::mutex mutex_;
   absl::Status state_ = Unavailable("this sidecar has not joined yet");
   v1::Welcome welcome_;
-  std::shared_ptr<Attendance> attendance_;  // Null unless it is a member.
+  std::shared_ptr<MemberConnection> connection_;  // Null unless it is a member.
   std::jthread thread_;
 };
 

@@ -29,9 +29,9 @@ absl::Status ErrorFromClient(const std::string& error) {
 
 absl::Status PublishSession::Handle(const v1::PublishRequest& request) {
   v1::PublishResponse response;
-  if (request.has_join() && seat_ == nullptr) {
+  if (request.has_join() && connection_ == nullptr) {
     RETURN_IF_ERROR(Join(request.join(), response));
-  } else if (request.has_begin() && seat_ != nullptr && !step_) {
+  } else if (request.has_begin() && connection_ != nullptr && !step_) {
     RETURN_IF_ERROR(Begin(request.begin(), response));
   } else if (request.has_chunk() && step_) {
     RETURN_IF_ERROR(TakeChunk(request.chunk(), *step_));
@@ -56,15 +56,16 @@ absl::Status PublishSession::Join(const v1::Join& join,
     MakeRoom(std::min(join.expected().served_bytes(), kMaxModelBytes));
     RETURN_IF_ERROR(sidecar_.CheckRoom(run_, join.expected()));
   }
-  v1::TakeSeatRequest request;
+  v1::ConnectRankRequest request;
   *request.mutable_join() = join;
   request.set_member(sidecar_.id);
   absl::Status status = sidecar_.membership.Engage(
-      [&](Attendance& attendance) -> absl::Status {
-        std::unique_ptr<SeatDialogue> seat = attendance.TakeSeat();
-        ASSIGN_OR_RETURN(const auto answer, seat->Ask(request, cancelled_));
+      [&](MemberConnection& member) -> absl::Status {
+        std::unique_ptr<RankDialogue> connection = member.ConnectRank();
+        ASSIGN_OR_RETURN(const auto answer,
+                         connection->Ask(request, cancelled_));
         *response.mutable_joined()->mutable_epoch() = answer.epoch();
-        seat_ = std::move(seat);
+        connection_ = std::move(connection);
         counted_ = counted;
         return absl::OkStatus();
       },
@@ -82,11 +83,11 @@ void PublishSession::MakeRoom(uint64_t size) {
   }
 }
 
-absl::StatusOr<v1::TakeSeatResponse> PublishSession::Ask(
-    v1::TakeSeatRequest request, const absl::Status& problem) {
+absl::StatusOr<v1::ConnectRankResponse> PublishSession::Ask(
+    v1::ConnectRankRequest request, const absl::Status& problem) {
   if (!problem.ok()) *request.mutable_problem() = ToProto(problem);
-  ASSIGN_OR_RETURN(v1::TakeSeatResponse answer,
-                   seat_->Ask(request, cancelled_));
+  ASSIGN_OR_RETURN(v1::ConnectRankResponse answer,
+                   connection_->Ask(request, cancelled_));
   sidecar_.store.Apply(answer.retain());
   return answer;
 }
@@ -118,7 +119,7 @@ absl::Status PublishSession::Begin(const v1::Begin& begin,
   if (error.ok() && begin.has_layout()) error = Register(begin);
   if (error.ok() && layout_ == nullptr) error = Invalid("Begin has no layout");
 
-  v1::TakeSeatRequest request;
+  v1::ConnectRankRequest request;
   *request.mutable_begin() = begin;
   ASSIGN_OR_RETURN(const auto opened, Ask(std::move(request), error));
   if (!opened.has_draft()) {
@@ -141,7 +142,7 @@ absl::Status PublishSession::Begin(const v1::Begin& begin,
   return absl::OkStatus();
 }
 
-absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
+absl::Status PublishSession::Prepare(const v1::ConnectRankResponse& opened,
                                      bool registered,
                                      Clock::time_point patience, Step& step,
                                      v1::Ready& ready) {
@@ -155,7 +156,7 @@ absl::Status PublishSession::Prepare(const v1::TakeSeatResponse& opened,
     ingest_ = std::make_unique<Ingest>(std::move(ingest));
   }
   MakeRoom(ingest_->storage()->holding.size);
-  v1::AttendRequest news;
+  v1::ConnectMemberRequest news;
   const absl::StatusOr<double> waited = sidecar_.store.PrepareDraft(
       run_, step.draft, ingest_->storage(), patience, cancelled_,
       [&](uint64_t draft) { news.mutable_eviction()->set_draft(draft); });
@@ -302,11 +303,11 @@ void PublishSession::AddToSample(std::span<const PassJob> jobs,
 }
 
 // All but its last part goes ahead of the report.
-absl::Status PublishSession::SendSample(std::span<const uint32_t> sample,
-                                        v1::TakeSeatRequest::Report& report) {
+absl::Status PublishSession::SendSample(
+    std::span<const uint32_t> sample, v1::ConnectRankRequest::Report& report) {
   constexpr size_t kPart = 1 << 20;
   for (; sample.size() > kPart; sample = sample.subspan(kPart)) {
-    v1::TakeSeatRequest request;
+    v1::ConnectRankRequest request;
     request.set_sample(sample.data(), sample.first(kPart).size_bytes());
     RETURN_IF_ERROR(Ask(std::move(request), absl::OkStatus()).status());
   }
@@ -322,8 +323,8 @@ absl::Status PublishSession::Finish(const v1::Finish& finish, Step step,
     step.error.Update(
         Invalid("only {} of {} bytes were sent", sent, stream_size()));
   }
-  v1::TakeSeatRequest request;
-  v1::TakeSeatRequest::Report& report = *request.mutable_report();
+  v1::ConnectRankRequest request;
+  v1::ConnectRankRequest::Report& report = *request.mutable_report();
   report.set_tallies(ToBytes(step.tallies));
   if (step.error.ok()) {
     FaultPoint("sidecar.rounded");

@@ -52,7 +52,7 @@ class PublishSession {
   absl::Status Begin(const v1::Begin& begin, v1::PublishResponse& response);
   void MakeRoom(uint64_t size);
   absl::Status Register(const v1::Begin& begin);
-  absl::Status Prepare(const v1::TakeSeatResponse& opened, bool registered,
+  absl::Status Prepare(const v1::ConnectRankResponse& opened, bool registered,
                        Clock::time_point patience, Step& step,
                        v1::Ready& ready);
   absl::Status TakeChunk(const v1::Chunk& chunk, Step& step);
@@ -66,11 +66,11 @@ class PublishSession {
                    std::span<const size_t> shard_of_job, const std::byte* slot,
                    Step& step) const;
   absl::Status SendSample(std::span<const uint32_t> sample,
-                          v1::TakeSeatRequest::Report& report);
+                          v1::ConnectRankRequest::Report& report);
   absl::Status Finish(const v1::Finish& finish, Step step,
                       v1::PublishResponse& response);
-  absl::StatusOr<v1::TakeSeatResponse> Ask(v1::TakeSeatRequest request,
-                                           const absl::Status& problem);
+  absl::StatusOr<v1::ConnectRankResponse> Ask(v1::ConnectRankRequest request,
+                                              const absl::Status& problem);
 
   bool in_place() const { return !file_offsets_.empty(); }
   uint64_t chunk_size() const {
@@ -91,7 +91,7 @@ class PublishSession {
   std::vector<std::string> warnings_;  // That its client is yet to get.
   bool shared_ = false;
   std::shared_ptr<const void> counted_;
-  std::unique_ptr<SeatDialogue> seat_;
+  std::unique_ptr<RankDialogue> connection_;
 
   std::shared_ptr<const Layout> layout_;
   std::vector<StreamEntry> stream_;

@@ -60,7 +60,7 @@ void SubscribeSession::Tend() {
   if (between_parts_ && (!lease_.Check().ok() || !coordinator_lost_.ok()))
     EndParts();
   if (!coordinator_lost_.ok() && sidecar_.membership.State().ok())
-    Follow().IgnoreError();
+    ConnectToCoordinator().IgnoreError();
   if (!between_parts_ && coordinator_lost_.ok() && stored_.IsStale())
     SubscribeAhead().IgnoreError();
 }
@@ -109,18 +109,19 @@ absl::Status SubscribeSession::Handle(const v1::SubscribeRequest& request) {
   return due_ == Due::kLoad ? EndLoad(outcome) : absl::OkStatus();
 }
 
-absl::StatusOr<v1::FollowResponse> SubscribeSession::Ask(
-    const v1::FollowRequest& request) {
+absl::StatusOr<v1::ConnectSubscriberResponse> SubscribeSession::Ask(
+    const v1::ConnectSubscriberRequest& request) {
   RETURN_IF_ERROR(coordinator_lost_);
   // Being cancelled would end the dialogue before a goodbye is passed on.
-  absl::StatusOr<v1::FollowResponse> answer = coordinator_->Ask(request, [&] {
-    return cancelled_() && !inbox_.leaving() && !status_.left();
-  });
+  absl::StatusOr<v1::ConnectSubscriberResponse> answer = coordinator_->Ask(
+      request,
+      [&] { return cancelled_() && !inbox_.leaving() && !status_.left(); });
   coordinator_lost_ = answer.status();
   return answer;
 }
 
-void SubscribeSession::NameSubscription(v1::FollowRequest& request) const {
+void SubscribeSession::NameSubscription(
+    v1::ConnectSubscriberRequest& request) const {
   const Subscriptions::Share* share = stored_.share();
   if (share == nullptr || share->HasEnded()) return;
   request.set_subscription(share->number());
@@ -131,7 +132,7 @@ void SubscribeSession::NameSubscription(v1::FollowRequest& request) const {
 }
 
 absl::Status SubscribeSession::SendStatus(double lease_seconds) {
-  v1::FollowRequest request;
+  v1::ConnectSubscriberRequest request;
   request.set_member(sidecar_.id);
   request.set_run(lease_.run);
   NameSubscription(request);
@@ -142,16 +143,16 @@ absl::Status SubscribeSession::SendStatus(double lease_seconds) {
   return Ask(request).status();
 }
 
-absl::Status SubscribeSession::Follow() {
+absl::Status SubscribeSession::ConnectToCoordinator() {
   return sidecar_.membership.Engage(
-      [&](Attendance& attendance) {
+      [&](MemberConnection& connection) {
         // Under another ledger, the number of what it holds means nothing.
         const std::string ledger = sidecar_.membership.welcome().ledger_id();
         if (std::exchange(ledger_, ledger) != ledger) {
           ForgetHeld(status_);
           incarnation_.reset();
         }
-        coordinator_ = attendance.Follow();
+        coordinator_ = connection.ConnectSubscriber();
         coordinator_lost_ = absl::OkStatus();
         return SendStatus();
       },
@@ -170,7 +171,7 @@ absl::Status SubscribeSession::Open(const v1::Open& open) {
   status_.set_world_size(open.world_size());
   status_.set_transport(open.transport());
   status_.set_verification(v1::VERIFICATION_UNVERIFIED);
-  const absl::Status opened = Follow();
+  const absl::Status opened = ConnectToCoordinator();
   v1::SubscribeResponse response;
   response.mutable_opened();
   if (!opened.ok()) {
@@ -253,7 +254,7 @@ void SubscribeSession::EndParts() {
 absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
   lease_.seconds =
       load.lease_seconds() != 0 ? load.lease_seconds() : sidecar_.lease_seconds;
-  v1::FollowRequest request;
+  v1::ConnectSubscriberRequest request;
   v1::Load& wanted = *request.mutable_load();
   wanted.set_version(load.version());
   wanted.set_newer_than(load.newer_than());
@@ -266,7 +267,7 @@ absl::Status SubscribeSession::TakeLease(const v1::Load& load) {
       load.selection_case() == v1::Load::SELECTION_NOT_SET)
     NameSubscription(request);
   if (stored_.share() != nullptr) stored_.share()->ForgetFailures();
-  ASSIGN_OR_RETURN(v1::FollowResponse answer, Ask(request));
+  ASSIGN_OR_RETURN(v1::ConnectSubscriberResponse answer, Ask(request));
   while (!answer.has_failure() && !answer.has_version()) {  // Not yet.
     if (!status_.waiting()) {
       status_.set_waiting(true);

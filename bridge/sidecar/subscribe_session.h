@@ -56,9 +56,10 @@ class SubscribeSession {
   // For work that takes long. Passes heartbeats on, and fails on a goodbye.
   absl::Status Listen();
 
-  absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request);
-  absl::Status Follow();
-  void NameSubscription(v1::FollowRequest& request) const;
+  absl::StatusOr<v1::ConnectSubscriberResponse> Ask(
+      const v1::ConnectSubscriberRequest& request);
+  absl::Status ConnectToCoordinator();
+  void NameSubscription(v1::ConnectSubscriberRequest& request) const;
   absl::Status SendStatus(double lease_seconds = 0);
 
   const Sidecar& sidecar_;
@@ -68,7 +69,7 @@ class SubscribeSession {
   const Cancelled listening_;  // The same, but it listens meanwhile.
 
   Due due_ = Due::kOpen;
-  std::unique_ptr<FollowDialogue> coordinator_;
+  std::unique_ptr<SubscriberDialogue> coordinator_;
   absl::Status coordinator_lost_;
   std::string ledger_;
   std::optional<uint64_t> incarnation_;  // Of the run, at its last lease.

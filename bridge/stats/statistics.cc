@@ -8,10 +8,10 @@
 #include <utility>
 
 #include "bridge/stats/backlog.h"
-#include "bridge/stats/mismatch_book.h"
+#include "bridge/stats/mismatch_recorder.h"
 #include "bridge/stats/retention.h"
 #include "bridge/stats/sticking_alarms.h"
-#include "bridge/stats/sticking_book.h"
+#include "bridge/stats/sticking_recorder.h"
 
 namespace unstick {
 namespace {
@@ -62,9 +62,10 @@ v1::Alarm Failing(const std::string& run, const absl::Status& outcome) {
   return alarm;
 }
 
-class Books final : public Statistics {
+class StoredStatistics final : public Statistics {
  public:
-  Books(std::unique_ptr<Records> records, const StatsSettings& settings)
+  StoredStatistics(std::unique_ptr<Records> records,
+                   const StatsSettings& settings)
       : settings_(settings),
         records_(std::move(records)),
         sticking_(*records_, settings.sample_every),
@@ -72,27 +73,27 @@ class Books final : public Statistics {
 
   const StatsSettings& settings() const override { return settings_; }
 
-  void NoteCommit(Sighted sighted) override {
+  void NoteCommit(ObservedVersion observed) override {
     const std::lock_guard lock(mutex_);
-    Run& run = runs_[sighted.version.run()];
+    Run& run = runs_[observed.version.run()];
     const bool may_be_base =
-        std::exchange(run.definition, sighted.plan->definition) !=
-            sighted.plan->definition ||
-        sighted.afresh ||
-        MayBeAnotherTraining(sighted.version, run.epoch, run.step);
-    run.epoch = sighted.version.epoch();
-    run.step = sighted.version.step();
+        std::exchange(run.definition, observed.plan->definition) !=
+            observed.plan->definition ||
+        observed.afresh ||
+        MayBeAnotherTraining(observed.version, run.epoch, run.step);
+    run.epoch = observed.version.epoch();
+    run.step = observed.version.step();
     if (run.waiting >= kMostWaiting && !may_be_base) {
       spdlog::warn(
           "run {}: version {} gets only the exact figures, since the sums are "
           "behind: raise --sample-every",
-          Quoted(sighted.version.run()), sighted.version.number());
+          Quoted(observed.version.run()), observed.version.number());
       return;
     }
     ++run.waiting;
     const uint64_t task =
-        backlog_.Post([this, sighted = std::move(sighted)]() mutable {
-          Take(std::move(sighted));
+        backlog_.Post([this, observed = std::move(observed)]() mutable {
+          Take(std::move(observed));
         });
     const uint64_t earlier = std::exchange(run.last_task, task);
     run.awaited = may_be_base ? task : earlier;
@@ -173,10 +174,10 @@ class Books final : public Statistics {
     absl::Status outcome;  // Of its last version.
   };
 
-  void Take(Sighted sighted) {
-    const std::string run = sighted.version.run();
-    const bool afresh = sighted.afresh;
-    const absl::StatusOr<bool> unrelated = sticking_.Take(std::move(sighted));
+  void Take(ObservedVersion observed) {
+    const std::string run = observed.version.run();
+    const bool afresh = observed.afresh;
+    const absl::StatusOr<bool> unrelated = sticking_.Take(std::move(observed));
     absl::Status outcome = unrelated.status();
     if (afresh || unrelated.value_or(false)) {
       outcome.Update(mismatch_.ForgetRecent(run));
@@ -226,8 +227,8 @@ class Books final : public Statistics {
 
   const StatsSettings settings_;
   const std::unique_ptr<Records> records_;
-  StickingBook sticking_;
-  MismatchBook mismatch_;
+  StickingRecorder sticking_;
+  MismatchRecorder mismatch_;
 
   std::mutex mutex_;
   std::map<std::string, Run> runs_;
@@ -241,7 +242,7 @@ absl::StatusOr<std::unique_ptr<Statistics>> Statistics::Open(
     const std::filesystem::path& directory, const std::string& ledger_id,
     const StatsSettings& settings) {
   ASSIGN_OR_RETURN(auto records, Records::Open(directory, ledger_id));
-  return std::make_unique<Books>(std::move(records), settings);
+  return std::make_unique<StoredStatistics>(std::move(records), settings);
 }
 
 }  // namespace unstick

@@ -10,8 +10,8 @@
 
 #include "base/status.h"
 #include "base/wait.h"
+#include "bridge/stats/observed_version.h"
 #include "bridge/stats/settings.h"
-#include "bridge/stats/sighted.h"
 #include "unstick/v1/stats.pb.h"
 
 namespace unstick {
@@ -26,7 +26,7 @@ class Statistics {
   virtual const StatsSettings& settings() const = 0;
 
   // It does not wait. A run whose sums are far behind goes without.
-  virtual void NoteCommit(Sighted sighted) = 0;
+  virtual void NoteCommit(ObservedVersion observed) = 0;
   // Waits for the run's last version if that may be a base, so that no crash
   // loses it, and otherwise only for the earlier ones.
   virtual void CatchUp(const std::string& run, Clock::time_point deadline) = 0;

@@ -69,14 +69,14 @@ Tracker::Tracker(std::shared_ptr<const Definition> definition,
 }
 
 absl::StatusOr<std::vector<float>> Tracker::Merge(
-    const Sighted& sighted) const {
+    const ObservedVersion& observed) const {
   std::vector<float> masters(size());
-  for (uint32_t rank = 0; rank < sighted.ranks.size(); ++rank) {
-    const std::vector<Shard>& shards = sighted.ranks[rank].layout->shards;
-    const auto bytes = std::as_bytes(std::span(sighted.ranks[rank].sample));
+  for (uint32_t rank = 0; rank < observed.ranks.size(); ++rank) {
+    const std::vector<Shard>& shards = observed.ranks[rank].layout->shards;
+    const auto bytes = std::as_bytes(std::span(observed.ranks[rank].sample));
     size_t taken = 0;
     for (uint32_t i = 0; i < shards.size(); ++i) {
-      const PlacedShard& placed = sighted.plan->ranks[rank][i];
+      const PlacedShard& placed = observed.plan->ranks[rank][i];
       if (placed.original != ShardId{rank, i}) continue;
       const std::span<float> slots = Slots(placed.tensor, masters);
       for (const Strip& strip : Strips(shards[i].shape, shards[i].region)) {
@@ -201,10 +201,11 @@ v1::GridSigns Tracker::WatchGrid(const Snapshot& now) {
   return signs;
 }
 
-Summed Tracker::Advance(const Sighted& sighted, std::vector<float> masters) {
-  const v1::Version& version = sighted.version;
+Summed Tracker::Advance(const ObservedVersion& observed,
+                        std::vector<float> masters) {
+  const v1::Version& version = observed.version;
   Snapshot now = Serve(version.number(), version.step(), std::move(masters));
-  now.tallies = sighted.tallies;
+  now.tallies = observed.tallies;
   const bool follows =
       previous_.version > 0 && previous_.version + 1 == now.version;
 

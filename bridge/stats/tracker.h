@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "bridge/stats/history.h"
-#include "bridge/stats/sighted.h"
+#include "bridge/stats/observed_version.h"
 #include "figures/sample.h"
 #include "unstick/v1/sticking_records.pb.h"
 
@@ -32,7 +32,8 @@ class Tracker {
   uint64_t size() const { return first_slot_.back(); }
 
   // The ranks' parts of the sample, put in its order.
-  absl::StatusOr<std::vector<float>> Merge(const Sighted& sighted) const;
+  absl::StatusOr<std::vector<float>> Merge(
+      const ObservedVersion& observed) const;
 
   void SetBase(uint64_t version, uint64_t step, std::vector<float> masters);
   // Masters on the grid are watched from the next version on, not the base.
@@ -40,7 +41,7 @@ class Tracker {
   // These two need a base. `last` is that of the run's previous version.
   bool IsContinuedBy(const v1::Course& last, uint64_t step,
                      std::span<const float> masters) const;
-  Summed Advance(const Sighted& sighted, std::vector<float> masters);
+  Summed Advance(const ObservedVersion& observed, std::vector<float> masters);
 
  private:
   struct Snapshot {

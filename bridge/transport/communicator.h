@@ -33,9 +33,9 @@ class Communicator {
   virtual ~Communicator() = default;
 
   // What each rank must be told before it can connect to this one.
-  virtual absl::StatusOr<std::vector<std::string>> Cards() = 0;
-  // `cards` has what each rank had for this one.
-  virtual absl::Status Connect(std::span<const std::string> cards) = 0;
+  virtual absl::StatusOr<std::vector<std::string>> Endpoints() = 0;
+  // `endpoints` has what each rank had for this one.
+  virtual absl::Status Connect(std::span<const std::string> endpoints) = 0;
 
   // NCCL's name for the network that it has chosen, if it has said.
   virtual std::string Network() { return ""; }

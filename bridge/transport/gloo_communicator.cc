@@ -91,24 +91,24 @@ class GlooCommunicator final : public Communicator {
     });
   }
 
-  absl::StatusOr<std::vector<std::string>> Cards() override {
-    std::vector<std::string> cards(context_->size);
+  absl::StatusOr<std::vector<std::string>> Endpoints() override {
+    std::vector<std::string> endpoints(context_->size);
     RETURN_IF_ERROR(Caught([&] {
       for (int peer = 0; peer < context_->size; ++peer) {
         if (peer == context_->rank) continue;
         const auto bytes = context_->createPair(peer)->address().bytes();
-        cards[peer].assign(bytes.begin(), bytes.end());
+        endpoints[peer].assign(bytes.begin(), bytes.end());
       }
     }));
-    return cards;
+    return endpoints;
   }
 
-  absl::Status Connect(std::span<const std::string> cards) override {
+  absl::Status Connect(std::span<const std::string> endpoints) override {
     return Caught([&] {
       for (int peer = 0; peer < context_->size; ++peer) {
         if (peer == context_->rank) continue;
         context_->getPair(peer)->connect(
-            std::vector<char>(cards[peer].begin(), cards[peer].end()));
+            std::vector<char>(endpoints[peer].begin(), endpoints[peer].end()));
       }
     });
   }

@@ -131,7 +131,7 @@ bool Link::IsTidy() {
 
 void Link::Read() {
   constexpr int kIdleMilliseconds = 50;
-  // Only the first answer, with the cards, is long.
+  // Only the first answer, with the endpoints, is long.
   for (size_t longest = kLongestLinkPacket;; longest = 16 << 10) {
     pollfd waiting = {socket_.get(), POLLIN, 0};
     do {

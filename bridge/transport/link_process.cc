@@ -69,16 +69,16 @@ class LinkProcess {
     ASSIGN_OR_RETURN(communicator_, start.gpu() == gpu::kHost
                                         ? MakeGlooCommunicator(start)
                                         : MakeNcclCommunicator(start));
-    ASSIGN_OR_RETURN(const auto cards, communicator_->Cards());
+    ASSIGN_OR_RETURN(const auto endpoints, communicator_->Endpoints());
     v1::LinkReport report;
-    report.mutable_started()->mutable_cards()->Assign(cards.begin(),
-                                                      cards.end());
+    report.mutable_started()->mutable_endpoints()->Assign(endpoints.begin(),
+                                                          endpoints.end());
     return report;
   }
 
   absl::StatusOr<v1::LinkReport> Connect(const v1::ConnectLink& connect) {
     RETURN_IF_ERROR(communicator_->Connect(std::vector<std::string>(
-        connect.cards().begin(), connect.cards().end())));
+        connect.endpoints().begin(), connect.endpoints().end())));
     v1::LinkReport report;
     report.set_ready(true);
     report.set_network(communicator_->Network());

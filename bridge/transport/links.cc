@@ -39,7 +39,7 @@ void Links::Suspend() {
   for (const auto& [generation, link] : closing) link->Close();
 }
 
-void Links::Obey(const v1::AttendResponse& order) {
+void Links::Obey(const v1::ConnectMemberResponse& order) {
   if (order.has_form()) {
     Form(order.form());
   } else if (order.has_pulse()) {
@@ -62,7 +62,7 @@ void Links::Form(const v1::FormLink& form) {
       const MutexLock lock(mutex_);
       network_ = news.network();
     }
-    v1::AttendRequest request;
+    v1::ConnectMemberRequest request;
     *request.mutable_link() = std::move(news);
     tell(std::move(request));
   };

@@ -12,7 +12,7 @@
 namespace unstick {
 
 // Sends a message to the coordinator, and does not wait.
-using Tell = std::function<void(v1::AttendRequest)>;
+using Tell = std::function<void(v1::ConnectMemberRequest)>;
 
 class Links {
  public:
@@ -27,7 +27,7 @@ class Links {
   // One thread calls these three: at the start of a membership, for each of
   // the coordinator's orders, and at the end.
   void Resume(Tell tell, std::string ip, double peer_timeout);
-  void Obey(const v1::AttendResponse& order);
+  void Obey(const v1::ConnectMemberResponse& order);
   void Suspend();
 
   // Null if it has been closed.

@@ -25,7 +25,7 @@ class NcclCommunicator final : public Communicator {
     gpu::LeaveCleanly(nccl_, gpu_, comm_);
   }
 
-  absl::StatusOr<std::vector<std::string>> Cards() override {
+  absl::StatusOr<std::vector<std::string>> Endpoints() override {
     if (rank_ != 0) return std::vector<std::string>(size_);
     Nccl::UniqueId id = {};
     RETURN_IF_ERROR(
@@ -33,9 +33,9 @@ class NcclCommunicator final : public Communicator {
     return std::vector(size_, std::string(id.bytes, sizeof(id.bytes)));
   }
 
-  absl::Status Connect(std::span<const std::string> cards) override {
+  absl::Status Connect(std::span<const std::string> endpoints) override {
     Nccl::UniqueId id = {};
-    cards[0].copy(id.bytes, sizeof(id.bytes));
+    endpoints[0].copy(id.bytes, sizeof(id.bytes));
     Nccl::Config config;
     // NCCL takes its GPU from the context that is current.
     RETURN_IF_ERROR(Run(

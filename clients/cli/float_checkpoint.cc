@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "figures/parts.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 
 namespace unstick::cli {
 
@@ -28,7 +28,7 @@ absl::StatusOr<FloatCheckpoint> FloatCheckpoint::Open(
   // Planned as a trainer's masters, so that names, ties and keep patterns mean
   // what they do in a run.
   const Declaration declaration = {&settings, &result.checkpoint_.layout()};
-  const auto plan = MakePlan({&declaration, 1}, nullptr);
+  const auto plan = PlanShards({&declaration, 1}, nullptr);
   RETURN_IF_ERROR(WithContext(path, plan.status()));
 
   std::vector<Tensor> tensors = plan->definition->manifest.tensors();

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "model/fp8.h"
 #include "model/names.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 #include "proto/convert.h"
 
 namespace unstick {
@@ -23,18 +23,19 @@ absl::StatusOr<std::unique_ptr<Publisher>> Publisher::Connect(
 }
 
 absl::Status Publisher::Join() {
-  link_ = std::make_unique<Link>();
-  ASSIGN_OR_RETURN(link_->connection,
+  session_ = std::make_unique<Session>();
+  ASSIGN_OR_RETURN(session_->connection,
                    Connection::OpenNear(options_.connect, gpu_));
-  ASSIGN_OR_RETURN(link_->transport, link_->connection->ChooseTransport());
-  link_->stream = link_->connection->StartPublish();
+  ASSIGN_OR_RETURN(session_->transport,
+                   session_->connection->ChooseTransport());
+  session_->stream = session_->connection->StartPublish();
   v1::PublishRequest request;
   v1::Join& join = *request.mutable_join();
   join.set_run(options_.run);
   join.set_rank(options_.rank);
   join.set_world_size(options_.world_size);
   join.set_launch(Printable(options_.launch));
-  join.set_transport(link_->transport);
+  join.set_transport(session_->transport);
   *join.mutable_resume() = epoch_;
   SetSettings(options_.settings, join);
   ASSIGN_OR_RETURN(const v1::PublishResponse response, Ask(request));
@@ -44,8 +45,8 @@ absl::Status Publisher::Join() {
 }
 
 Publisher::Reply Publisher::Ask(const v1::PublishRequest& request) {
-  RETURN_IF_ERROR(link_->stream->Send(request, patience()));
-  return link_->stream->Receive(patience());
+  RETURN_IF_ERROR(session_->stream->Send(request, patience()));
+  return session_->stream->Receive(patience());
 }
 
 absl::StatusOr<v1::Version> Publisher::Publish(
@@ -86,13 +87,13 @@ absl::StatusOr<v1::Version> Publisher::Publish(const Layout& layout,
 absl::StatusOr<v1::Version> Publisher::PublishOrFail(const Source& source,
                                                      uint64_t step,
                                                      absl::Status problem) {
-  if (link_ != nullptr &&
-      link_->connection->ShouldMove(gpu_, source.card.uuid)) {
-    link_ = nullptr;
+  if (session_ != nullptr &&
+      session_->connection->ShouldMove(gpu_, source.card.uuid)) {
+    session_ = nullptr;
   }
   if (!source.card.uuid.empty()) gpu_ = source.card.uuid;
   Reply reply = Unavailable("not connected");
-  if (link_ != nullptr) reply = Attempt(source, step, problem);
+  if (session_ != nullptr) reply = Attempt(source, step, problem);
   if (absl::IsUnavailable(reply.status()) &&
       (problem.ok() || source.layout == nullptr)) {
     const absl::Status joined = Join();
@@ -101,16 +102,16 @@ absl::StatusOr<v1::Version> Publisher::PublishOrFail(const Source& source,
   // A newer launch took our turn. Unless it commits, the step can go ahead.
   if (reply.ok() && problem.ok() &&
       absl::IsUnavailable(FromProto(reply->failure()))) {
-    link_->registered.reset();
+    session_->registered.reset();
     reply = Attempt(source, step, problem);
   }
   if (!reply.ok()) {
-    link_ = nullptr;
+    session_ = nullptr;
   } else if (reply->has_committed()) {
     options_.settings.afresh = false;
     return reply->committed();
   } else {
-    link_->registered.reset();
+    session_->registered.reset();
   }
   RETURN_IF_ERROR(problem);
   return reply.ok() ? FromProto(reply->failure()) : reply.status();
@@ -123,8 +124,8 @@ Publisher::Reply Publisher::Attempt(const Source& source, uint64_t step,
   begin.set_step(step);
   begin.set_timeout_seconds(options_.connect.timeout);
   const bool registers =
-      source.layout != nullptr &&
-      (link_->registered != *source.layout || link_->gpu != source.card.uuid);
+      source.layout != nullptr && (session_->registered != *source.layout ||
+                                   session_->gpu != source.card.uuid);
   if (registers) *begin.mutable_layout() = ToProto(*source.layout);
   if (registers && NeedsExponents(options_.settings)) {
     const auto exponents = ExponentsOfShards(
@@ -148,11 +149,11 @@ Publisher::Reply Publisher::Attempt(const Source& source, uint64_t step,
   if (response.ready().has_gpu_ring()) {
     ASSIGN_OR_RETURN(
         const MappedBuffer ring,
-        link_->connection->Map(response.ready().gpu_ring(),
-                               /*writable=*/true, source.card.ordinal));
+        session_->connection->Map(response.ready().gpu_ring(),
+                                  /*writable=*/true, source.card.ordinal));
     RETURN_IF_ERROR(SendChunks(source, ring.placed, problem));
   } else {
-    RETURN_IF_ERROR(SendChunks(source, link_->ring.placed, problem));
+    RETURN_IF_ERROR(SendChunks(source, session_->ring.placed, problem));
   }
   request.mutable_finish()->set_error(Printable(MessageOf(problem)));
   return Ask(request);
@@ -160,27 +161,28 @@ Publisher::Reply Publisher::Attempt(const Source& source, uint64_t step,
 
 absl::Status Publisher::Adopt(const Source& source, const v1::Ready& ready) {
   const Layout& layout = *source.layout;
-  const v1::StreamPlan& plan = link_->plan = ready.plan();
+  const v1::StreamPlan& plan = session_->plan = ready.plan();
   if (static_cast<size_t>(plan.shard_offsets_size()) != layout.shards.size() ||
       plan.slots() == 0 || plan.chunk_size() == 0) {
     return Internal("the sidecar's plan does not fit the shards");
   }
-  link_->entries.clear();
+  session_->entries.clear();
   for (const Shard& shard : layout.shards) {
-    const auto position = static_cast<int>(link_->entries.size());
-    link_->entries.push_back({plan.shard_offsets(position),
-                              ElementCount(shard.region), SizeOf(shard.dtype)});
+    const auto position = static_cast<int>(session_->entries.size());
+    session_->entries.push_back({plan.shard_offsets(position),
+                                 ElementCount(shard.region),
+                                 SizeOf(shard.dtype)});
   }
-  link_->ring = {};
+  session_->ring = {};
   if (plan.has_ring()) {
     ASSIGN_OR_RETURN(
-        link_->ring,
-        link_->connection->Map(plan.ring(), /*writable=*/true, gpu::kHost));
+        session_->ring,
+        session_->connection->Map(plan.ring(), /*writable=*/true, gpu::kHost));
   }
   if (source.any_on_gpu)
-    link_->connection->WarnOfDetour(source.card.uuid, link_->transport);
-  link_->gpu = source.card.uuid;
-  link_->registered = layout;
+    session_->connection->WarnOfDetour(source.card.uuid, session_->transport);
+  session_->gpu = source.card.uuid;
+  session_->registered = layout;
   for (const std::string& warning : ready.warnings()) {
     if (options_.connect.on_warning) options_.connect.on_warning(warning);
   }
@@ -189,12 +191,12 @@ absl::Status Publisher::Adopt(const Source& source, const v1::Ready& ready) {
 
 absl::Status Publisher::SendChunks(const Source& source, gpu::PlacedBuffer ring,
                                    absl::Status& problem) {
-  const v1::StreamPlan& plan = link_->plan;
+  const v1::StreamPlan& plan = session_->plan;
   uint64_t sent = 0;
   uint64_t taken = 0;
   for (uint64_t offset = 0; offset < plan.size(); offset += plan.chunk_size()) {
     if (sent - taken == plan.slots()) {
-      RETURN_IF_ERROR(link_->stream->Receive(patience()).status());
+      RETURN_IF_ERROR(session_->stream->Receive(patience()).status());
       ++taken;
     }
     const uint64_t size = std::min(plan.chunk_size(), plan.size() - offset);
@@ -202,20 +204,20 @@ absl::Status Publisher::SendChunks(const Source& source, gpu::PlacedBuffer ring,
     v1::Chunk& chunk = *request.mutable_chunk();
     chunk.set_offset(offset);
     gpu::PlacedBuffer slot = ring;
-    if (link_->transport == v1::TRANSPORT_SHARED) {
+    if (session_->transport == v1::TRANSPORT_SHARED) {
       slot.bytes =
           ring.bytes.subspan(sent % plan.slots() * plan.chunk_size(), size);
     } else {
       chunk.mutable_data()->resize(size);
       slot = {std::as_writable_bytes(std::span(*chunk.mutable_data()))};
     }
-    problem = source.fill(PartsOfChunk(link_->entries, offset, size), slot);
+    problem = source.fill(PartsOfChunk(session_->entries, offset, size), slot);
     if (!problem.ok()) break;
-    RETURN_IF_ERROR(link_->stream->Send(request, patience()));
+    RETURN_IF_ERROR(session_->stream->Send(request, patience()));
     ++sent;
   }
   for (; taken < sent; ++taken) {
-    RETURN_IF_ERROR(link_->stream->Receive(patience()).status());
+    RETURN_IF_ERROR(session_->stream->Receive(patience()).status());
   }
   return absl::OkStatus();
 }

@@ -49,7 +49,7 @@ class Publisher {
 
  private:
   // All that a lost connection takes with it.
-  struct Link {
+  struct Session {
     std::unique_ptr<Connection> connection;
     std::unique_ptr<PublishStream> stream;
     v1::Transport transport = v1::TRANSPORT_UNSPECIFIED;
@@ -85,7 +85,7 @@ class Publisher {
   PublisherOptions options_;
   v1::Epoch epoch_;
   std::string gpu_;  // Whose sidecar it looks for.
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Session> session_;
 };
 
 }  // namespace unstick

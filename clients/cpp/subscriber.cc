@@ -39,32 +39,34 @@ absl::StatusOr<std::unique_ptr<Subscriber>> Subscriber::Connect(
 
 Subscriber::~Subscriber() {
   // After a fork the session is the parent's, and its thread is not here.
-  if (getpid() != owner_) std::ignore = link_.release();
+  if (getpid() != owner_) std::ignore = session_.release();
   Leave();
 }
 
 void Subscriber::Leave() {
-  if (link_ != nullptr && link_->heartbeat) link_->heartbeat->SayGoodbye();
-  link_ = nullptr;
+  if (session_ != nullptr && session_->heartbeat)
+    session_->heartbeat->SayGoodbye();
+  session_ = nullptr;
 }
 
 absl::Status Subscriber::Open() {
-  link_ = std::make_unique<Link>();
-  ASSIGN_OR_RETURN(link_->connection,
+  session_ = std::make_unique<Session>();
+  ASSIGN_OR_RETURN(session_->connection,
                    Connection::OpenNear(options_.connect, gpu_));
-  ASSIGN_OR_RETURN(link_->transport, link_->connection->ChooseTransport());
-  link_->stream = link_->connection->StartSubscribe();
+  ASSIGN_OR_RETURN(session_->transport,
+                   session_->connection->ChooseTransport());
+  session_->stream = session_->connection->StartSubscribe();
   v1::SubscribeRequest request;
   v1::Open& open = *request.mutable_open();
   open.set_run(options_.run);
   open.set_name(options_.name);
   open.set_rank(options_.rank);
   open.set_world_size(options_.world_size);
-  open.set_transport(link_->transport);
-  RETURN_IF_ERROR(link_->stream->Send(request, patience()));
-  ASSIGN_OR_RETURN(const auto response, link_->stream->Receive(patience()));
+  open.set_transport(session_->transport);
+  RETURN_IF_ERROR(session_->stream->Send(request, patience()));
+  ASSIGN_OR_RETURN(const auto response, session_->stream->Receive(patience()));
   if (!response.has_opened()) return FromProto(response.failure());
-  link_->heartbeat = std::make_unique<Heartbeat>(*link_->stream);
+  session_->heartbeat = std::make_unique<Heartbeat>(*session_->stream);
   // The run may have changed since, which the loads will say.
   if (!declared_.shards.empty()) SendDeclaration(declared_).IgnoreError();
   return absl::OkStatus();
@@ -73,22 +75,22 @@ absl::Status Subscriber::Open() {
 absl::Status Subscriber::SendDeclaration(const Layout& layout) {
   v1::SubscribeRequest request;
   *request.mutable_declare() = ToProto(layout);
-  RETURN_IF_ERROR(link_->stream->Send(request, patience()));
-  ASSIGN_OR_RETURN(const auto response, link_->stream->Receive(patience()));
+  RETURN_IF_ERROR(session_->stream->Send(request, patience()));
+  ASSIGN_OR_RETURN(const auto response, session_->stream->Receive(patience()));
   return response.has_failure() ? FromProto(response.failure())
                                 : absl::OkStatus();
 }
 
 absl::Status Subscriber::Declare(Layout layout) {
   declared_ = {};
-  absl::Status status =
-      link_ != nullptr ? SendDeclaration(layout) : Unavailable("not connected");
+  absl::Status status = session_ != nullptr ? SendDeclaration(layout)
+                                            : Unavailable("not connected");
   if (absl::IsUnavailable(status)) {
     status = Open();
     if (status.ok()) status = SendDeclaration(layout);
   }
   if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status))
-    link_ = nullptr;
+    session_ = nullptr;
   if (status.ok()) declared_ = std::move(layout);
   return status;
 }
@@ -98,7 +100,8 @@ absl::StatusOr<v1::Version> Subscriber::LoadInto(
   ASSIGN_OR_RETURN(const CallerTensors tensors, CallerTensors::Of(targets, {}));
   RETURN_IF_ERROR(gpu::AwaitStreams(tensors.views(), patience()));
   const std::string& gpu = tensors.card().uuid;
-  if (link_ != nullptr && link_->connection->ShouldMove(gpu_, gpu)) Leave();
+  if (session_ != nullptr && session_->connection->ShouldMove(gpu_, gpu))
+    Leave();
   if (!gpu.empty()) gpu_ = gpu;
   return Load({.tensors = &tensors}, options);
 }
@@ -113,25 +116,25 @@ absl::StatusOr<v1::Version> Subscriber::Load(Target target,
   RETURN_IF_ERROR(CheckSeconds("the timeout", options.timeout.value_or(0)));
   v1::Version version;
   Reply reply = Unavailable("not connected");
-  if (link_ != nullptr) reply = Attempt(target, options, version);
+  if (session_ != nullptr) reply = Attempt(target, options, version);
   if (absl::IsUnavailable(reply.status())) {
     const absl::Status opened = Open();
     reply = opened.ok() ? Attempt(target, options, version) : opened;
   }
   // A holder was lost, but another may have the same shards.
   if (reply.ok() && absl::IsUnavailable(FromProto(reply->failure()))) {
-    link_->registered.reset();
+    session_->registered.reset();
     options.timeout = 0;
     reply = Attempt(target, options, version);
   }
   if (!reply.ok()) {
-    link_ = nullptr;
+    session_ = nullptr;
     return reply.status();
   }
-  std::erase_if(link_->buffers,
+  std::erase_if(session_->buffers,
                 [](const auto& one) { return one.second.on_gpu != nullptr; });
   if (!reply->has_acknowledged()) {
-    link_->registered.reset();
+    session_->registered.reset();
     return FromProto(reply->failure());
   }
   held_ = version.number();
@@ -155,18 +158,18 @@ absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
   load.set_part(options.part);
   if (target.tensors == nullptr) {
     load.mutable_whole_model();
-    link_->registered.reset();
+    session_->registered.reset();
     return load;
   }
   load.set_gpu(target.tensors->card().uuid);
   load.set_skip_unchanged(true);
-  if (link_->registered != target.tensors->layout()) {
-    link_->registered = target.tensors->layout();
-    *load.mutable_layout() = ToProto(*link_->registered);
+  if (session_->registered != target.tensors->layout()) {
+    session_->registered = target.tensors->layout();
+    *load.mutable_layout() = ToProto(*session_->registered);
     if (target.tensors->any_on_gpu()) {
-      link_->connection->WarnOfDetour(load.gpu(), link_->transport);
+      session_->connection->WarnOfDetour(load.gpu(), session_->transport);
     }
-  } else if (link_->transport == v1::TRANSPORT_STREAM && !options.part &&
+  } else if (session_->transport == v1::TRANSPORT_STREAM && !options.part &&
              options_.deltas != Deltas::kNever) {
     ASSIGN_OR_RETURN(const std::vector<Digest> held,
                      DigestsOf(*target.tensors));
@@ -179,7 +182,7 @@ absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
 
 Subscriber::Reply Subscriber::Attempt(Target target, const LoadOptions& options,
                                       v1::Version& version) {
-  SubscribeStream& stream = *link_->stream;
+  SubscribeStream& stream = *session_->stream;
   v1::SubscribeRequest request;
   ASSIGN_OR_RETURN(*request.mutable_load(), LoadMessage(target, options));
   RETURN_IF_ERROR(stream.Send(request, patience()));
@@ -190,7 +193,7 @@ Subscriber::Reply Subscriber::Attempt(Target target, const LoadOptions& options,
 
   version = response.offer().version();
   const double stall = response.offer().stall_seconds();
-  if (response.offer().reset()) link_->buffers.clear();
+  if (response.offer().reset()) session_->buffers.clear();
   held_ = 0;
   if (target.sink != nullptr) {
     ASSIGN_OR_RETURN(Definition sent, FromProto(response.offer().definition()));
@@ -210,28 +213,28 @@ Subscriber::Reply Subscriber::Attempt(Target target, const LoadOptions& options,
 
 absl::Status Subscriber::TakeBatch(v1::Batch& batch, Target target) {
   if (!batch.same_pieces()) {
-    link_->pieces.clear();
+    session_->pieces.clear();
     for (const v1::Piece& piece : batch.pieces()) {
-      link_->pieces.push_back(FromProto(piece));
+      session_->pieces.push_back(FromProto(piece));
     }
   }
   if (batch.has_delta() && target.tensors != nullptr) {
-    return gpu::Patch(target.tensors->views(), link_->pieces,
+    return gpu::Patch(target.tensors->views(), session_->pieces,
                       std::as_bytes(std::span(batch.delta())));
   }
   gpu::PlacedBuffer source;
   const Mapping* mapping = nullptr;
   if (batch.has_buffer()) {
-    std::map<uint64_t, MappedBuffer>& buffers = link_->buffers;
+    std::map<uint64_t, MappedBuffer>& buffers = session_->buffers;
     const uint64_t id = batch.buffer().id();
     if (!buffers.contains(id)) {
       if (buffers.size() == kMostBuffers) buffers.clear();
       const int ordinal = target.tensors != nullptr
                               ? target.tensors->card().ordinal
                               : gpu::kHost;
-      ASSIGN_OR_RETURN(
-          buffers[id],
-          link_->connection->Map(batch.buffer(), /*writable=*/false, ordinal));
+      ASSIGN_OR_RETURN(buffers[id],
+                       session_->connection->Map(batch.buffer(),
+                                                 /*writable=*/false, ordinal));
     }
     source = buffers[id].placed;
     mapping = &buffers[id].host;
@@ -239,8 +242,8 @@ absl::Status Subscriber::TakeBatch(v1::Batch& batch, Target target) {
     source.bytes = std::as_writable_bytes(std::span(*batch.mutable_data()));
   }
   return target.sink != nullptr
-             ? target.sink->Copy(link_->pieces, source.bytes, mapping)
-             : gpu::Scatter(target.tensors->views(), link_->pieces, source);
+             ? target.sink->Copy(session_->pieces, source.bytes, mapping)
+             : gpu::Scatter(target.tensors->views(), session_->pieces, source);
 }
 
 absl::Status Subscriber::Acknowledge(Target target) {
@@ -252,7 +255,7 @@ absl::Status Subscriber::Acknowledge(Target target) {
   request.mutable_acknowledge()->set_verification(v1::VERIFICATION_READ_BACK);
   request.mutable_acknowledge()->set_digests(ToBytes(digests));
   request.mutable_acknowledge()->set_verify_seconds(SecondsSince(start));
-  return link_->stream->Send(request, patience());
+  return session_->stream->Send(request, patience());
 }
 
 }  // namespace unstick

@@ -95,7 +95,7 @@ class Subscriber {
 
  private:
   // All that a lost connection takes with it.
-  struct Link {
+  struct Session {
     std::unique_ptr<Connection> connection;
     std::unique_ptr<SubscribeStream> stream;
     std::unique_ptr<Heartbeat> heartbeat;
@@ -128,7 +128,7 @@ class Subscriber {
   double patience() const { return options_.connect.timeout + kGraceSeconds; }
 
   SubscriberOptions options_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Session> session_;
   Layout declared_;
   std::string gpu_;  // Whose sidecar it looks for.
   uint64_t held_ = 0;

@@ -40,7 +40,7 @@ absl::StatusOr<RoundedCheckpoint> RoundCheckpoint(
                           std::bind_front(&Checkpoint::Read, &checkpoint)));
   }
   const Declaration declaration = {&settings, &layout};
-  ASSIGN_OR_RETURN(Plan plan, MakePlan({&declaration, 1}, nullptr));
+  ASSIGN_OR_RETURN(ShardPlan plan, PlanShards({&declaration, 1}, nullptr));
   ASSIGN_OR_RETURN(
       CheckpointWriter writer,
       CheckpointWriter::Create(destination, plan.definition, step));

@@ -7,13 +7,13 @@
 
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 #include "model/verdict.h"
 
 namespace unstick {
 
 struct RoundedCheckpoint {
-  Plan plan;
+  ShardPlan plan;
   Accepted accepted;
 };
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "model/plan.h"
+#include "model/shard_plan.h"
 
 namespace unstick {
 

@@ -53,7 +53,7 @@ Holding LayOut(const Manifest& manifest, std::vector<Extent> extents) {
   return {std::move(extents), end};
 }
 
-Placement PlaceOnHolders(const Plan& plan,
+Placement PlaceOnHolders(const ShardPlan& plan,
                          std::span<const Layout* const> layouts,
                          std::span<const size_t> holder_of_rank) {
   const size_t holders =

@@ -12,7 +12,7 @@
 #include <span>
 #include <vector>
 
-#include "model/plan.h"
+#include "model/shard_plan.h"
 
 namespace unstick {
 
@@ -47,7 +47,7 @@ struct Placement {
 };
 
 // Holders are numbered from 0, with no gaps.
-Placement PlaceOnHolders(const Plan& plan,
+Placement PlaceOnHolders(const ShardPlan& plan,
                          std::span<const Layout* const> layouts,
                          std::span<const size_t> holder_of_rank);
 

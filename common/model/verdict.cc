@@ -24,7 +24,7 @@ const char* Fault(const Tensor& tensor, const Tally& tally) {
 }
 
 // Names the first bad element of the first bad tensor, whatever the sharding.
-absl::Status CheckFinite(const Plan& plan,
+absl::Status CheckFinite(const ShardPlan& plan,
                          std::span<const std::vector<Tally>> tallies) {
   const std::vector<Tensor>& tensors = plan.definition->manifest.tensors();
   std::pair<size_t, uint64_t> first = {tensors.size(), kNoIndex};
@@ -66,7 +66,7 @@ absl::Status Disagreement(const Tensor& tensor, uint32_t rank, uint32_t other) {
 
 }  // namespace
 
-absl::StatusOr<Accepted> Judge(const Plan& plan,
+absl::StatusOr<Accepted> Judge(const ShardPlan& plan,
                                std::span<const std::vector<Tally>> tallies) {
   RETURN_IF_ERROR(CheckFinite(plan, tallies));
   const Manifest& manifest = plan.definition->manifest;

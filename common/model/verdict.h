@@ -8,7 +8,7 @@
 
 #include "base/status.h"
 #include "kernels/core/pass.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 
 namespace unstick {
 
@@ -22,7 +22,7 @@ struct Accepted {
 
 // `tallies` has one for each shard of each rank. Refuses values that are not
 // finite or that overflow fp16, and replicas that disagree.
-absl::StatusOr<Accepted> Judge(const Plan& plan,
+absl::StatusOr<Accepted> Judge(const ShardPlan& plan,
                                std::span<const std::vector<Tally>> tallies);
 
 // Whether this is Judge's refusal of replicas that disagree. The mark does not

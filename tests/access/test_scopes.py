@@ -19,9 +19,9 @@ ANY = set(SCOPES)
 READERS = {"read", "read,publish", "admin"}
 PUBLISHERS = {"publish", "read,publish", "admin"}
 MAY = {
-    "ClusterService/Attend": READERS & PUBLISHERS,
-    "ClusterService/Follow": READERS & PUBLISHERS,
-    "ClusterService/TakeSeat": READERS & PUBLISHERS,
+    "ClusterService/ConnectMember": READERS & PUBLISHERS,
+    "ClusterService/ConnectSubscriber": READERS & PUBLISHERS,
+    "ClusterService/ConnectRank": READERS & PUBLISHERS,
     "ControlService/AddEngine": {"admin"},
     "ControlService/AwaitEngines": PUBLISHERS,
     "ControlService/DeleteRun": {"admin"},

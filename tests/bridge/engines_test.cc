@@ -82,20 +82,21 @@ TEST(ReportsTest, AnAnswerToAnEarlierOrderDoesNotCount) {
 
 TEST(PolicyTest, AVersionIsBelievedOnlyWhileNothingSpeaksAgainstIt) {
   for (int bits = 0; bits < 24; ++bits) {
-    Sighting sighting = {.asleep = (bits & 1) != 0, .paused = (bits & 2) != 0};
-    if (bits >= 8) sighting.label = bits >= 16 ? "5" : "default";
+    EngineReading reading = {.asleep = (bits & 1) != 0,
+                             .paused = (bits & 2) != 0};
+    if (bits >= 8) reading.label = bits >= 16 ? "5" : "default";
     const bool was_away = (bits & 4) != 0;
     Belief belief = {.held = 5, .away = was_away};
-    const bool kept = Revise(belief, sighting).empty();
-    EXPECT_EQ(kept, !sighting.asleep &&
-                        (sighting.label ? sighting.label == "5" : !was_away));
+    const bool kept = Revise(belief, reading).empty();
+    EXPECT_EQ(kept, !reading.asleep &&
+                        (reading.label ? reading.label == "5" : !was_away));
     EXPECT_EQ(belief.held, kept ? 5 : 0);
     // With or without weights to give, it must not go on answering.
     for (const uint64_t available : {0, 5}) {
       const Action action = NextAction(belief, {.available = available});
       EXPECT_EQ(action == Action::kPause,
-                !kept && !sighting.asleep && !sighting.paused);
-      EXPECT_TRUE(!sighting.asleep || action == Action::kRest);
+                !kept && !reading.asleep && !reading.paused);
+      EXPECT_TRUE(!reading.asleep || action == Action::kRest);
     }
   }
 }
@@ -126,9 +127,10 @@ TEST(PolicyTest, OnlyAnEngineThatServesAndIsNotAwaitedIsSpaced) {
 }
 
 TEST(PolicyTest, AFailedPauseIsEndedOnlyIfTheEngineWasServing) {
-  const Sighting paused = {.paused = true, .label = "5"};
-  const auto next = [](Belief belief, const std::vector<Sighting>& sightings) {
-    for (const Sighting& sighting : sightings) Revise(belief, sighting);
+  const EngineReading paused = {.paused = true, .label = "5"};
+  const auto next = [](Belief belief,
+                       const std::vector<EngineReading>& readings) {
+    for (const EngineReading& reading : readings) Revise(belief, reading);
     return NextAction(belief, {});
   };
   const Belief failed = AfterFailedPause({.held = 5}, false);
@@ -139,14 +141,14 @@ TEST(PolicyTest, AFailedPauseIsEndedOnlyIfTheEngineWasServing) {
   EXPECT_EQ(next(failed, {{.asleep = true, .keeps_weights = true}, paused}),
             Action::kRest);
   // Without a label, only the lost connection hints at a restart.
-  EXPECT_EQ(next(AfterFailedPause({.held = 5}, true), {Sighting()}),
+  EXPECT_EQ(next(AfterFailedPause({.held = 5}, true), {EngineReading()}),
             Action::kPause);
 
   EXPECT_EQ(next(AfterFailedPause({.last = paused}, false), {paused}),
             Action::kRest);
   const Belief unfit = AfterFailedPause({.unfit = true}, false);
   EXPECT_EQ(next(unfit, {paused}), Action::kRest);
-  EXPECT_EQ(next(unfit, {Sighting()}), Action::kPause);
+  EXPECT_EQ(next(unfit, {EngineReading()}), Action::kPause);
 }
 
 TEST(PolicyTest, ReplicasInTurnNeitherOverlapNorStarve) {

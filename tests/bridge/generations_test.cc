@@ -15,7 +15,7 @@ class GenerationsTest : public ::testing::Test {
   static constexpr double kTimeout = 10;
 
   struct Sidecar {
-    std::deque<v1::AttendResponse> orders;
+    std::deque<v1::ConnectMemberResponse> orders;
     std::map<uint64_t, uint32_t> ranks;  // Of its links, by generation.
     bool unreachable = false;
     bool wedged = false;  // Its new links never start.
@@ -31,7 +31,7 @@ class GenerationsTest : public ::testing::Test {
   bool Step(const std::string& id) {
     Sidecar& sidecar = sidecars_.at(id);
     if (sidecar.orders.empty()) return false;
-    const v1::AttendResponse order = sidecar.orders.front();
+    const v1::ConnectMemberResponse order = sidecar.orders.front();
     sidecar.orders.pop_front();
     v1::LinkReport report;
     if (order.has_form()) {
@@ -39,14 +39,16 @@ class GenerationsTest : public ::testing::Test {
       sidecar.ranks[report.generation()] = order.form().rank();
       if (sidecar.wedged) return true;
       for (uint32_t rank = 0; rank < order.form().size(); ++rank) {
-        report.mutable_started()->add_cards(std::to_string(rank) + " " + id);
+        report.mutable_started()->add_endpoints(std::to_string(rank) + " " +
+                                                id);
       }
     } else if (order.has_connect()) {
       report.set_generation(order.connect().generation());
       report.set_ready(true);
-      for (const std::string& card : order.connect().cards()) {
-        EXPECT_EQ(std::stoul(card), sidecar.ranks.at(report.generation()));
-        const auto peer = sidecars_.find(card.substr(card.find(' ') + 1));
+      for (const std::string& endpoint : order.connect().endpoints()) {
+        EXPECT_EQ(std::stoul(endpoint), sidecar.ranks.at(report.generation()));
+        const auto peer =
+            sidecars_.find(endpoint.substr(endpoint.find(' ') + 1));
         if (peer != sidecars_.end() && peer->second.unreachable) {
           report.set_broken("no route");
         }
@@ -89,7 +91,7 @@ class GenerationsTest : public ::testing::Test {
   std::vector<Generations::Break> breaks_;
   Clock::time_point now_ = Clock::time_point(std::chrono::hours(1));
   Generations generations_{
-      kTimeout, [this](const std::string& id, v1::AttendResponse order) {
+      kTimeout, [this](const std::string& id, v1::ConnectMemberResponse order) {
         if (sidecars_.contains(id)) {
           sidecars_[id].orders.push_back(std::move(order));
         }

@@ -170,8 +170,8 @@ class SimulatedRound {
 
 // Without receivers. Members are named by number, and the first are holders.
 ScheduleRequest AnyMembers(const Job& job, Random& random) {
-  ScheduleRequest request = {std::make_shared<Placed>(
-      Placed{std::make_shared<Plan>(job.plan), {}, {}, {job.holdings, {}}})};
+  ScheduleRequest request = {std::make_shared<Placed>(Placed{
+      std::make_shared<ShardPlan>(job.plan), {}, {}, {job.holdings, {}}})};
   const uint64_t hosts = random.Between(2, 12);
   const uint64_t bucket_size = 64 << random.Between(0, 5);
   for (size_t i = 0; i < 12; ++i) {

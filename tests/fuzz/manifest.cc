@@ -147,7 +147,7 @@ bool RunTransfer(const Manifest& manifest, const v1::Holding& held,
 }
 
 // The shards that are no replicas hold each element once.
-void CheckTiles(const Plan& plan, const std::vector<Layout>& ranks) {
+void CheckTiles(const ShardPlan& plan, const std::vector<Layout>& ranks) {
   const Manifest& manifest = plan.definition->manifest;
   std::vector<uint64_t> counts(manifest.tensors().size());
   std::set<std::pair<size_t, uint64_t>> elements;
@@ -321,13 +321,13 @@ bool RunStep(std::shared_ptr<const Definition> run, const v1::Join& join,
     layouts.push_back(&layout);
     holders.push_back(holders.size() % 3);
   }
-  const auto plan = MakePlan(declarations, std::move(run));
+  const auto plan = PlanShards(declarations, std::move(run));
   if (IsRefused(plan)) return false;
   CheckTiles(*plan, ranks);
   // The ledger can give it back, and the same ranks can go on with it.
   const auto stored = FromProto(ToProto(*plan->definition));
   REQUIRE(stored.ok() && *stored == *plan->definition);
-  const auto next = MakePlan(declarations, plan->definition);
+  const auto next = PlanShards(declarations, plan->definition);
   REQUIRE(next.ok() && next->definition == plan->definition);
 
   const Manifest& manifest = plan->definition->manifest;

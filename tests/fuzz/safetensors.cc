@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/reader.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 #include "tests/fuzz/target.h"
 
 namespace unstick::fuzz::safetensors {
@@ -111,7 +111,7 @@ bool Run(std::string_view bytes) {
   }
   const Settings settings = {.files = checkpoint->files()};
   const Declaration declaration = {&settings, &checkpoint->layout()};
-  const auto plan = MakePlan({&declaration, 1}, nullptr);
+  const auto plan = PlanShards({&declaration, 1}, nullptr);
   if (IsRefused(plan)) return false;
   for (const auto& [name, content] : settings.files) {
     const Manifest& manifest = plan->definition->manifest;

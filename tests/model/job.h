@@ -25,7 +25,7 @@ struct Job {
       ranks.push_back({&settings, &layout});
       pointers.push_back(&layout);
     }
-    plan = *MakePlan(ranks, nullptr);
+    plan = *PlanShards(ranks, nullptr);
     holdings = PlaceOnHolders(plan, pointers, holders).holdings;
   }
 
@@ -63,7 +63,7 @@ struct Job {
     return slices;
   }
 
-  Plan plan;
+  ShardPlan plan;
   std::vector<Holding> holdings;
 };
 

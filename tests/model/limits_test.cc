@@ -112,7 +112,7 @@ TEST(Limits, PatternsTimesNames) {
     layout.shards.push_back({std::to_string(i), Dtype::kFloat32, {}, Box()});
   }
   const Declaration declaration = {&settings, &layout};
-  EXPECT_TRUE(FailsWith(MakePlan({&declaration, 1}, nullptr),
+  EXPECT_TRUE(FailsWith(PlanShards({&declaration, 1}, nullptr),
                         "pairs of a keep pattern and a name"));
 }
 

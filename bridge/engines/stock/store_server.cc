@@ -66,7 +66,7 @@ void StoreServer::Serve() {
     if (watched[0].revents != 0) return;
     auto client = clients_.begin();
     for (size_t i = 2; i < watched.size(); ++i) {
-      const bool stays = watched[i].revents == 0 || Attend(*client);
+      const bool stays = watched[i].revents == 0 || ConnectMember(*client);
       client = stays ? std::next(client) : clients_.erase(client);
     }
     if ((watched[1].revents & POLLHUP) != 0) {
@@ -82,7 +82,7 @@ void StoreServer::Serve() {
   }
 }
 
-bool StoreServer::Attend(Client& client) {
+bool StoreServer::ConnectMember(Client& client) {
   char bytes[1024];
   const ssize_t size = recv(client.socket.get(), bytes, sizeof(bytes), 0);
   if (size <= 0) return size < 0 && errno == EAGAIN;

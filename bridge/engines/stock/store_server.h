@@ -46,7 +46,7 @@ class StoreServer {
 
   absl::Status Listen();
   void Serve();
-  bool Attend(Client& client);
+  bool ConnectMember(Client& client);
 
   const std::string ip_;
   uint16_t port_ = 0;

@@ -1,7 +1,7 @@
 // Carries one round's parcels over a link: it packs what starts here, and
 // passes each piece on as it arrives.
-#ifndef UNSTICK_BRIDGE_RELAY_PASSAGE_H_
-#define UNSTICK_BRIDGE_RELAY_PASSAGE_H_
+#ifndef UNSTICK_BRIDGE_RELAY_PIECE_RELAY_H_
+#define UNSTICK_BRIDGE_RELAY_PIECE_RELAY_H_
 
 #include <atomic>
 #include <cstdint>
@@ -32,7 +32,7 @@ struct DutyEnd {
   std::vector<Digest> found = {};
 };
 
-struct Passage {
+struct PieceRelay {
   // After a failure the link must be closed before any buffer is reused.
   absl::Status Run(std::span<const Parcel> parcels,
                    std::span<DutyEnd> ends) const;
@@ -48,4 +48,4 @@ struct Passage {
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_RELAY_PASSAGE_H_
+#endif  // UNSTICK_BRIDGE_RELAY_PIECE_RELAY_H_

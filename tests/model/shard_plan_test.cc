@@ -1,4 +1,4 @@
-#include "model/plan.h"
+#include "model/shard_plan.h"
 
 #include "base/address.h"
 #include "base/text.h"
@@ -14,11 +14,11 @@ Shard Whole(const std::string& name, Dtype dtype = Dtype::kFloat32) {
   return {name, dtype, {4}, FlatRange{0, 4}};
 }
 
-absl::StatusOr<Plan> PlanOne(const Layout& layout,
-                             const Settings& settings = {},
-                             std::shared_ptr<const Definition> run = nullptr) {
+absl::StatusOr<ShardPlan> PlanOne(
+    const Layout& layout, const Settings& settings = {},
+    std::shared_ptr<const Definition> run = nullptr) {
   const Declaration declaration = {&settings, &layout};
-  return MakePlan({&declaration, 1}, std::move(run));
+  return PlanShards({&declaration, 1}, std::move(run));
 }
 
 TEST(Names, OnlyWholeWrapperPartsGo) {
@@ -55,7 +55,7 @@ TEST(Addresses, AreHostAndPortOrAUnixPath) {
   }
 }
 
-TEST(Plan, RoundsFloat32UnlessAnyOfItsNamesIsKept) {
+TEST(ShardPlan, RoundsFloat32UnlessAnyOfItsNamesIsKept) {
   const auto plan = PlanOne({{Whole("a"), Whole("module.b.gate"),
                               Whole("c", Dtype::kFloat16), Whole("z")},
                              {{"z", "d.gate"}}},
@@ -70,7 +70,7 @@ TEST(Plan, RoundsFloat32UnlessAnyOfItsNamesIsKept) {
               ElementsAre("the keep pattern 'typo' matches no tensor"));
 }
 
-TEST(Plan, TiesMergeUnderTheNameThatSortsLastByBytes) {
+TEST(ShardPlan, TiesMergeUnderTheNameThatSortsLastByBytes) {
   const auto plan =
       PlanOne({{Whole("b")}, {{"b", "Z"}, {"é", "module.c"}, {"c", "Z"}}});
   ASSERT_OK(plan);
@@ -79,7 +79,7 @@ TEST(Plan, TiesMergeUnderTheNameThatSortsLastByBytes) {
   EXPECT_THAT(tensor.aliases, ElementsAre("Z", "b", "c"));
 }
 
-TEST(Plan, AnUnchangedRunKeepsItsDefinition) {
+TEST(ShardPlan, AnUnchangedRunKeepsItsDefinition) {
   const Layout layout = {{Whole("a"), Whole("b")}, {}};
   const auto first = PlanOne(layout, {.seed = 3, .keep = Patterns{"b"}});
   ASSERT_OK(first);
@@ -88,7 +88,7 @@ TEST(Plan, AnUnchangedRunKeepsItsDefinition) {
   EXPECT_EQ(second->definition, first->definition);
 }
 
-TEST(Plan, RefusesWhatCannotBeOneModel) {
+TEST(ShardPlan, RefusesWhatCannotBeOneModel) {
   EXPECT_TRUE(FailsWith(PlanOne({}), "no tensors"));
   EXPECT_TRUE(FailsWith(PlanOne({{Whole("a"), Whole("module.a")}, {}}),
                         "'a' and 'module.a' are both 'a'"));

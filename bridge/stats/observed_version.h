@@ -1,18 +1,18 @@
 // What the passes saw of one committed version.
-#ifndef UNSTICK_BRIDGE_STATS_SIGHTED_H_
-#define UNSTICK_BRIDGE_STATS_SIGHTED_H_
+#ifndef UNSTICK_BRIDGE_STATS_OBSERVED_VERSION_H_
+#define UNSTICK_BRIDGE_STATS_OBSERVED_VERSION_H_
 
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/core/pass.h"
-#include "model/plan.h"
+#include "model/shard_plan.h"
 #include "unstick/v1/model.pb.h"
 
 namespace unstick {
 
-struct Sighted {
+struct ObservedVersion {
   struct Rank {
     std::shared_ptr<const Layout> layout;
     std::string sample;  // fp32 masters, shard by shard, without replicas.
@@ -20,7 +20,7 @@ struct Sighted {
 
   v1::Version version;
   bool afresh = false;
-  std::shared_ptr<const Plan> plan;
+  std::shared_ptr<const ShardPlan> plan;
   std::vector<Tally> tallies;  // For each tensor.
   std::vector<Rank> ranks;
 };
@@ -34,4 +34,4 @@ inline bool MayBeAnotherTraining(const v1::Version& version, uint64_t epoch,
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_STATS_SIGHTED_H_
+#endif  // UNSTICK_BRIDGE_STATS_OBSERVED_VERSION_H_

@@ -1,4 +1,4 @@
-#include "bridge/relay/errand.h"
+#include "bridge/relay/order_task.h"
 
 #include <algorithm>
 #include <utility>
@@ -21,14 +21,14 @@ absl::StatusOr<LocalWeights> WeightsOf(const RelayParts& parts,
   return LocalWeights(std::move(copy));
 }
 
-Errand::~Errand() {
+OrderTask::~OrderTask() {
   if (succeeded_) return;
   if (link_ != nullptr) link_->Close();
   for (auto& [subscription, arrival] : arrivals_)
     parts_.subscriptions.Advance(*arrival.copy, Copy::State::kGone);
 }
 
-absl::Status Errand::Run(ByteCounts& counts, v1::Outcome& outcome) {
+absl::Status OrderTask::Run(ByteCounts& counts, v1::Outcome& outcome) {
   RETURN_IF_ERROR(SetUp());
   if (link_ == nullptr)
     meter_.NoteWork();  // A link has yet to map the buffers.
@@ -47,7 +47,7 @@ absl::Status Errand::Run(ByteCounts& counts, v1::Outcome& outcome) {
   return absl::OkStatus();
 }
 
-absl::Status Errand::SetUp() {
+absl::Status OrderTask::SetUp() {
   for (const v1::Order::Arrival& arrival : order_.arrivals()) {
     const auto layout = duties_.copies.find(arrival.subscription());
     ASSIGN_OR_RETURN(std::shared_ptr<Copy> copy,
@@ -72,16 +72,16 @@ absl::Status Errand::SetUp() {
   return absl::OkStatus();
 }
 
-absl::Status Errand::Fill(ByteCounts& counts) {
+absl::Status OrderTask::Fill(ByteCounts& counts) {
   std::vector<std::vector<bool>> sent;
   sent.reserve(ends_.size());
   for (const Duty& duty : duties_.all)
     sent.push_back(CellsToSend(duty, order_.unchanged()));
   if (link_ != nullptr) {
-    const Passage passage = {parts_.device,      *link_, order_, duties_,
-                             parts_.bucket_size, meter_, counts};
+    const PieceRelay piece_relay = {parts_.device,      *link_, order_, duties_,
+                                    parts_.bucket_size, meter_, counts};
     RETURN_IF_ERROR(
-        passage.Run(ParcelsOf(duties_.all, sent, duties_.steps), ends_));
+        piece_relay.Run(ParcelsOf(duties_.all, sent, duties_.steps), ends_));
   }
   for (size_t i = 0; i < ends_.size(); ++i) {
     if (ends_[i].copy == nullptr || duties_.all[i].message.has_lender())
@@ -111,8 +111,8 @@ absl::Status Errand::Fill(ByteCounts& counts) {
 }
 
 // A bucket at a time, so that the coordinator sees it get on.
-absl::Status Errand::CopyCells(size_t duty, std::span<const Move> moves,
-                               const std::byte* from) {
+absl::Status OrderTask::CopyCells(size_t duty, std::span<const Move> moves,
+                                  const std::byte* from) {
   const Duty& of = duties_.all[duty];
   std::byte* bundle = ends_[duty].copy->buffer->data() + of.message.offset();
   for (uint64_t at = 0; at < of.cells.size; at += parts_.bucket_size) {
@@ -127,7 +127,8 @@ absl::Status Errand::CopyCells(size_t duty, std::span<const Move> moves,
   return absl::OkStatus();
 }
 
-absl::Status Errand::TakeUnchanged(size_t duty, const std::vector<bool>& sent) {
+absl::Status OrderTask::TakeUnchanged(size_t duty,
+                                      const std::vector<bool>& sent) {
   const Duty& of = duties_.all[duty];
   std::vector<Move> moves;
   std::ranges::copy_if(
@@ -148,7 +149,7 @@ absl::Status Errand::TakeUnchanged(size_t duty, const std::vector<bool>& sent) {
                    base.copy()->buffer->data() + of.message.offset());
 }
 
-void Errand::Compare(size_t duty) {
+void OrderTask::Compare(size_t duty) {
   const Duty& of = duties_.all[duty];
   const DutyEnd& end = ends_[duty];
   const size_t cell =
@@ -166,7 +167,7 @@ void Errand::Compare(size_t duty) {
                 Quoted(tensor.name), senders));
 }
 
-absl::Status Errand::Borrow(size_t duty) {
+absl::Status OrderTask::Borrow(size_t duty) {
   const Duty& of = duties_.all[duty];
   const v1::Duty::Lender& lender = of.message.lender();
   const v1::Duties::Peer& peer = duties_.peers[lender.peer()];

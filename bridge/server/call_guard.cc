@@ -1,4 +1,4 @@
-#include "bridge/server/door.h"
+#include "bridge/server/call_guard.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
@@ -26,8 +26,8 @@ Address CallerOf(const std::string& peer) {
 
 }  // namespace
 
-std::optional<Door::Pass> Door::PassOf(const grpc::ServerContext& context,
-                                       Right right) {
+std::optional<CallGuard::Pass> CallGuard::PassOf(
+    const grpc::ServerContext& context, Right right) {
   const std::string peer = context.peer();
   // Only its user can open a Unix socket.
   if (peer.starts_with("unix:")) return std::nullopt;
@@ -36,19 +36,19 @@ std::optional<Door::Pass> Door::PassOf(const grpc::ServerContext& context,
               right};
 }
 
-absl::Status Door::Check(const Pass& pass) const {
+absl::Status CallGuard::Check(const Pass& pass) const {
   return gate_.Check(pass.caller, pass.authorization, pass.right);
 }
 
-grpc::Status Door::Call(const grpc::ServerContext* context, Right right,
-                        const Handler& handler) const {
+grpc::Status CallGuard::Call(const grpc::ServerContext* context, Right right,
+                             const Handler& handler) const {
   const std::optional<Pass> pass = PassOf(*context, right);
   const absl::Status allowed = pass ? Check(*pass) : absl::OkStatus();
   return ToGrpc(allowed.ok() ? handler() : allowed);
 }
 
-grpc::Status Door::Stay(grpc::ServerContext* context, Right right,
-                        const Handler& handler) {
+grpc::Status CallGuard::LongCall(grpc::ServerContext* context, Right right,
+                                 const Handler& handler) {
   // Before its check, so that no change of the tokens falls in between.
   if (std::optional<Pass> pass = PassOf(*context, right)) {
     const std::lock_guard lock(mutex_);
@@ -72,7 +72,7 @@ grpc::Status Door::Stay(grpc::ServerContext* context, Right right,
   });
 }
 
-absl::Status Door::CheckRoom(uint64_t count, uint64_t connections) const {
+absl::Status CallGuard::CheckRoom(uint64_t count, uint64_t connections) const {
   if (const uint64_t most = gate_.options().max_clients; count >= most) {
     return Exhausted("the server has {} already, which is its --max-clients",
                      Counted(most, "client"));
@@ -85,9 +85,11 @@ absl::Status Door::CheckRoom(uint64_t count, uint64_t connections) const {
       Counted(files.MostSessions(), "client"), files.limit);
 }
 
-absl::Status Door::Health() const { return CheckRoom(clients_, connected_); }
+absl::Status CallGuard::Health() const {
+  return CheckRoom(clients_, connected_);
+}
 
-void Door::Recheck() {
+void CallGuard::Recheck() {
   const std::lock_guard lock(mutex_);
   size_t ended = 0;
   for (const auto& [context, pass] : staying_) {

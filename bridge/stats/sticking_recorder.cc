@@ -1,4 +1,4 @@
-#include "bridge/stats/sticking_book.h"
+#include "bridge/stats/sticking_recorder.h"
 
 #include <spdlog/spdlog.h>
 
@@ -29,20 +29,21 @@ v1::Sticking ExactFigures(const v1::Counts& counts) {
 
 }  // namespace
 
-StickingBook::Followed& StickingBook::Follow(const Sighted& sighted) {
-  Followed& run = runs_[sighted.version.run()];
+StickingRecorder::RunRecord& StickingRecorder::RecordOf(
+    const ObservedVersion& observed) {
+  RunRecord& run = runs_[observed.version.run()];
   run.last_turn = ++turns_;
   if (runs_.size() > kMostFollowed) {
     runs_.erase(std::ranges::min_element(
         runs_, {}, [](const auto& one) { return one.second.last_turn; }));
   }
   const std::shared_ptr<const Definition>& definition =
-      sighted.plan->definition;
-  if (run.definition == definition && !sighted.afresh) return run;
+      observed.plan->definition;
+  if (run.definition == definition && !observed.afresh) return run;
   run.definition = definition;
   auto tracker = std::make_unique<Tracker>(definition, sample_every_);
   // New aliases or files change nothing here.
-  if (run.tracker == nullptr || sighted.afresh ||
+  if (run.tracker == nullptr || observed.afresh ||
       run.tracker->fingerprint() != tracker->fingerprint()) {
     run.tracker = std::move(tracker);
     run.has_base = false;
@@ -50,8 +51,8 @@ StickingBook::Followed& StickingBook::Follow(const Sighted& sighted) {
   return run;
 }
 
-absl::StatusOr<bool> StickingBook::LoadBase(const std::string& run,
-                                            Tracker& tracker) {
+absl::StatusOr<bool> StickingRecorder::LoadBase(const std::string& run,
+                                                Tracker& tracker) {
   v1::BaseRecord base;
   ASSIGN_OR_RETURN(const bool found,
                    records_.Read(run, RecordKind::kBase, 0, base));
@@ -78,7 +79,7 @@ absl::StatusOr<bool> StickingBook::LoadBase(const std::string& run,
   return true;
 }
 
-absl::StatusOr<bool> StickingBook::AreUnrelated(
+absl::StatusOr<bool> StickingRecorder::AreUnrelated(
     const v1::Version& version, const Tracker& tracker,
     std::span<const float> masters) {
   ASSIGN_OR_RETURN(const std::vector<uint64_t> newest,
@@ -94,17 +95,17 @@ absl::StatusOr<bool> StickingBook::AreUnrelated(
          !tracker.IsContinuedBy(last, version.step(), masters);
 }
 
-absl::StatusOr<bool> StickingBook::WasUnrelated(const std::string& run,
-                                                uint64_t version) {
+absl::StatusOr<bool> StickingRecorder::WasUnrelated(const std::string& run,
+                                                    uint64_t version) {
   v1::TotalsRecord totals;
   RETURN_IF_ERROR(
       records_.Read(run, RecordKind::kTotals, version, totals).status());
   return totals.unrelated();
 }
 
-absl::Status StickingBook::StoreBase(const v1::Version& version,
-                                     const Tracker& tracker,
-                                     std::span<const float> masters) {
+absl::Status StickingRecorder::StoreBase(const v1::Version& version,
+                                         const Tracker& tracker,
+                                         std::span<const float> masters) {
   const std::string& run = version.run();
   v1::BaseRecord base;
   base.set_fingerprint(tracker.fingerprint());
@@ -123,8 +124,8 @@ absl::Status StickingBook::StoreBase(const v1::Version& version,
   return records_.Put(run, RecordKind::kBase, 0, base.SerializeAsString());
 }
 
-absl::Status StickingBook::Store(const v1::Version& version,
-                                 const Summed& summed) {
+absl::Status StickingRecorder::Store(const v1::Version& version,
+                                     const Summed& summed) {
   const std::string& run = version.run();
   const uint64_t current = version.number();
   // A step that is published again keeps the figures that it has.
@@ -143,13 +144,13 @@ absl::Status StickingBook::Store(const v1::Version& version,
                       summed.detail.bytes());
 }
 
-absl::StatusOr<bool> StickingBook::Take(Sighted sighted) {
-  const v1::Version& version = sighted.version;
-  Followed& run = Follow(sighted);
+absl::StatusOr<bool> StickingRecorder::Take(ObservedVersion observed) {
+  const v1::Version& version = observed.version;
+  RunRecord& run = RecordOf(observed);
   Tracker& tracker = *run.tracker;
-  ASSIGN_OR_RETURN(std::vector<float> masters, tracker.Merge(sighted));
-  sighted.ranks.clear();
-  if (!run.has_base && !sighted.afresh) {
+  ASSIGN_OR_RETURN(std::vector<float> masters, tracker.Merge(observed));
+  observed.ranks.clear();
+  if (!run.has_base && !observed.afresh) {
     ASSIGN_OR_RETURN(run.has_base, LoadBase(version.run(), tracker));
   }
   bool unrelated = false;
@@ -158,21 +159,21 @@ absl::StatusOr<bool> StickingBook::Take(Sighted sighted) {
   }
   if (!run.has_base || unrelated) {
     // With the sample turned off, a stored base waits for its return.
-    if (!masters.empty() || sighted.afresh) {
+    if (!masters.empty() || observed.afresh) {
       RETURN_IF_ERROR(records_.Transact(
           [&] { return StoreBase(version, tracker, masters); }));
     }
     tracker.SetBase(version.number(), version.step(), masters);
     run.has_base = true;
   }
-  Summed summed = tracker.Advance(sighted, std::move(masters));
+  Summed summed = tracker.Advance(observed, std::move(masters));
   summed.totals.set_unrelated(unrelated);
   RETURN_IF_ERROR(records_.Transact([&] { return Store(version, summed); }));
   return unrelated;
 }
 
-absl::Status StickingBook::Read(v1::Detail detail, size_t worst,
-                                v1::VersionStats& stats) {
+absl::Status StickingRecorder::Read(v1::Detail detail, size_t worst,
+                                    v1::VersionStats& stats) {
   const std::string& run = stats.version().run();
   const uint64_t number = stats.version().number();
   v1::TotalsRecord totals;
@@ -197,7 +198,7 @@ absl::Status StickingBook::Read(v1::Detail detail, size_t worst,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<v1::TotalsRecord>> StickingBook::Latest(
+absl::StatusOr<std::vector<v1::TotalsRecord>> StickingRecorder::Latest(
     const std::string& run, uint64_t count) {
   ASSIGN_OR_RETURN(const std::vector<uint64_t> numbers,
                    records_.Newest(run, RecordKind::kTotals, count));

@@ -1,6 +1,6 @@
 // The pooled mismatch reports of each version. Thread-safe.
-#ifndef UNSTICK_BRIDGE_STATS_MISMATCH_BOOK_H_
-#define UNSTICK_BRIDGE_STATS_MISMATCH_BOOK_H_
+#ifndef UNSTICK_BRIDGE_STATS_MISMATCH_RECORDER_H_
+#define UNSTICK_BRIDGE_STATS_MISMATCH_RECORDER_H_
 
 #include <cstdint>
 #include <string>
@@ -12,9 +12,9 @@
 
 namespace unstick {
 
-class MismatchBook {
+class MismatchRecorder {
  public:
-  explicit MismatchBook(Records& records) : records_(records) {}
+  explicit MismatchRecorder(Records& records) : records_(records) {}
 
   // `current` is the run's current version.
   absl::StatusOr<v1::ReportMismatchResponse> Add(
@@ -36,4 +36,4 @@ class MismatchBook {
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_STATS_MISMATCH_BOOK_H_
+#endif  // UNSTICK_BRIDGE_STATS_MISMATCH_RECORDER_H_

@@ -1,6 +1,6 @@
 // What every gRPC call goes through: the gate, and the limit on clients.
-#ifndef UNSTICK_BRIDGE_SERVER_DOOR_H_
-#define UNSTICK_BRIDGE_SERVER_DOOR_H_
+#ifndef UNSTICK_BRIDGE_SERVER_CALL_GUARD_H_
+#define UNSTICK_BRIDGE_SERVER_CALL_GUARD_H_
 
 #include <atomic>
 #include <functional>
@@ -14,19 +14,19 @@
 
 namespace unstick {
 
-class Door {
+class CallGuard {
  public:
   using Handler = std::function<absl::Status()>;
 
-  explicit Door(Gate& gate) : gate_(gate) {}
+  explicit CallGuard(Gate& gate) : gate_(gate) {}
 
   // Runs `handler` if the caller has `right`.
   grpc::Status Call(const grpc::ServerContext* context, Right right,
                     const Handler& handler) const;
   // The same for one that stays long, and so counts as a client. Short calls
   // do not, so that a full server can still be asked who fills it.
-  grpc::Status Stay(grpc::ServerContext* context, Right right,
-                    const Handler& handler);
+  grpc::Status LongCall(grpc::ServerContext* context, Right right,
+                        const Handler& handler);
   // Hangs up on those who stay and would not be let in now. A client that has
   // a new token comes back with it, and the others learn why they cannot.
   void Recheck();
@@ -58,4 +58,4 @@ class Door {
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_SERVER_DOOR_H_
+#endif  // UNSTICK_BRIDGE_SERVER_CALL_GUARD_H_

@@ -1,7 +1,7 @@
 // One order, carried out: its copies are filled over the link, from their base
 // and from lenders, and checked.
-#ifndef UNSTICK_BRIDGE_RELAY_ERRAND_H_
-#define UNSTICK_BRIDGE_RELAY_ERRAND_H_
+#ifndef UNSTICK_BRIDGE_RELAY_ORDER_TASK_H_
+#define UNSTICK_BRIDGE_RELAY_ORDER_TASK_H_
 
 #include <map>
 #include <memory>
@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "bridge/relay/loans.h"
-#include "bridge/relay/passage.h"
+#include "bridge/relay/piece_relay.h"
 
 namespace unstick {
 
-// What all errands share.
+// What all tasks share.
 struct RelayParts {
   Device& device;
   WeightStore& store;
@@ -27,11 +27,12 @@ absl::StatusOr<LocalWeights> WeightsOf(const RelayParts& parts,
                                        const std::string& run, uint64_t draft,
                                        uint64_t subscription);
 
-class Errand {
+class OrderTask {
  public:
   // `link` is null if the order needs none.
-  Errand(const RelayParts& parts, const v1::Order& order, const Duties& duties,
-         Link* link, Meter& meter, std::stop_token stop)
+  OrderTask(const RelayParts& parts, const v1::Order& order,
+            const Duties& duties, Link* link, Meter& meter,
+            std::stop_token stop)
       : parts_(parts),
         order_(order),
         duties_(duties),
@@ -41,7 +42,7 @@ class Errand {
 
   // What has not become whole is gone. After a failure it closes the link
   // first.
-  ~Errand();
+  ~OrderTask();
 
   // Adds the arrivals that failed by themselves to `outcome`.
   absl::Status Run(ByteCounts& counts, v1::Outcome& outcome);
@@ -76,4 +77,4 @@ class Errand {
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_RELAY_ERRAND_H_
+#endif  // UNSTICK_BRIDGE_RELAY_ORDER_TASK_H_

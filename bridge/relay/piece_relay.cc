@@ -1,4 +1,4 @@
-#include "bridge/relay/passage.h"
+#include "bridge/relay/piece_relay.h"
 
 #include <algorithm>
 #include <cstring>
@@ -36,23 +36,23 @@ std::vector<Move> MovesOf(const Parcel& parcel, std::span<const Move> all) {
 
 class Carrier {
  public:
-  Carrier(const Passage& passage, std::span<const Parcel> parcels,
+  Carrier(const PieceRelay& piece_relay, std::span<const Parcel> parcels,
           std::span<DutyEnd> ends)
-      : passage_(passage),
+      : piece_relay_(piece_relay),
         parcels_(parcels),
         ends_(ends),
         arrived_(parcels.size()) {}
 
   absl::Status Run() {
     RETURN_IF_ERROR(TakeStaging());
-    for (HandoverQueue& groups :
-         QueuesOf(passage_.duties.all, parcels_, passage_.link.in_lockstep())) {
+    for (HandoverQueue& groups : QueuesOf(piece_relay_.duties.all, parcels_,
+                                          piece_relay_.link.in_lockstep())) {
       queues_.push_back({std::move(groups)});
     }
     RETURN_IF_ERROR(BeginWhatIsReady());
     while (!under_way_.empty()) {
       // The coordinator has the link closed if the round does not get on.
-      ASSIGN_OR_RETURN(const auto id, passage_.link.NextDone(After(60)));
+      ASSIGN_OR_RETURN(const auto id, piece_relay_.link.NextDone(After(60)));
       if (!id) continue;
       const auto [queue, group] = under_way_.at(*id);
       under_way_.erase(*id);
@@ -63,7 +63,7 @@ class Carrier {
       for (const Handover& one : *group) {
         if (!one.send) RETURN_IF_ERROR(Check(parcels_[one.parcel]));
       }
-      passage_.meter.NoteWork();
+      piece_relay_.meter.NoteWork();
     }
     return absl::OkStatus();
   }
@@ -84,7 +84,7 @@ class Carrier {
   };
 
   const Duty& DutyOf(const Parcel& parcel) const {
-    return passage_.duties.all[parcel.duty];
+    return piece_relay_.duties.all[parcel.duty];
   }
   const v1::Duty::Leg& WayOf(const Parcel& parcel) const {
     return DutyOf(parcel).message.legs(parcel.leg);
@@ -106,19 +106,20 @@ class Carrier {
           row_bytes_, row_bytes_ + DutyOf(parcel).message.piece_size());
       leg.digests.resize(DutyOf(parcel).cells.extents.size());
     }
-    ASSIGN_OR_RETURN(
-        digests_, passage_.link.digests().Get(digest_bytes, Location::kHost));
+    ASSIGN_OR_RETURN(digests_, piece_relay_.link.digests().Get(
+                                   digest_bytes, Location::kHost));
     if (row_bytes_ == 0) return absl::OkStatus();
-    rows_ = std::clamp(2 * passage_.bucket_size / row_bytes_, kLeastSlots,
+    rows_ = std::clamp(2 * piece_relay_.bucket_size / row_bytes_, kLeastSlots,
                        kMostSlots);
-    ASSIGN_OR_RETURN(slots_, passage_.link.slots().Get(rows_ * row_bytes_,
-                                                       passage_.device.home()));
+    ASSIGN_OR_RETURN(slots_,
+                     piece_relay_.link.slots().Get(rows_ * row_bytes_,
+                                                   piece_relay_.device.home()));
     return absl::OkStatus();
   }
 
   bool IsReady(const Handover& handover) {
     const Parcel& parcel = parcels_[handover.parcel];
-    if (!handover.send || passage_.link.in_lockstep()) return true;
+    if (!handover.send || piece_relay_.link.in_lockstep()) return true;
     if (WayOf(parcel).has_from()) return arrived_[handover.parcel];
     return parcel.ranges.empty() ||
            LegOf(parcel).packed - LegOf(parcel).sent < rows_;
@@ -126,7 +127,7 @@ class Carrier {
 
   absl::Status BeginWhatIsReady() {
     const size_t most =
-        passage_.link.in_lockstep() ? kGroupsAheadInLockstep : kGroupsAhead;
+        piece_relay_.link.in_lockstep() ? kGroupsAheadInLockstep : kGroupsAhead;
     const auto is_ready = [&](const Handover& one) { return IsReady(one); };
     for (Queue& queue : queues_) {
       while (queue.next < queue.groups.size() && queue.under_way < most &&
@@ -137,7 +138,7 @@ class Carrier {
           RETURN_IF_ERROR(AddTransfers(one, transfers));
         ++queue.under_way;
         under_way_[++last_id_] = {&queue, &group};
-        passage_.link.Carry(last_id_, transfers);
+        piece_relay_.link.Carry(last_id_, transfers);
       }
     }
     return absl::OkStatus();
@@ -148,7 +149,7 @@ class Carrier {
     const Parcel& parcel = parcels_[handover.parcel];
     const Duty& duty = DutyOf(parcel);
     const bool send = handover.send;
-    const uint32_t rank = passage_.order.ranks(
+    const uint32_t rank = piece_relay_.order.ranks(
         static_cast<int>(send ? WayOf(parcel).to() : WayOf(parcel).from()));
     Leg& leg = LegOf(parcel);
     if (parcel.ranges.empty()) {
@@ -190,8 +191,8 @@ class Carrier {
     std::vector<Move> moves = MovesOf(parcel, DutyOf(parcel).moves_from);
     for (Move& move : moves) move.bucket_offset -= parcel.start;
     ASSIGN_OR_RETURN(const auto buffer, Source(parcel));
-    ASSIGN_OR_RETURN(const auto digests,
-                     PackBucket(passage_.device, moves, buffer->data(), slot));
+    ASSIGN_OR_RETURN(const auto digests, PackBucket(piece_relay_.device, moves,
+                                                    buffer->data(), slot));
     AddBySlice(moves, digests, of_cells);
     return absl::OkStatus();
   }
@@ -200,12 +201,13 @@ class Carrier {
     const Parcel& parcel = parcels_[handover.parcel];
     const v1::Duty::Leg& way = WayOf(parcel);
     const uint64_t bytes = BytesOf(parcel);
-    (handover.send ? passage_.counts.sent : passage_.counts.received) += bytes;
+    (handover.send ? piece_relay_.counts.sent : piece_relay_.counts.received) +=
+        bytes;
     if (!handover.send) {
       arrived_[handover.parcel] = true;
-      if (way.has_to()) passage_.meter.NoteAtHand(way.to(), bytes);
+      if (way.has_to()) piece_relay_.meter.NoteAtHand(way.to(), bytes);
     } else if (way.has_from()) {
-      passage_.meter.NotePassedOn(way.to(), bytes);
+      piece_relay_.meter.NotePassedOn(way.to(), bytes);
     } else if (!parcel.ranges.empty()) {
       ++LegOf(parcel).sent;
     }
@@ -226,12 +228,12 @@ class Carrier {
     const std::byte* bundle =
         end.copy->buffer->data() + DutyOf(parcel).message.offset();
     ASSIGN_OR_RETURN(const auto digests,
-                     DigestBucket(passage_.device, moves, bundle, nullptr));
+                     DigestBucket(piece_relay_.device, moves, bundle, nullptr));
     AddBySlice(moves, digests, end.found);
     return absl::OkStatus();
   }
 
-  const Passage& passage_;
+  const PieceRelay& piece_relay_;
   const std::span<const Parcel> parcels_;
   const std::span<DutyEnd> ends_;
   std::vector<bool> arrived_;  // For each parcel.
@@ -249,8 +251,8 @@ class Carrier {
 
 }  // namespace
 
-absl::Status Passage::Run(std::span<const Parcel> parcels,
-                          std::span<DutyEnd> ends) const {
+absl::Status PieceRelay::Run(std::span<const Parcel> parcels,
+                             std::span<DutyEnd> ends) const {
   return parcels.empty() ? absl::OkStatus()
                          : Carrier(*this, parcels, ends).Run();
 }

@@ -1,4 +1,4 @@
-#include "bridge/stats/mismatch_book.h"
+#include "bridge/stats/mismatch_recorder.h"
 
 #include <xxhash.h>
 
@@ -78,7 +78,7 @@ absl::Status AddToRecent(Records& records, const std::string& run,
 
 }  // namespace
 
-absl::StatusOr<v1::ReportMismatchResponse> MismatchBook::Add(
+absl::StatusOr<v1::ReportMismatchResponse> MismatchRecorder::Add(
     const std::string& run, uint64_t current,
     const v1::ReportMismatchRequest& report) {
   ASSIGN_OR_RETURN(const v1::MismatchRecord added, SumsOf(report, current));
@@ -102,7 +102,7 @@ absl::StatusOr<v1::ReportMismatchResponse> MismatchBook::Add(
   return response;
 }
 
-absl::StatusOr<std::vector<v1::Mismatch>> MismatchBook::Read(
+absl::StatusOr<std::vector<v1::Mismatch>> MismatchRecorder::Read(
     const std::string& run, uint64_t version) {
   std::vector<v1::Mismatch> figures;
   if (version == kRecent) return figures;
@@ -114,13 +114,14 @@ absl::StatusOr<std::vector<v1::Mismatch>> MismatchBook::Read(
   return figures;
 }
 
-absl::Status MismatchBook::ForgetRecent(const std::string& run) {
+absl::Status MismatchRecorder::ForgetRecent(const std::string& run) {
   return records_.Erase(run, RecordKind::kMismatch, kRecent, kRecent);
 }
 
-absl::Status MismatchBook::AddAlarms(const v1::Version& current, uint64_t base,
-                                     const AlarmLimits& limits,
-                                     v1::GetAlarmsResponse& response) {
+absl::Status MismatchRecorder::AddAlarms(const v1::Version& current,
+                                         uint64_t base,
+                                         const AlarmLimits& limits,
+                                         v1::GetAlarmsResponse& response) {
   const std::string& run = current.run();
   const uint64_t count =
       kLookBack + std::min(limits.versions, current.number());

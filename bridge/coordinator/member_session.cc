@@ -4,7 +4,7 @@
 
 namespace unstick {
 
-absl::Status AttendSession::Handle(v1::AttendRequest request) {
+absl::Status MemberSession::Handle(v1::ConnectMemberRequest request) {
   Cluster& cluster = coordinator_.cluster();
   if (request.has_hello() != (member_ == nullptr)) {
     return Invalid("out of order: send Hello once, and first");
@@ -24,7 +24,7 @@ absl::Status AttendSession::Handle(v1::AttendRequest request) {
   return absl::OkStatus();
 }
 
-void AttendSession::Close() {
+void MemberSession::Close() {
   if (member_ != nullptr) coordinator_.cluster().Leave(member_->id(), *orders_);
   orders_->Close(Unavailable("the membership has ended"));
 }

@@ -1,4 +1,4 @@
-#include "model/plan.h"
+#include "model/shard_plan.h"
 
 #include <algorithm>
 #include <set>
@@ -288,8 +288,8 @@ bool NeedsExponents(const Settings& settings) {
          !settings.quantize.contains(kNoOthers);
 }
 
-absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
-                              std::shared_ptr<const Definition> run) {
+absl::StatusOr<ShardPlan> PlanShards(std::span<const Declaration> ranks,
+                                     std::shared_ptr<const Definition> run) {
   Definition given;
   Ties ties;
   if (run != nullptr) {
@@ -309,7 +309,7 @@ absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
   if (!given.layout.empty())
     RETURN_IF_ERROR(SavedModel::Of(given.manifest, given.layout).status());
 
-  Plan plan;
+  ShardPlan plan;
   ASSIGN_OR_RETURN(plan.ranks, PlaceShards(ranks, given.manifest));
   plan.scale_digests = DigestsOfScales(given.manifest);
   plan.warnings = Warnings(given);

@@ -1,4 +1,4 @@
-#include "bridge/disk/keeper.h"
+#include "bridge/disk/disk_store.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <spdlog/spdlog.h>
@@ -57,26 +57,26 @@ absl::StatusOr<std::vector<Digest>> DigestExtents(Device& device,
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(
+absl::StatusOr<std::unique_ptr<DiskStore>> DiskStore::Start(
     const std::string& directory, uint64_t kept, Device& device,
     Staging& staging, WeightStore& store) {
   auto opened = WeightsDir::Open(directory, kept);
   RETURN_IF_ERROR(WithContext("--weights-dir", opened.status()));
-  std::unique_ptr<Keeper> self(
-      new Keeper(*std::move(opened), device, staging, store));
+  std::unique_ptr<DiskStore> self(
+      new DiskStore(*std::move(opened), device, staging, store));
   store.TrackUnsaved();
-  self->thread_ = std::thread(&Keeper::Watch, self.get());
+  self->thread_ = std::thread(&DiskStore::Watch, self.get());
   spdlog::info("weights in {}", directory);
   return self;
 }
 
-Keeper::~Keeper() {
+DiskStore::~DiskStore() {
   give_up_at_ = After(kLastWriteSeconds);
   stopping_ = true;
   thread_.join();
 }
 
-void Keeper::TakeWelcome(const v1::Welcome& welcome) {
+void DiskStore::TakeWelcome(const v1::Welcome& welcome) {
   const MutexLock lock(mutex_);
   const std::string& id = welcome.ledger_id();
   const bool is_new = std::exchange(ledger_id_, id) != id;
@@ -93,32 +93,32 @@ void Keeper::TakeWelcome(const v1::Welcome& welcome) {
   });
 }
 
-void Keeper::Restore(v1::Restore order, Send answer) {
+void DiskStore::Restore(v1::Restore order, Send answer) {
   const std::string run = order.label().run();
   queues_.Post(
       run, [this, run, order = std::move(order), answer = std::move(answer)] {
         SaveAll(run, /*last=*/false);  // The order may be to read that.
         if (stopping_) return;
-        v1::AttendRequest news;
+        v1::ConnectMemberRequest news;
         *news.mutable_restored() = Answer(order, answer);
         answer(std::move(news));
       });
 }
 
-void Keeper::Delete(const v1::Deletion& deletion) {
+void DiskStore::Delete(const v1::Deletion& deletion) {
   const MutexLock lock(mutex_);
   queues_.Post(deletion.run(),
                [this, id = ledger_id_, deletion] { Remove(id, {deletion}); });
 }
 
-void Keeper::Remove(const std::string& ledger_id,
-                    const std::vector<v1::Deletion>& deletions) {
+void DiskStore::Remove(const std::string& ledger_id,
+                       const std::vector<v1::Deletion>& deletions) {
   const absl::Status removed = directory_->Remove(ledger_id, deletions);
   if (removed.ok()) return;
   spdlog::error("a deleted run has files left: {}", MessageOf(removed));
 }
 
-void Keeper::Prune(v1::Prune order) {
+void DiskStore::Prune(v1::Prune order) {
   const std::string run = order.current().run();
   queues_.Post(run, [this, run, order = std::move(order)] {
     directory_->PruneParts(order.current(), [&](uint64_t version) {
@@ -128,7 +128,8 @@ void Keeper::Prune(v1::Prune order) {
   });
 }
 
-void Keeper::Survey(v1::WeightsLabel run, v1::AttendRequest answer, Send send) {
+void DiskStore::Survey(v1::WeightsLabel run, v1::ConnectMemberRequest answer,
+                       Send send) {
   surveys_.Post("", [this, run = std::move(run), answer = std::move(answer),
                      send = std::move(send)]() mutable {
     if (stopping_) return;
@@ -137,7 +138,7 @@ void Keeper::Survey(v1::WeightsLabel run, v1::AttendRequest answer, Send send) {
   });
 }
 
-void Keeper::Watch() {
+void DiskStore::Watch() {
   while (!stopping_) {
     std::this_thread::sleep_for(Seconds(kLookSeconds));
     StartWrites(/*last=*/false);
@@ -145,7 +146,7 @@ void Keeper::Watch() {
   StartWrites(/*last=*/true);
 }
 
-void Keeper::StartWrites(bool last) {
+void DiskStore::StartWrites(bool last) {
   std::set<std::string> owed;
   for (const WeightStore::Unsaved& version : store_.ListUnsaved())
     owed.insert(version.label.run());
@@ -165,7 +166,7 @@ void Keeper::StartWrites(bool last) {
   }
 }
 
-std::string Keeper::Failure() {
+std::string DiskStore::Failure() {
   const MutexLock lock(mutex_);
   for (const auto& [name, run] : runs_) {
     if (!run.setback.failure.empty()) return run.setback.failure;
@@ -173,13 +174,13 @@ std::string Keeper::Failure() {
   return "";
 }
 
-Keeper::Setback Keeper::SetbackOf(const std::string& run) {
+DiskStore::Setback DiskStore::SetbackOf(const std::string& run) {
   const MutexLock lock(mutex_);
   return runs_[run].setback;
 }
 
 // Runs write side by side, but only one window is kept for the next.
-absl::StatusOr<std::shared_ptr<SharedBuffer>> Keeper::TakeWindow(
+absl::StatusOr<std::shared_ptr<SharedBuffer>> DiskStore::TakeWindow(
     const Storage& storage) {
   std::shared_ptr<Staging::Area> area;
   {
@@ -199,20 +200,20 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> Keeper::TakeWindow(
                                        });
 }
 
-void Keeper::SaveAll(const std::string& run, bool last) {
+void DiskStore::SaveAll(const std::string& run, bool last) {
   if (!last && Clock::now() < SetbackOf(run).retry_at) return;
   for (const WeightStore::Unsaved& version : store_.ListUnsaved()) {
     if (version.label.run() == run) TrySave(version);
   }
 }
 
-bool Keeper::HasFile(const WeightStore::Unsaved& version) {
+bool DiskStore::HasFile(const WeightStore::Unsaved& version) {
   return WeightsFile::Open(directory_->OwnFile(version.label), version.label,
                            version.storage->definition)
       .ok();
 }
 
-void Keeper::TrySave(const WeightStore::Unsaved& version) {
+void DiskStore::TrySave(const WeightStore::Unsaved& version) {
   if (version.for_pin && HasFile(version)) return store_.Settle(version);
   const std::string& run = version.label.run();
   const std::string what =
@@ -237,7 +238,7 @@ void Keeper::TrySave(const WeightStore::Unsaved& version) {
   runs_[run].setback = std::move(setback);
 }
 
-absl::Status Keeper::CheckWorthSaving(const WeightStore::Unsaved& version) {
+absl::Status DiskStore::CheckWorthSaving(const WeightStore::Unsaved& version) {
   if (!stopping_) return absl::OkStatus();
   if (Clock::now() >= give_up_at_) {
     return TimedOut("the stop has waited {} s for the disk", kLastWriteSeconds);
@@ -250,7 +251,7 @@ absl::Status Keeper::CheckWorthSaving(const WeightStore::Unsaved& version) {
 }
 
 // kAborted if trying again is of no use.
-absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
+absl::Status DiskStore::Save(const WeightStore::Unsaved& version) {
   const std::string& run = version.label.run();
   const std::shared_ptr<const void> saving = store_.Saving(run, version.draft);
   ASSIGN_OR_RETURN(const auto window, TakeWindow(*version.storage));
@@ -277,7 +278,7 @@ absl::Status Keeper::Save(const WeightStore::Unsaved& version) {
       std::bind_front(&WeightStore::IsPinned, &store_, run));
 }
 
-v1::Restored Keeper::Answer(const v1::Restore& order, const Send& tell) {
+v1::Restored DiskStore::Answer(const v1::Restore& order, const Send& tell) {
   const v1::WeightsLabel& label = order.label();
   {
     const MutexLock lock(mutex_);
@@ -312,9 +313,9 @@ v1::Restored Keeper::Answer(const v1::Restore& order, const Send& tell) {
   return answer;
 }
 
-absl::Status Keeper::Read(const std::filesystem::path& path,
-                          const v1::Restore& order, const Send& tell,
-                          v1::Restored& answer) {
+absl::Status DiskStore::Read(const std::filesystem::path& path,
+                             const v1::Restore& order, const Send& tell,
+                             v1::Restored& answer) {
   const std::string& run = order.label().run();
   ASSIGN_OR_RETURN(const Definition definition, FromProto(order.definition()));
   ASSIGN_OR_RETURN(const WeightsFile file,

@@ -14,7 +14,7 @@ namespace unstick {
 namespace {
 
 v1::Assignment AssignmentOf(const Placed& placed, uint32_t rank) {
-  const Plan& plan = *placed.plan;
+  const ShardPlan& plan = *placed.plan;
   v1::Assignment message;
   *message.mutable_definition() =
       ToProto(*plan.definition, /*with_files=*/false);
@@ -34,7 +34,7 @@ v1::Assignment AssignmentOf(const Placed& placed, uint32_t rank) {
   return message;
 }
 
-void AssignSample(const Plan& plan, uint32_t rank,
+void AssignSample(const ShardPlan& plan, uint32_t rank,
                   std::optional<uint64_t> asked, v1::Assignment& message) {
   const Manifest& manifest = plan.definition->manifest;
   const uint64_t every = SampleEvery(manifest, asked);
@@ -51,16 +51,17 @@ void AssignSample(const Plan& plan, uint32_t rank,
   }
 }
 
-class SeatSession final : public SeatDialogue {
+class RankSession final : public RankDialogue {
  public:
-  SeatSession(Coordinator& coordinator, Cluster::HangUp hang_up)
+  RankSession(Coordinator& coordinator, Cluster::HangUp hang_up)
       : coordinator_(coordinator), hang_up_(std::move(hang_up)) {}
 
-  absl::StatusOr<v1::TakeSeatResponse> Ask(
-      const v1::TakeSeatRequest& request, const Cancelled& cancelled) override {
+  absl::StatusOr<v1::ConnectRankResponse> Ask(
+      const v1::ConnectRankRequest& request,
+      const Cancelled& cancelled) override {
     const absl::Status problem =
         request.has_problem() ? FromProto(request.problem()) : absl::OkStatus();
-    v1::TakeSeatResponse response;
+    v1::ConnectRankResponse response;
     coordinator_.cluster().CountMessages(2);
     absl::Status outcome;
     if (request.has_join() && rank_ == nullptr) {
@@ -88,7 +89,7 @@ class SeatSession final : public SeatDialogue {
   }
 
  private:
-  absl::Status Join(const v1::TakeSeatRequest& request, v1::Epoch& epoch) {
+  absl::Status Join(const v1::ConnectRankRequest& request, v1::Epoch& epoch) {
     const v1::Join& join = request.join();
     RETURN_IF_ERROR(CheckRank(join.rank(), join.world_size()));
     ASSIGN_OR_RETURN(run_, RunName(join.run()));
@@ -115,7 +116,7 @@ class SeatSession final : public SeatDialogue {
 
   absl::Status Begin(const v1::Begin& begin, absl::Status problem,
                      const Cancelled& cancelled,
-                     v1::TakeSeatResponse& response) {
+                     v1::ConnectRankResponse& response) {
     if (problem.ok() && begin.has_layout()) problem = Register(begin.layout());
     if (problem.ok() && layout_ == nullptr) {
       problem = Invalid("Begin has no layout");
@@ -143,9 +144,9 @@ class SeatSession final : public SeatDialogue {
     return absl::OkStatus();
   }
 
-  absl::Status Finish(const v1::TakeSeatRequest::Report& message,
+  absl::Status Finish(const v1::ConnectRankRequest::Report& message,
                       const absl::Status& problem, const Cancelled& cancelled,
-                      v1::TakeSeatResponse& response) {
+                      v1::ConnectRankResponse& response) {
     Report report = {{}, message.compared(), message.round_seconds(), problem};
     report.sample = std::exchange(sample_, {}) + message.sample();
     auto tallies =
@@ -186,9 +187,9 @@ class SeatSession final : public SeatDialogue {
 
 }  // namespace
 
-std::unique_ptr<SeatDialogue> MakeSeatSession(Coordinator& coordinator,
+std::unique_ptr<RankDialogue> MakeRankSession(Coordinator& coordinator,
                                               Cluster::HangUp hang_up) {
-  return std::make_unique<SeatSession>(coordinator, std::move(hang_up));
+  return std::make_unique<RankSession>(coordinator, std::move(hang_up));
 }
 
 }  // namespace unstick

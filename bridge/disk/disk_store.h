@@ -2,8 +2,8 @@
 // when the coordinator asks. It has threads of its own, and pins no buffer
 // while it waits for the disk, so no step waits for the disk, and no run for
 // another's files. Thread-safe, and no call waits.
-#ifndef UNSTICK_BRIDGE_DISK_KEEPER_H_
-#define UNSTICK_BRIDGE_DISK_KEEPER_H_
+#ifndef UNSTICK_BRIDGE_DISK_DISK_STORE_H_
+#define UNSTICK_BRIDGE_DISK_DISK_STORE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -21,18 +21,18 @@
 
 namespace unstick {
 
-class Keeper {
+class DiskStore {
  public:
-  using Send = std::function<void(v1::AttendRequest)>;
+  using Send = std::function<void(v1::ConnectMemberRequest)>;
 
   // The longest that a stop goes on writing.
   static constexpr double kLastWriteSeconds = 600;
 
-  static absl::StatusOr<std::unique_ptr<Keeper>> Start(
+  static absl::StatusOr<std::unique_ptr<DiskStore>> Start(
       const std::string& directory, uint64_t kept, Device& device,
       Staging& staging, WeightStore& store);
   // Waits until the current versions are on disk.
-  ~Keeper();
+  ~DiskStore();
 
   // The sidecar has joined a coordinator.
   void TakeWelcome(const v1::Welcome& welcome);
@@ -41,7 +41,7 @@ class Keeper {
   void Delete(const v1::Deletion& deletion);
   void Prune(v1::Prune order);
   // Adds the run's files to `answer`, and sends that.
-  void Survey(v1::WeightsLabel run, v1::AttendRequest answer, Send send);
+  void Survey(v1::WeightsLabel run, v1::ConnectMemberRequest answer, Send send);
 
   // Why a version that waits for the disk could not be written. Or empty.
   std::string Failure();
@@ -60,8 +60,8 @@ class Keeper {
     std::map<uint64_t, v1::Restored> answers;
   };
 
-  Keeper(std::unique_ptr<WeightsDir> directory, Device& device,
-         Staging& staging, WeightStore& store)
+  DiskStore(std::unique_ptr<WeightsDir> directory, Device& device,
+            Staging& staging, WeightStore& store)
       : directory_(std::move(directory)),
         device_(device),
         staging_(staging),
@@ -105,4 +105,4 @@ class Keeper {
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_DISK_KEEPER_H_
+#endif  // UNSTICK_BRIDGE_DISK_DISK_STORE_H_

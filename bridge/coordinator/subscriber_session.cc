@@ -15,12 +15,12 @@ namespace {
 // How often a wait for a version is broken off, for news of the subscriber.
 constexpr double kWaitSliceSeconds = 0.5;
 
-class FollowSession final : public FollowDialogue {
+class SubscriberSession final : public SubscriberDialogue {
  public:
-  FollowSession(Coordinator& coordinator, Cluster::HangUp hang_up)
+  SubscriberSession(Coordinator& coordinator, Cluster::HangUp hang_up)
       : coordinator_(coordinator), hang_up_(std::move(hang_up)) {}
 
-  ~FollowSession() override {
+  ~SubscriberSession() override {
     if (id_ == 0) return;
     if (status_.loading() != 0) {
       status_.clear_loading();
@@ -33,9 +33,10 @@ class FollowSession final : public FollowDialogue {
     coordinator_.subscribers().Leave(id_);
   }
 
-  absl::StatusOr<v1::FollowResponse> Ask(const v1::FollowRequest& request,
-                                         const Cancelled& cancelled) override {
-    v1::FollowResponse response;
+  absl::StatusOr<v1::ConnectSubscriberResponse> Ask(
+      const v1::ConnectSubscriberRequest& request,
+      const Cancelled& cancelled) override {
+    v1::ConnectSubscriberResponse response;
     const bool is_heartbeat =
         request.has_status() && request.status().loading() == status_.loading();
     if (!is_heartbeat) coordinator_.cluster().CountMessages(2);
@@ -54,7 +55,7 @@ class FollowSession final : public FollowDialogue {
   }
 
  private:
-  absl::Status Update(const v1::FollowRequest& request) {
+  absl::Status Update(const v1::ConnectSubscriberRequest& request) {
     if (id_ == 0) {
       ASSIGN_OR_RETURN(run_, RunName(request.run()));
       ASSIGN_OR_RETURN(sidecar_,
@@ -83,13 +84,13 @@ class FollowSession final : public FollowDialogue {
     return absl::OkStatus();
   }
 
-  Readers ReadersOf(const v1::FollowRequest& request) const {
+  Readers ReadersOf(const v1::ConnectSubscriberRequest& request) const {
     if (request.subscription() == 0) return {};
     return {{{sidecar_->id(), request.subscription()}},
             request.copy_suffices()};
   }
 
-  absl::Status AmendLease(const v1::FollowRequest& request) {
+  absl::Status AmendLease(const v1::ConnectSubscriberRequest& request) {
     const Readers readers = ReadersOf(request);
     const bool changed = std::exchange(readers_, readers) != readers;
     if (!leased_) return absl::OkStatus();
@@ -132,7 +133,7 @@ class FollowSession final : public FollowDialogue {
   }
 
   absl::Status Locate(const v1::Load& load, const Cancelled& cancelled,
-                      v1::FollowResponse& response) {
+                      v1::ConnectSubscriberResponse& response) {
     RETURN_IF_ERROR(CheckSeconds("the timeout", load.timeout_seconds()));
     RETURN_IF_ERROR(CheckSeconds("the lease", load.lease_seconds()));
     if (load.version() > 0 && load.newer_than() > 0) {
@@ -156,9 +157,9 @@ class FollowSession final : public FollowDialogue {
     return absl::OkStatus();
   }
 
-  static void Describe(const v1::FollowRequest::Describe& asked,
+  static void Describe(const v1::ConnectSubscriberRequest::Describe& asked,
                        const Coordinator::Leased& leased,
-                       v1::FollowResponse& response) {
+                       v1::ConnectSubscriberResponse& response) {
     if (asked.digests()) response.set_digests(*leased.digests);
     if (asked.definition())
       *response.mutable_definition() =
@@ -181,9 +182,9 @@ class FollowSession final : public FollowDialogue {
 
 }  // namespace
 
-std::unique_ptr<FollowDialogue> MakeFollowSession(Coordinator& coordinator,
-                                                  Cluster::HangUp hang_up) {
-  return std::make_unique<FollowSession>(coordinator, std::move(hang_up));
+std::unique_ptr<SubscriberDialogue> MakeSubscriberSession(
+    Coordinator& coordinator, Cluster::HangUp hang_up) {
+  return std::make_unique<SubscriberSession>(coordinator, std::move(hang_up));
 }
 
 }  // namespace unstick

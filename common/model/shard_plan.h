@@ -1,7 +1,7 @@
 // Turns what the ranks declare into a run's definition, and checks it. The
 // sidecar and `unstick round` both come through here, so they cannot disagree.
-#ifndef UNSTICK_MODEL_PLAN_H_
-#define UNSTICK_MODEL_PLAN_H_
+#ifndef UNSTICK_MODEL_SHARD_PLAN_H_
+#define UNSTICK_MODEL_SHARD_PLAN_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -33,7 +33,7 @@ struct PlacedShard {
   ShardId original;   // Itself, unless it is a replica of that one.
 };
 
-struct Plan {
+struct ShardPlan {
   std::shared_ptr<const Definition> definition;
   std::vector<std::vector<PlacedShard>> ranks;
   std::vector<std::string> warnings;
@@ -47,9 +47,9 @@ bool NeedsExponents(const Settings& settings);
 
 // `run` is the definition to inherit and to match, or null. If nothing is new,
 // the plan shares it.
-absl::StatusOr<Plan> MakePlan(std::span<const Declaration> ranks,
-                              std::shared_ptr<const Definition> run);
+absl::StatusOr<ShardPlan> PlanShards(std::span<const Declaration> ranks,
+                                     std::shared_ptr<const Definition> run);
 
 }  // namespace unstick
 
-#endif  // UNSTICK_MODEL_PLAN_H_
+#endif  // UNSTICK_MODEL_SHARD_PLAN_H_
