@@ -28,7 +28,7 @@ add_library(unstick_bridge STATIC
     rounds/round_watch.cc rounds/rounds.cc rounds/starting.cc
     server/cluster_service.cc server/call_guard.cc server/grpc_server.cc server/host.cc
     server/local_channel.cc server/options.cc server/remote_channel.cc server/server.cc
-    server/acceptor.cc server/socket_paths.cc server/stats_service.cc
+    server/socket_paths.cc server/stats_service.cc
     server/tls_credentials.cc
     sidecar/buffer_server.cc sidecar/delivery.cc sidecar/delta_source.cc
     sidecar/inbox.cc sidecar/lease.cc sidecar/master_file.cc

@@ -7,7 +7,7 @@
 #include <grpcpp/server_builder.h>
 
 #include "base/release.h"
-#include "bridge/server/acceptor.h"
+#include "bridge/access/acceptor.h"
 #include "bridge/server/call_guard.h"
 #include "bridge/server/cluster_service.h"
 #include "bridge/server/options.h"
@@ -347,7 +347,7 @@ class RunningServer final : public GrpcServer {
   Inlet plain_;
   Inlet secure_;  // Null for no TLS.
   std::unique_ptr<grpc::Server> server_;
-  Acceptor acceptor_;
+  Acceptor acceptor_{Acceptor::Options()};
 };
 
 }  // namespace

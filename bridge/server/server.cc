@@ -122,9 +122,9 @@ class Server final : public Service {
   absl::Status ServeHttp() {
     ASSIGN_OR_RETURN(const auto address, HttpAddressOf(options_));
     if (!address) return absl::OkStatus();
-    auto web =
-        web::StartWebServer(*address, *channel_, *gate_,
-                            std::bind_front(&GrpcServer::Health, grpc_.get()));
+    auto web = web::WebServer::Start(
+        *address, *channel_, *gate_,
+        std::bind_front(&GrpcServer::Health, grpc_.get()));
     if (!web.ok()) {
       return Unavailable(
           "{}: give the status page another address with --http, or use --http "
@@ -339,7 +339,7 @@ class Server final : public Service {
   std::unique_ptr<Membership> membership_;
   std::unique_ptr<Sidecar> sidecar_;
   std::unique_ptr<GrpcServer> grpc_;
-  std::unique_ptr<web::Listener> web_;
+  std::unique_ptr<web::WebServer> web_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ add_custom_command(OUTPUT assets.cc
     VERBATIM)
 
 add_library(unstick_web STATIC
-    history.cc listener.cc metrics.cc routes.cc snapshot.cc web_server.cc wire.cc
+    connection.cc history.cc metrics.cc routes.cc snapshot.cc web_server.cc
     ${CMAKE_CURRENT_BINARY_DIR}/assets.cc)
 target_link_libraries(unstick_web
     PUBLIC unstick_access unstick_proto

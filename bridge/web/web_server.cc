@@ -4,8 +4,11 @@
 #include <httplib.h>
 
 #include <ctime>
+#include <list>
 
 #include "base/text.h"
+#include "bridge/access/acceptor.h"
+#include "bridge/web/connection.h"
 #include "bridge/web/routes.h"
 
 namespace unstick::web {
@@ -17,34 +20,7 @@ constexpr char kContentPolicy[] =
     "connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-// One request and its answer, in memory.
-class Exchange final : public httplib::Stream {
- public:
-  explicit Exchange(std::string_view request) : unread_(request) {}
-
-  std::string TakeAnswer() { return std::move(answer_); }
-
-  bool is_readable() const override { return true; }
-  bool is_writable() const override { return true; }
-  ssize_t read(char* to, size_t size) override {
-    const size_t taken = unread_.copy(to, size);
-    unread_.remove_prefix(taken);
-    return static_cast<ssize_t>(taken);
-  }
-  ssize_t write(const char* from, size_t size) override {
-    answer_.append(from, size);
-    return static_cast<ssize_t>(size);
-  }
-  void get_remote_ip_and_port(std::string& /*ip*/,
-                              int& /*port*/) const override {}
-  void get_local_ip_and_port(std::string& /*ip*/,
-                             int& /*port*/) const override {}
-  socket_t socket() const override { return 0; }
-
- private:
-  std::string_view unread_;
-  std::string answer_;
-};
+constexpr size_t kMostClients = 64;
 
 // Any port will do, since a tunnel may have another.
 bool NamesLoopback(const std::string& header) {
@@ -85,13 +61,13 @@ void Refuse(httplib::Response& response, int code, const std::string& why) {
   response.set_content(Printable(why) + "\n", "text/plain; charset=utf-8");
 }
 
-class Site final : public httplib::Server {
+class Site final : public WebServer, private httplib::Server {
  public:
-  Site(CoordinatorChannel& channel, Gate& gate, Health health, bool on_loopback)
-      : channel_(channel),
+  Site(Address address, CoordinatorChannel& channel, Gate& gate, Health health)
+      : address_(std::move(address)),
+        channel_(channel),
         gate_(gate),
-        health_(std::move(health)),
-        on_loopback_(on_loopback) {
+        health_(std::move(health)) {
     set_default_headers({{"Cache-Control", "no-store"},
                          {"Content-Security-Policy", kContentPolicy},
                          {"Cross-Origin-Resource-Policy", "same-origin"},
@@ -105,19 +81,34 @@ class Site final : public httplib::Server {
         });
   }
 
-  std::string Answer(std::string_view head) {
-    Exchange exchange(head);
-    bool closed = false;
-    process_request(exchange, /*close_connection=*/true, closed, Simplify);
-    return exchange.TakeAnswer();
+  absl::Status Listen() {
+    RETURN_IF_ERROR(acceptor_.Listen(address_));
+    acceptor_.Start([this](const Address&, int fd) { Take(Descriptor(fd)); });
+    return absl::OkStatus();
   }
 
+  const Address& address() const override { return address_; }
+
  private:
+  // The oldest client makes room, so stalled ones keep nobody out.
+  void Take(Descriptor socket) {
+    clients_.remove_if([](const Connection& one) { return one.ended(); });
+    if (clients_.size() == kMostClients) clients_.pop_front();
+    const auto certificate = gate_.certificate();
+    clients_.emplace_back(
+        std::move(socket),
+        certificate != nullptr ? certificate->context : nullptr,
+        [this](httplib::Stream& stream) {
+          bool closed = false;
+          process_request(stream, /*close_connection=*/true, closed, Simplify);
+        });
+  }
+
   void Handle(const httplib::Request& request, httplib::Response& response) {
     response.set_header("Date", Date());
     // Otherwise any site could point its own name here, and read the answers.
     const std::string host = request.get_header_value("Host");
-    if (on_loopback_ && !host.empty() && !NamesLoopback(host)) {
+    if (address_.IsLoopback() && !host.empty() && !NamesLoopback(host)) {
       Refuse(response, 403,
              "this server is on loopback: call it localhost or 127.0.0.1, "
              "not " +
@@ -158,26 +149,23 @@ class Site final : public httplib::Server {
     response.set_content(content->body, std::string(content->type));
   }
 
+  Address address_;
   CoordinatorChannel& channel_;
   Gate& gate_;
   const Health health_;
-  const bool on_loopback_;
+  std::list<Connection> clients_;  // Oldest first.
+  // A probe must get its answer when descriptors are short.
+  Acceptor acceptor_{{.both_families = false, .spare_descriptors = false}};
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
-    const Address& address, CoordinatorChannel& channel, Gate& gate,
-    Health health) {
-  const auto site = std::make_shared<Site>(channel, gate, std::move(health),
-                                           address.IsLoopback());
-  return Listener::Start(
-      address,
-      [&gate] {
-        const auto certificate = gate.certificate();
-        return certificate != nullptr ? certificate->context : nullptr;
-      },
-      [site](std::string_view head) { return site->Answer(head); });
+absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(
+    Address address, CoordinatorChannel& channel, Gate& gate, Health health) {
+  auto site = std::make_unique<Site>(std::move(address), channel, gate,
+                                     std::move(health));
+  RETURN_IF_ERROR(site->Listen());
+  return site;
 }
 
 }  // namespace unstick::web

@@ -7,17 +7,23 @@
 
 #include "bridge/access/gate.h"
 #include "bridge/coordinator/channel.h"
-#include "bridge/web/listener.h"
 
 namespace unstick::web {
 
 // Why the server cannot serve. It does not wait.
 using Health = std::function<absl::Status()>;
 
-// It serves for as long as the result lives, which the arguments must outlive.
-absl::StatusOr<std::unique_ptr<Listener>> StartWebServer(
-    const Address& address, CoordinatorChannel& channel, Gate& gate,
-    Health health);
+class WebServer {
+ public:
+  // It serves for as long as the result lives, which the arguments must
+  // outlive.
+  static absl::StatusOr<std::unique_ptr<WebServer>> Start(
+      Address address, CoordinatorChannel& channel, Gate& gate, Health health);
+  virtual ~WebServer() = default;
+
+  // With the real port, if 0 was asked for.
+  virtual const Address& address() const = 0;
+};
 
 }  // namespace unstick::web
 

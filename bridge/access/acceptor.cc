@@ -1,4 +1,4 @@
-#include "bridge/server/acceptor.h"
+#include "bridge/access/acceptor.h"
 
 #include <fcntl.h>
 #include <netdb.h>
@@ -80,13 +80,14 @@ absl::Status Acceptor::Listen(Address& address) {
   return absl::OkStatus();
 }
 
-// At all of a name's addresses that this host has. A wildcard is both families.
+// At all of a name's addresses that this host has.
 absl::Status Acceptor::ListenOnTcp(Address& address) {
   const std::string shown = address.ToString();
   const std::string& host = address.host;
   const std::string bare =
       host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
-  const bool wildcard = bare == "0.0.0.0" || bare == "::";
+  const bool wildcard =
+      options_.both_families && (bare == "0.0.0.0" || bare == "::");
   const size_t before = sockets_.size();
   for (const std::string& name : wildcard
                                      ? std::vector<std::string>{"::", "0.0.0.0"}
@@ -149,7 +150,8 @@ void Acceptor::Accept(const Socket& socket, const Take& take) {
       accept4(socket.fd.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
   const int error = connection < 0 ? errno : 0;
   const absl::Status spare = CheckSpare(connection);
-  if (spare.ok()) return take(socket.address, connection);
+  if (options_.spare_descriptors ? spare.ok() : connection >= 0)
+    return take(socket.address, connection);
   const Descriptor refused(connection);
   if (error == EAGAIN || error == ECONNABORTED) return;
   // The socket stays readable, and the loop would spin.

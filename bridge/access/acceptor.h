@@ -1,7 +1,7 @@
-// Accepts the connections for gRPC, whose own listeners stop for good when the
-// process is once out of descriptors. Thread-safe after Start.
-#ifndef UNSTICK_BRIDGE_SERVER_ACCEPTOR_H_
-#define UNSTICK_BRIDGE_SERVER_ACCEPTOR_H_
+// Accepts the connections for gRPC and HTTP. The libraries' own listeners stop
+// for good once descriptors have run out. Thread-safe after Start.
+#ifndef UNSTICK_BRIDGE_ACCESS_ACCEPTOR_H_
+#define UNSTICK_BRIDGE_ACCESS_ACCEPTOR_H_
 
 #include <functional>
 #include <optional>
@@ -22,6 +22,12 @@ class Acceptor {
   // Takes over the connection's descriptor.
   using Take = std::function<void(const Address& at, int connection)>;
 
+  struct Options {
+    bool both_families = true;      // At a wildcard address.
+    bool spare_descriptors = true;  // Refuses clients before they run out.
+  };
+
+  explicit Acceptor(Options options) : options_(options) {}
   ~Acceptor() { Stop(); }
 
   // Fills in the port, if that is 0.
@@ -44,6 +50,7 @@ class Acceptor {
   void Serve(const std::stop_token& stop, const Take& take);
   void Accept(const Socket& socket, const Take& take);
 
+  const Options options_;
   std::vector<Socket> sockets_;
   Clock::time_point next_warning_;
   std::jthread thread_;
@@ -51,4 +58,4 @@ class Acceptor {
 
 }  // namespace unstick
 
-#endif  // UNSTICK_BRIDGE_SERVER_ACCEPTOR_H_
+#endif  // UNSTICK_BRIDGE_ACCESS_ACCEPTOR_H_
