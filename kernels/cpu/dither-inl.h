@@ -88,19 +88,23 @@ class Dithers {
     StoreBytes(hn::InterleaveUpper(d, front23, back13), d, to + 3 * kStep);
   }
 
+  // Not a lambda: GCC drops a call that only prefetches, unless it is inlined.
+  template <size_t kSize>
+  static HWY_INLINE void PrefetchFrom(const std::byte* base, size_t element) {
+    constexpr size_t kLine = 64;
+    constexpr size_t kAhead = kDigestBlock / 2;
+    for (size_t at = 0; at < kSize * kFetch; at += kLine) {
+      PrefetchAt(base, kSize * (element + kAhead) + at);
+    }
+  }
+
   // Philox leaves the memory bus idle, so fetch what rounding needs meanwhile.
   template <size_t kServedSize>
   static HWY_INLINE void Prefetch(const Run& tile, size_t element) {
-    constexpr size_t kLine = 64;
-    constexpr size_t kAhead = kDigestBlock / 2;
-    const auto fetch = [&](const std::byte* base, size_t size) {
-      for (size_t at = 0; at < size * kFetch; at += kLine) {
-        PrefetchAt(base, size * (element + kAhead) + at);
-      }
-    };
-    fetch(tile.source, 4);
-    fetch(tile.served, kServedSize);
-    if (tile.previous != nullptr) fetch(tile.previous, kServedSize);
+    PrefetchFrom<4>(tile.source, element);
+    PrefetchFrom<kServedSize>(tile.served, element);
+    if (tile.previous != nullptr)
+      PrefetchFrom<kServedSize>(tile.previous, element);
   }
 
   template <size_t kServedSize>
