@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <cstring>
+#include <numeric>
 
 #include "kernels/core/pass.h"
 #include "kernels/cpu/lane_weights.h"
@@ -17,6 +18,43 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace unstick::cpu::HWY_NAMESPACE {
+
+#if UNSTICK_VECTORS
+template <typename D>
+HWY_INLINE int64_t WideSumOf(D d, hn::Vec<D> lanes) {
+  HWY_ALIGN hn::TFromD<D> stored[hn::MaxLanes(D())];
+  hn::Store(lanes, d, stored);
+  return std::accumulate(std::begin(stored), std::end(stored), int64_t{0});
+}
+
+// The sum of `count` bytes, in whole vectors, each times its lane's weight.
+// Products of 16 bits take half the instructions, and in one block no lane of
+// a sum can overflow.
+HWY_INLINE uint64_t WeighBytes(const std::byte* data, size_t lane,
+                               size_t count) {
+  static_assert(kDigestBlock / HWY_LANES(int16_t) * 2 * 255 < 1 << 16);
+  const hn::ScalableTag<int16_t> d;
+  const hn::ScalableTag<int32_t> wide;
+  auto plain = hn::Zero(d);
+  auto low = hn::Zero(wide);
+  auto high = low;
+  auto more_low = low;
+  auto more_high = low;
+  for (size_t at = 0; at < count; at += hn::Lanes(d)) {
+    const auto bytes = hn::PromoteTo(
+        d, LoadBytes(hn::Rebind<uint8_t, decltype(d)>(), data + at));
+    plain += bytes;
+    low = hn::ReorderWidenMulAccumulate(
+        wide, bytes, hn::LoadU(d, kLaneWeightHalves.low + lane + at), low,
+        more_low);
+    high = hn::ReorderWidenMulAccumulate(
+        wide, bytes, hn::LoadU(d, kLaneWeightHalves.high + lane + at), high,
+        more_high);
+  }
+  return kHalvesOffset * WideSumOf(d, plain) + WideSumOf(wide, low + more_low) +
+         WideSumOf(wide, high + more_high) * 65536;
+}
+#endif
 
 // What `length` elements of 8 or 16 bits from index `first` on add to the
 // digest. Cold ones are not in the cache, and the hardware's prefetch stops at
@@ -31,6 +69,10 @@ DigestTile(const std::byte* data, uint64_t first, size_t length,
   uint64_t sum = SumOfLaneWeights(lane, length);  // The "+ 1" of each element.
   size_t at = 0;
 #if UNSTICK_VECTORS
+  if constexpr (kSize == 1 && !kCold) {
+    at = length - length % HWY_LANES(int16_t);
+    sum += WeighBytes(data, lane, at);
+  }
   constexpr size_t kStep = HWY_LANES(uint32_t);
   V64 even = hn::Zero(D64());
   V64 odd = even;

@@ -20,6 +20,22 @@ inline constexpr auto kLaneWeightsBefore = [] {
   return sums;
 }();
 
+// A lane's weight is kHalvesOffset + low + (high << 16), in signed halves.
+inline constexpr int64_t kHalvesOffset = 0x80008000;
+struct LaneWeightHalves {
+  int16_t low[kDigestBlock];
+  int16_t high[kDigestBlock];
+};
+inline constexpr auto kLaneWeightHalves = [] {
+  LaneWeightHalves halves = {};
+  for (uint32_t lane = 0; lane < kDigestBlock; ++lane) {
+    const uint32_t shifted = LaneWeight(lane) ^ kHalvesOffset;
+    halves.low[lane] = static_cast<int16_t>(shifted);
+    halves.high[lane] = static_cast<int16_t>(shifted >> 16);
+  }
+  return halves;
+}();
+
 inline uint64_t SumOfLaneWeights(size_t lane, size_t count) {
   return kLaneWeightsBefore[lane + count] - kLaneWeightsBefore[lane];
 }

@@ -76,8 +76,10 @@ HWY_INLINE V32 InFp8Steps(V32 bits, uint32_t smallest_normal) {
   const V32 magnitude = bits & all(kFp32Magnitude);
   const V32 binade = hn::Min(bits & all(kFp32Infinity), all(smallest_normal));
   const V32 exact = magnitude - binade + all(1U << 23);
-  const V32 dropped = hn::Min(
-      hn::ShiftRight<23>(all(smallest_normal + (4U << 23)) - binade), all(31));
+  V32 dropped = hn::ShiftRight<23>(all(smallest_normal + (4U << 23)) - binade);
+#if !HWY_ARCH_X86 || HWY_TARGET > HWY_AVX2
+  dropped = hn::Min(dropped, all(31));  // From AVX2 on, a longer shift gives 0.
+#endif
   V32 steps = exact >> dropped;
   if constexpr (!kIsDrawn<kRule>) {
     steps |= hn::Min(exact - (steps << dropped), all(1));
