@@ -10,11 +10,19 @@ BUILD := cmake --build build --parallel $(JOBS)
 PYTEST := $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 FILES = git ls-files --cached --others --exclude-standard
 
-.PHONY: all configure demo wheel test test-programs test-engines test-frameworks test-cuda test-packages \
-  test-deploy soak sanitize fuzz bench study gpu-bundle gpu-check lint format clean
+.PHONY: all product configure demo wheel test test-programs test-engines test-frameworks test-cuda \
+  test-packages test-deploy soak sanitize fuzz bench study gpu-bundle gpu-check lint format clean
+# The targets share one build folder, so only TOGETHER runs two at once.
+ifndef IN_PARALLEL
 .NOTPARALLEL:
+endif
+TOGETHER = $(MAKE) --no-print-directory --jobs 2 --assume-old configure IN_PARALLEL=1
 
-all: configure .venv/.dev
+all: configure
+	@$(TOGETHER) product .venv/.dev
+
+product: configure
+	@test -e build/bin/unstick || echo "Compiling Unstick: about 7 minutes on two cores."
 	$(BUILD) --target unstick unstick_python
 	mkdir -p clients/python/unstick/bin
 	ln -sf ../../../../build/bin/unstick clients/python/unstick/bin
@@ -26,11 +34,13 @@ configure:
 # One stamp for each of pyproject.toml's extras.
 .venv/.%: pyproject.toml | configure
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@echo "Installing Python packages; PyTorch takes a few minutes the first time."
+	@echo "Installing Python packages for $*. With PyTorch, that is about 3 minutes and 6 GB."
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
 
-demo: all
+demo: configure
+	@$(TOGETHER) product .venv/.demo
+	@echo "Running the demo: about 2 minutes on two cores."
 	@$(BIN)/python examples/demo/demo.py --model "$$MODEL"
 export MODEL
 
@@ -43,6 +53,7 @@ build/torchao: | .venv/.dev
 
 test: all build/torchao
 	@tools/install-packages test
+	@echo "Compiling the tests takes about 5 minutes on two cores, and running them about 12."
 	$(BUILD)
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
 	$(PYTEST) --ignore tests/programs
@@ -112,6 +123,7 @@ gpu-check: gpu-bundle
 lint: all .venv/.lint
 	@tools/install-packages lint
 	$(FILES) '*.cc' '*.h' '*.cu' '*.proto' | xargs clang-format-16 --dry-run --Werror
+	tools/check-layers
 	$(BIN)/buf lint proto
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -82,9 +82,7 @@ def main() -> bool:
     arguments = parser.parse_args()
     skip_without_namespaces("vllm_pause")
     if not (PYTHON.parents[1] / ".installed").exists():
-        print(
-            "vllm_pause: skipped, since vLLM is missing. `tools/test-engines vllm` installs it."
-        )
+        print("vllm_pause: skipped, since vLLM is missing. `tools/test-engines vllm` installs it.")
         return False
     if (folder := find_model(arguments.model)) is None:
         print(f"vllm_pause: skipped, since the hub cannot be reached for {arguments.model}.")

@@ -3,3 +3,4 @@ add_executable(unstick
     server_log.cc service_flags.cc settings.cc stats_flags.cc)
 target_link_libraries(unstick PRIVATE unstick_bridge unstick_cli unstick_engine_link CLI11::CLI11
     absl::synchronization gRPC::gpr tomlplusplus::tomlplusplus)
+target_compile_options(unstick PRIVATE ${UNSTICK_COLD_CODE})

@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="prints the tables of the folder's runs")
     report.add_argument("folder", type=Path)
     report.add_argument("--plot", type=Path, metavar="FILE", help="also draws them")
+    report.add_argument("--effect", type=Path, metavar="FILE", help="draws the README's picture")
     return parser
 
 
@@ -44,7 +45,7 @@ def _chosen(arguments: argparse.Namespace) -> dict[str, Experiment]:
     return chosen
 
 
-def _report(folder: Path, picture: Path | None) -> None:
+def _report(folder: Path, picture: Path | None, effect: Path | None) -> None:
     found = {name: runs for name in EXPERIMENTS if (runs := store.read(folder / name))}
     if not found:
         raise store.StudyError(f"{folder} holds no results")
@@ -58,6 +59,10 @@ def _report(folder: Path, picture: Path | None) -> None:
 
         plot(found, picture)
         print(f"\nThe plot is {picture}.")
+    if effect:
+        from .plot import plot_effect
+
+        plot_effect(store.read(folder / "bf16"), effect)
 
 
 def main() -> None:
@@ -66,7 +71,7 @@ def main() -> None:
         if arguments.command == "run":
             run_missing(arguments.folder, _chosen(arguments), arguments.seeds, arguments.jobs)
         else:
-            _report(arguments.folder, arguments.plot)
+            _report(arguments.folder, arguments.plot, arguments.effect)
     except (store.StudyError, OSError) as error:
         sys.exit(f"study: {error}")
     except KeyboardInterrupt:

@@ -34,7 +34,7 @@ def test_no_image_runs_as_root_or_sees_every_gpu():
 
 def test_the_build_context_has_every_folder_that_is_compiled():
     always = (ROOT / "CMakeLists.txt").read_text().split("if(UNSTICK_TESTS)")[0]
-    folders = set(re.findall(r"add_subdirectory\((\w+)\)", always))
+    folders = set(re.findall(r"add_subdirectory\((\w+)", always))
     admitted = set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
     assert set() < folders < admitted
     assert all((ROOT / name).exists() for name in admitted)

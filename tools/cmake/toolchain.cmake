@@ -35,6 +35,11 @@ if(UNSTICK_SANITIZE)
   add_link_options(-fsanitize=${UNSTICK_SANITIZE})
 endif()
 
+# For code that no weight passes through, and that compiles longer than it ever runs.
+if(NOT UNSTICK_SANITIZE)
+  set(UNSTICK_COLD_CODE $<$<CONFIG:Release>:-Og>)
+endif()
+
 option(UNSTICK_CUDA "Build the CUDA back end if there is a toolkit" ON)
 if(UNSTICK_CUDA)
   find_package(CUDAToolkit 12 QUIET)
