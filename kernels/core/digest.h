@@ -1,4 +1,4 @@
-// The tensor digest of docs/digest.md: the sum, modulo 2^128, of
+// The tensor digest of docs/rounding.md: the sum, modulo 2^128, of
 // (bits + 1) * LaneWeight(index % 1024) * BlockWeight(index / 1024).
 #ifndef UNSTICK_KERNELS_CORE_DIGEST_H_
 #define UNSTICK_KERNELS_CORE_DIGEST_H_

@@ -1,4 +1,4 @@
-// The lossless delta code of docs/deltas.md, for packed pieces in host memory.
+// The lossless delta code of docs/cluster.md, for packed pieces in host memory.
 #ifndef UNSTICK_KERNELS_DELTA_DELTA_H_
 #define UNSTICK_KERNELS_DELTA_DELTA_H_
 

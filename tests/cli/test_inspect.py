@@ -16,6 +16,7 @@ W = {"w": masters(1000)}
 COMMANDS = ["serve", "coordinator", "host", "push", "pull", "round", "status", "versions", "watch"]
 COMMANDS += ["ping", "stats", "doctor", "release", "reclaim"]
 COMMANDS += ["engines add", "engines list", "engines remove", "engines wait"]
+COMMANDS += ["pin", "unpin", "rollback", "runs list", "runs delete"]
 
 
 def test_status_for_people(sidecar):
@@ -67,13 +68,20 @@ def test_watch_fails_when_the_sidecar_goes(sidecar):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_in_the_help_is_in_the_manual(command):
+def test_every_command_is_in_the_help_and_in_the_manual(command):
     words = command.split()
     assert words[-1] in succeeds(*words[:-1], "--help")
-    flags = set(re.findall(r"^  (--[a-z0-9-]+)", succeeds(*words, "--help"), re.MULTILINE))
-    assert flags
-    page = "docs/settings.md" if command in COMMANDS[:3] else "docs/cli.md"
-    assert flags <= set(re.findall(r"--[a-z0-9-]+", (ROOT / page).read_text()))
+    assert f"`{command}`" in (ROOT / "docs/cli.md").read_text()
+
+
+def test_every_flag_in_the_manual_is_in_the_help():
+    flag = re.compile(r"--[a-z][a-z0-9-]*[a-z0-9]\b(?!-)")
+    helps = "".join(succeeds(*command.split(), "--help") for command in COMMANDS)
+    # The other pages also name flags of other programs.
+    pages = ["access", "cli", "cluster", "gpu", "operations", "settings", "statistics"]
+    named = set(flag.findall("".join((ROOT / f"docs/{page}.md").read_text() for page in pages)))
+    assert named
+    assert named - set(flag.findall(helps)) == set()
 
 
 def test_no_command_prints_the_help_and_the_release_is_the_packages():

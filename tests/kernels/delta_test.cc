@@ -165,7 +165,7 @@ TEST(Delta, EveryDifferenceRoundTripsOnAnyNumberOfThreads) {
 }
 
 // Clients of other releases read this format. The codes are worked out by hand,
-// from docs/deltas.md.
+// from docs/cluster.md.
 TEST_P(DeltaTest, TheFormatIsFixed) {
   const std::vector<uint16_t> base(16, 0x3C00);
   std::vector<uint16_t> next = base;

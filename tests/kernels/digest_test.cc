@@ -50,7 +50,7 @@ TYPED_TEST(DigestOfWidth, ChangesWithAnySwapOfUnequalValues) {
   EXPECT_EQ(digests.size(), values.size());
 }
 
-// docs/digest.md derives both guarantees from these two facts.
+// docs/rounding.md derives both guarantees from these two facts.
 TEST(Digest, WeightsAreOddAndDistinctModulo2To64) {
   Random random(2);
   std::set<uint64_t> indices;

@@ -1,4 +1,4 @@
-"""docs/rounding.md and docs/digest.md in NumPy, sharing no code with the product."""
+"""The rounding and the digests of docs/rounding.md in NumPy, sharing no code with the product."""
 
 import ml_dtypes
 import numpy as np
