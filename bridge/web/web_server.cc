@@ -6,6 +6,7 @@
 #include <ctime>
 #include <list>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "bridge/access/acceptor.h"
 #include "bridge/web/connection.h"
@@ -139,8 +140,7 @@ class Site final : public WebServer, private httplib::Server {
       return;
     }
     const absl::StatusOr<Content> content =
-        probe ? Content{"text/plain", "ok\n"}
-              : web::Get(channel_, {request.path, request.params});
+        probe ? Content{"text/plain", "ok\n"} : ContentFor(request);
     if (!content.ok()) {
       Refuse(response, CodeOf(content.status()), MessageOf(content.status()));
       return;
@@ -149,6 +149,12 @@ class Site final : public WebServer, private httplib::Server {
     response.set_content(content->body, std::string(content->type));
   }
 
+  absl::StatusOr<Content> ContentFor(const httplib::Request& request) {
+    const MutexLock turn(turn_);
+    return web::Get(channel_, {request.path, request.params});
+  }
+
+  Mutex turn_;  // One answer is worked out at a time, which takes one core.
   Address address_;
   CoordinatorChannel& channel_;
   Gate& gate_;
