@@ -250,7 +250,7 @@ class Life(NamedTuple):
     trends: dict
     """For each figure, the medians of its second quarter and of its last."""
     slots: int
-    """The memory that its links may have taken to send from, which ends with them."""
+    """How many GPU buffers its links may have taken to send from. They end with the links."""
 
 
 def long_lives(facts, demands):
@@ -267,7 +267,7 @@ def long_lives(facts, demands):
                 for field in limits.GROWTH
             }
             trends = {f: tuple(map(statistics.median, v)) for f, v in values.items() if all(v)}
-            slots = limits.GPU_GRANULE * max(one["links"] * one["on_gpu"] for one in parts[1])
+            slots = max(one["links"] * one["on_gpu"] for one in parts[1])
             yield Life(who, versions, trends, slots)
 
 
@@ -293,7 +293,7 @@ def memory_bounded(facts, demands):
             yield f"{_at(seen)} had {seen['count']} links"
     for life in long_lives(facts, demands):
         for field, (early, late) in life.trends.items():
-            if late - early > limits.GROWTH[field] + life.slots * (field == "memory"):
+            if late - early > limits.GROWTH[field] + life.slots * limits.GPU_BUFFER[field]:
                 yield f"the {field} of {life.who} grew from {early:.0f} to {late:.0f}"
 
 

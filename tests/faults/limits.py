@@ -12,7 +12,8 @@ LONGEST_RECOVERY = 60
 
 MOST_LINKS = 3
 DESCRIPTORS_OF_A_LINK = 3  # In its sidecar.
-GPU_GRANULE = 2 << 20  # The least allocation, which on the double is resident memory.
+# The least allocation. On the double it is resident memory, and a file beside its handle.
+GPU_BUFFER = {"memory": 2 << 20, "heap": 0, "descriptors": 2}
 # Of a holder's own shards. Each of those that load may lease an old version besides.
 BUFFERS_AT_REST = 3
 MOST_BUFFERS = BUFFERS_AT_REST + len(workload.SIDECAR_OF)
