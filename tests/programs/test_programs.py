@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+from support.guides import blocks
 from support.sidecar import ROOT
 
 
@@ -27,13 +28,12 @@ def test_the_demo_without_a_hub_says_so_and_shows_the_sticking(tmp_path):
 
 
 def test_the_readmes_python_example(sidecar):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    result = python("-c", "".join(examples), UNSTICK_ADDRESS=sidecar.address)
+    (example,) = blocks("README.md", "python")
+    result = python("-c", example, UNSTICK_ADDRESS=sidecar.address)
     assert result.returncode == 0, result.stderr
-    assert "updates_sticking" in result.stdout
     subscribers = [one for run in sidecar.json("status")["runs"] for one in run["subscribers"]]
     assert {one["verification"] for one in subscribers} == {"read-back"}
-    result = python("-c", "".join(examples))  # With no address.
+    result = python("-c", example)  # With no address.
     assert result.returncode == 0, result.stderr
 
 

@@ -1,4 +1,7 @@
-"""verl's own commands, on a local Ray, with a stand-in for the rollout engine."""
+"""verl's own commands, on a local Ray, with a stand-in for the rollout engine.
+
+Unstick's settings and commands are those of the guide.
+"""
 
 import json
 import math
@@ -15,14 +18,15 @@ from safetensors.torch import load_file
 
 import unstick
 from support import language_model, training
-from support.sidecar import succeeds
+from support.guides import Shell, blocks
 
-PLUGIN = "unstick.integrations.verl"
+GUIDE = "docs/guides/verl.md"
+_, ATTACH, OTHER_GPUS, SAVE_WHOLE, ROUND = blocks(GUIDE, "sh")
 
 COMMON = f"""
+    {ATTACH} {SAVE_WHOLE}
     algorithm.adv_estimator=grpo
     data.max_prompt_length=16 data.max_response_length=4 data.dataloader_num_workers=0
-    actor_rollout_ref.model.external_lib={PLUGIN}
     actor_rollout_ref.model.use_remove_padding=false
     +actor_rollout_ref.model.override_config.attn_implementation=sdpa
     actor_rollout_ref.actor.strategy=fsdp2
@@ -31,7 +35,6 @@ COMMON = f"""
     actor_rollout_ref.actor.use_torch_compile=false
     actor_rollout_ref.actor.fsdp_config.use_torch_compile=false
     actor_rollout_ref.actor.optim.lr=1e-3
-    actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]
     actor_rollout_ref.rollout.name=stand_in
     actor_rollout_ref.rollout.n=2
     actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2
@@ -39,14 +42,13 @@ COMMON = f"""
     reward.num_workers=1 reward.custom_reward_function.path=pkg://support.verl_on_ray
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1
     trainer.device=cpu trainer.logger=[file] trainer.val_before_train=false trainer.test_freq=-1
-    trainer.save_freq=3 trainer.total_epochs=1
+    trainer.save_freq=3 trainer.default_local_dir=checkpoints trainer.total_epochs=1
     ray_kwargs.ray_init.num_cpus=40 +ray_kwargs.ray_init.num_gpus=2
     +ray_kwargs.ray_init.address=local +ray_kwargs.ray_init.include_dashboard=false
     +ray_kwargs.ray_init.object_store_memory=200000000
 """
 APART = f"""
-    actor_rollout_ref.rollout.checkpoint_engine.backend=unstick
-    actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module={PLUGIN}
+    {OTHER_GPUS}
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 trainer.n_gpus_per_node=1
 """
 # Each takes two optimizer steps between syncs. The last two swap older masters in for the second.
@@ -93,7 +95,9 @@ def environment(folder, ray_folder, address):
     # Even with usage statistics off, Ray would ask the clouds' metadata services where it is
     # unless it has this file, and would report that they are off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    exports, *_ = blocks(GUIDE, "sh", {"unix:/tmp/unstick-$UID/sidecar.sock": address})
     return os.environ | {
+        **Shell(folder).exports(exports),
         "HOME": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
@@ -106,7 +110,6 @@ def environment(folder, ray_folder, address):
         "RAY_prestart_worker_first_driver": "0",
         "GLOO_SOCKET_IFNAME": "lo",
         "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
-        "UNSTICK_OPTIONS": json.dumps({"address": address, "seed": 2}),
         "UNSTICK_TEST_RECEIVED": str(folder),
     }
 
@@ -114,7 +117,7 @@ def environment(folder, ray_folder, address):
 def train(trainer, folder, env):
     module, *settings = TRAINERS[trainer].split()
     settings += [f"data.{part}_files={folder}/prompts.parquet" for part in ("train", "val")]
-    settings += [f"actor_rollout_ref.model.path={folder}/model", "trainer.default_local_dir=saved"]
+    settings += [f"actor_rollout_ref.model.path={folder}/model"]
     command = [sys.executable, "-m", module, *COMMON.split(), *settings]
     with (folder / "log").open("w") as log:
         job = subprocess.Popen(
@@ -138,8 +141,8 @@ def test_verls_trainers_serve_the_bits_and_log_the_figures(trainer, tmp_path, sh
     assert training.published_steps(sidecar.address) == [0, 2, 4, 6]
     last = max(tmp_path.glob("*-3.safetensors"))
     training.assert_same(received := load_file(last), training.served(sidecar.address))
-    succeeds("round", tmp_path / "saved/global_step_3/actor/huggingface", tmp_path / "rounded")
-    rounded = load_file(tmp_path / "rounded/model.safetensors")
+    Shell(tmp_path).run(ROUND)
+    rounded = load_file(tmp_path / "trained/model.safetensors")
     assert received.keys() - rounded.keys() <= {"lm_head.weight"}
     training.assert_same(rounded, {name: received[name] for name in rounded})
 
@@ -154,4 +157,6 @@ def test_verls_trainers_serve_the_bits_and_log_the_figures(trainer, tmp_path, sh
     # The fully asynchronous trainer averages each line over steps on both sides of a sync.
     assert [math.ceil(one["actor/unstick/version"]) for one in logged] == [1, 2, 3]
     assert logged[-1]["actor/unstick/changed"] > 0.5
+    assert logged[-1]["actor/unstick/update_delivered"] == pytest.approx(1, abs=0.1)
+    assert logged[-1]["actor/unstick/alarms"] == 0
     assert 0 < logged[0]["actor/unstick/mismatch/k3"] < 1e-3
