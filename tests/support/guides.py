@@ -24,9 +24,10 @@ def blocks(page, language, instead=None):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", text)
 
 
-def private_sockets():
-    """For `blocks`: the test's folder of default sockets, in the place of the user's."""
-    return {"/tmp/unstick-$UID": os.environ["UNSTICK_RUNTIME_DIR"]}
+def local_host():
+    """For `blocks`: `unstick host` on the CPU, with the test's sockets and not the user's."""
+    sockets = os.environ["UNSTICK_RUNTIME_DIR"]
+    return {"unstick host": "unstick host --devices cpu", "/tmp/unstick-$UID": sockets}
 
 
 class Shell(contextlib.ExitStack):

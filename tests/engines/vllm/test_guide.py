@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from support.guides import MODEL, Shell, blocks, private_sockets
+from support.guides import MODEL, Shell, blocks, local_host
 
 PAGE = "docs/guides/own-loop.md"
 
@@ -13,12 +13,12 @@ def test_each_step_samples_the_last_version(start_vllm, model, tmp_path):
     before, flags = blocks(PAGE, "sh")[0].split(f" vllm serve {MODEL}")
     env = {"VLLM_SERVER_DEV_MODE": "0"} | dict(word.split("=") for word in shlex.split(before))
     with start_vllm(*shlex.split(flags), env=env) as server, Shell(tmp_path) as shell:
-        instead = {MODEL: model, "http://127.0.0.1:8000": server.url} | private_sockets()
+        instead = {MODEL: model, "http://127.0.0.1:8000": server.url} | local_host()
         _, host, train, look = blocks(PAGE, "sh", instead)
         (script,), (shown,) = blocks(PAGE, "python", instead), blocks(PAGE, "text")
         (tmp_path / "train.py").write_text(script)
         shell.start(host)
         assert shown in shell.run(train)
         output = shell.run(look)
-        assert re.search(r"serving .* read-back", output), output
+        assert re.search(r" 4 +read-back +serving", output), output
         assert "No alarms" in output
