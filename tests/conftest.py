@@ -1,7 +1,9 @@
 import contextlib
+import gc
 import os
 import re
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,13 +11,22 @@ import pytest
 
 from support import gpu
 from support.access import Secrets
-from support.remote import Remote
+from support.remote import Remote, Threaded
 from support.sidecar import Sidecar
 
 # A shell has its background jobs ignore Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _SETTING = re.compile("UNSTICK_(?!TEST_|CUDA_DRIVER).*")
+
+
+def pytest_collection_finish(session):
+    # A full collection of all that was imported would stall the clients and scripted engines in
+    # this process for long enough to miss their deadlines.
+    gc.freeze()
+    # PyTorch's threads spin while they wait for each other, on cores that other workers need.
+    if hasattr(session.config, "workerinput") and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
 
 
 @pytest.fixture
@@ -50,7 +61,10 @@ def sidecar(serve):
 
 @pytest.fixture
 def log(capfd):
-    """log() is all that the servers have said. Polling readouterr() could lose a line."""
+    """log() is all that the servers have said. Polling readouterr() could lose a line.
+
+    They write it on a thread of its own, so wait for a line with `eventually`.
+    """
     return Path("/proc/self/fd/2").read_text
 
 
@@ -69,6 +83,16 @@ def spawn():
     """spawn(unstick.Publisher, ...) builds the object in a process of its own."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **kwargs: stack.enter_context(Remote(*args, **kwargs))
+
+
+@pytest.fixture
+def threaded(serve):
+    """Like `spawn` and far quicker, for an object that is never killed or stopped.
+
+    It depends on `serve`, so that the objects close before the sidecars are stopped.
+    """
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(Threaded(*args, **kwargs))
 
 
 @pytest.fixture

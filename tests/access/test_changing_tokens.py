@@ -49,7 +49,9 @@ class Head:
 
     def rotate(self):
         self.allow(f"{OLD} admin", f"{NEW} admin")
-        self.token.write_text(NEW)
+        # In one go, or a client could find the file empty.
+        self.token.with_suffix(".new").write_text(NEW)
+        self.token.with_suffix(".new").replace(self.token)
         self.revoke(f"{NEW} admin")
 
 
@@ -103,6 +105,7 @@ def test_a_spoilt_file_leaves_the_newest_token_in_use(head, serve, log, caplog, 
             publish(member, W, step)
             assert client.status().current.number == step
             assert run("status", "--address", member.address).returncode == 0
+    assert member.stop() == 0  # Its log is then whole.
     for text in (log()[logged:], caplog.text):
         (warning,) = re.findall("the earlier token stays in use: .*", text)
         assert str(head.token) in warning

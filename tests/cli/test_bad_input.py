@@ -10,8 +10,9 @@ import pytest
 import torch
 from safetensors.numpy import save, save_file
 
-from support.sidecar import EXECUTABLE, eventually, fails, succeeds
+from support.sidecar import EXECUTABLE, eventually, fails, freeze, succeeds
 from support.weights import masters, publish
+from unstick import shared_copy
 
 GOOD = save({"a": masters(4), "b": masters(2, 3)})
 
@@ -223,14 +224,11 @@ def test_a_failed_write_keeps_the_earlier_output(sidecar, tmp_path, out):
 @pytest.mark.parametrize("victim", ["pull", "sidecar"])
 def test_an_interrupted_pull_leaves_nothing(serve, tmp_path, victim):
     sidecar = serve("--chunk-size", "64")  # So that it takes long.
-    weights = tmp_path / "in.safetensors"
-    save_file({"w": masters(2_000_000).astype(np.float16)}, weights)
-    sidecar.cli("push", weights, "--step", 0)
-    weights.unlink()
+    publish(sidecar, shared_copy({"w": masters(2_000_000)}))  # Read in place, in no chunks.
     words = ["pull", tmp_path / "out", "--transport", "stream", "--address", sidecar.address]
     with subprocess.Popen([EXECUTABLE, *words], stderr=subprocess.PIPE, text=True) as pull:
         eventually(lambda: any(tmp_path.iterdir()))
-        sidecar.process.send_signal(signal.SIGSTOP)
+        freeze(sidecar.process.pid)
         if victim == "pull":
             pull.terminate()
             assert pull.wait() == -signal.SIGTERM

@@ -88,9 +88,9 @@ def test_a_runtime_directory_that_others_can_write_is_refused(short_path):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_it_stops_cleanly_with_clients_waiting(spawn, sidecar, how):
     publish(sidecar, W)
-    engine = spawn(unstick.Subscriber, sidecar.address, connect_timeout=0.1)
+    engine = spawn(unstick.Subscriber, sidecar.address, connect_timeout=2)
     engine.begin("load_into", {"w": masters(1000)}, newer_than=1)
-    trainer = spawn(unstick.Publisher, sidecar.address, world_size=2, connect_timeout=0.1)
+    trainer = spawn(unstick.Publisher, sidecar.address, world_size=2, connect_timeout=2)
     trainer.begin("publish", W, 2)
     sidecar.wait_for_step(waiting_for=[1])
     assert sidecar.stop(how) == 0

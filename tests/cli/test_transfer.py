@@ -43,11 +43,11 @@ def checkpoint(tmp_path):
 @pytest.mark.parametrize("mode", ["stochastic", "held", "nearest"])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_publishers_with_uneven_shards_give_the_bytes_of_round(
-    spawn, sidecar, checkpoint, tmp_path, world_size, mode
+    threaded, sidecar, checkpoint, tmp_path, world_size, mode
 ):
     options = {"seed": 3, "mode": mode, "keep": ["*.gate.weight"], "world_size": world_size}
     ranks = [
-        spawn(unstick.Publisher, sidecar.address, rank=r, **options) for r in range(world_size)
+        threaded(unstick.Publisher, sidecar.address, rank=r, **options) for r in range(world_size)
     ]
     for rank, process in enumerate(ranks):
         process.begin("publish", {n: chunk(t, rank, world_size) for n, t in MODEL.items()}, 7)

@@ -1,12 +1,9 @@
 """Every test here runs twice: on CPUs with Gloo, and on the double of CUDA and NCCL."""
 
-import contextlib
-
 import pytest
 
 from support.cluster import Cluster
 from support.network import Network
-from support.remote import Threaded
 
 
 @pytest.fixture(params=["gloo", "nccl-double"])
@@ -23,8 +20,5 @@ def network():
 
 
 @pytest.fixture
-def cluster(serve, on_gpus, tmp_path):
-    with contextlib.ExitStack() as stack:
-        yield Cluster(
-            serve, lambda *a, **k: stack.enter_context(Threaded(*a, **k)), on_gpus, tmp_path
-        )
+def cluster(serve, on_gpus, threaded, tmp_path):
+    return Cluster(serve, threaded, on_gpus, tmp_path)

@@ -1,5 +1,6 @@
 """Sidecars, links and coordinators that are killed, stopped or cut off."""
 
+import contextlib
 import os
 import signal
 
@@ -8,17 +9,18 @@ import pytest
 import unstick
 from support import ranks
 from support.cluster import call, together
-from support.sidecar import eventually, is_running
+from support.sidecar import eventually, freeze, is_running
 
-PEER_TIMEOUT = ("--peer-timeout", "2")
 FAULTS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 
 
 class Job:
     """Two trainer ranks and two engines that hold version 1."""
 
-    def __init__(self, cluster, cuts=None):
-        self.cluster, self.head = cluster, cluster.start_coordinator(*PEER_TIMEOUT)
+    def __init__(self, cluster, how, cuts=None):
+        """`how` is the fault to come. A kill is noticed at once, so it needs no short timeout."""
+        timeout = "2" if how == signal.SIGSTOP else "60"
+        self.cluster, self.head = cluster, cluster.start_coordinator("--peer-timeout", timeout)
         for name in ("t0", "t1", "e0", "e1"):
             cluster.add(name)
         self.trainers = cluster.trainers("t0", "t1", cuts=cuts)
@@ -30,7 +32,7 @@ class Job:
         """Stops that sidecar's links, so that version 2 cannot get to the engines."""
         links = self.cluster.sidecars[name].children()
         for link in links:
-            os.kill(link, signal.SIGSTOP)
+            freeze(link)
         together(self.trainers, "publish", 2)
         for engine, own in ((self.e1, "e1"), (self.e0, "e0")):
             engine.begin("load")
@@ -41,7 +43,8 @@ class Job:
         links = self.stall_broadcast_at(name)
         self.cluster.sidecars[name].process.send_signal(how)
         for link in links if how == signal.SIGKILL else ():
-            os.kill(link, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # It may have ended with its sidecar.
+                os.kill(link, signal.SIGKILL)
 
     def bring_back(self, name, how):
         sidecar = self.cluster.sidecars[name]
@@ -62,7 +65,7 @@ class Job:
 
 @FAULTS
 def test_losing_a_receiver_costs_the_others_one_deadline_and_it_catches_up(cluster, how):
-    job = Job(cluster)
+    job = Job(cluster, how)
     job.strike("e1", how)
     assert job.e0.result() == 2
     job.assert_named("e1", how)
@@ -85,7 +88,7 @@ def test_losing_a_receiver_costs_the_others_one_deadline_and_it_catches_up(clust
 
 @FAULTS
 def test_losing_a_holder_fails_the_loads_by_name_until_its_shards_are_back(cluster, how):
-    job = Job(cluster)
+    job = Job(cluster, how)
     job.strike("t1", how)
     for engine in (job.e0, job.e1):
         with pytest.raises(unstick.NotFoundError, match="sidecar 't1' held some and is lost"):
@@ -102,7 +105,7 @@ def test_losing_a_holder_fails_the_loads_by_name_until_its_shards_are_back(clust
 
 
 def test_a_replica_stands_in_for_a_lost_holder(cluster):
-    job = Job(cluster, cuts=[ranks.whole, ranks.whole])
+    job = Job(cluster, signal.SIGKILL, cuts=[ranks.whole, ranks.whole])
     job.strike("t0", signal.SIGKILL)
     assert [job.e0.result(), job.e1.result()] == [2, 2]
     job.assert_right(2, job.e0, job.e1)
@@ -110,7 +113,7 @@ def test_a_replica_stands_in_for_a_lost_holder(cluster):
 
 
 def test_a_stored_copy_outlasts_its_holders(cluster):
-    job = Job(cluster)
+    job = Job(cluster, signal.SIGKILL)
     cluster.sidecars["t0"].stop(signal.SIGKILL)
     job.assert_named("t0", signal.SIGKILL)
     twin = cluster.engine("e1", name="twin")
@@ -121,7 +124,7 @@ def test_a_stored_copy_outlasts_its_holders(cluster):
 
 @FAULTS
 def test_a_link_that_dies_or_hangs_is_replaced_and_no_load_fails(cluster, how):
-    job = Job(cluster)
+    job = Job(cluster, how)
     links = job.stall_broadcast_at("t0")
     for link in links:
         os.kill(link, how)
@@ -148,7 +151,7 @@ def test_a_lease_that_runs_out_names_the_bystander_that_held_it_up(cluster):
     for name in ("t", "e", "bystander"):
         cluster.add(name)
     call(cluster.trainers("t")[0], "publish", 1)
-    cluster.sidecars["bystander"].process.send_signal(signal.SIGSTOP)
+    freeze(cluster.sidecars["bystander"].process.pid)
     engine = cluster.engine("e", lease=4, timeout=0)
     with pytest.raises(unstick.DeadlineError, match="waiting for the links of 'bystander' to form"):
         call(engine, "load")
@@ -163,14 +166,14 @@ def test_a_link_does_not_outlive_its_sidecar(cluster):
 
 
 def test_a_step_names_the_sidecar_that_it_waited_for(cluster):
-    cluster.add("a", *PEER_TIMEOUT), cluster.add("b")
+    cluster.add("a"), cluster.add("b")
     first, _ = cluster.trainers("a", "b", timeout=0.5)
     with pytest.raises(unstick.DeadlineError, match="rank 1 on sidecar 'b'"):
         call(first, "publish", 1)
 
 
 def test_members_outlast_their_coordinator(cluster):
-    job = Job(cluster)
+    job = Job(cluster, signal.SIGKILL)
     together(job.trainers, "publish", 2)
     job.head.stop(signal.SIGKILL)
     with pytest.raises(unstick.UnavailableError, match="the coordinator at unix:"):
@@ -186,9 +189,9 @@ def test_members_outlast_their_coordinator(cluster):
 
 
 def test_a_coordinator_that_was_only_stopped_has_lost_no_weights(cluster):
-    job = Job(cluster)
+    job = Job(cluster, signal.SIGSTOP)
     together(job.trainers, "publish", 2)
-    job.head.process.send_signal(signal.SIGSTOP)
+    freeze(job.head.process.pid)
     with pytest.raises(unstick.UnavailableError, match="has been silent for 2 s"):
         call(job.e0, "load")
     job.head.process.send_signal(signal.SIGCONT)
@@ -198,7 +201,7 @@ def test_a_coordinator_that_was_only_stopped_has_lost_no_weights(cluster):
 
 def test_a_host_that_is_unplugged_is_named_and_comes_back(network, cluster):
     cluster.network = network
-    job = Job(cluster)
+    job = Job(cluster, signal.SIGSTOP)
     network.plug(cluster.sidecars["e1"].ip, connected=False)
     together(job.trainers, "publish", 2)
     assert call(job.e0, "load") == 2

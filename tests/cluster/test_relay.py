@@ -11,7 +11,7 @@ import unstick
 from support import contract, ranks, wire
 from support.cluster import BUCKET, MODEL, MODEL_BYTES, call, together
 from support.scripted_engine import SHAPES, ScriptedEngine
-from support.sidecar import eventually
+from support.sidecar import eventually, freeze
 from support.weights import BF16, fetch, masters, publish, same
 
 MIB = 1 << 20
@@ -101,7 +101,7 @@ def test_a_version_arrives_before_it_is_asked_for(cluster):
     call(trainers[0], "publish", 2)
     eventually(lambda: t.member("e")["bytes_received"] >= 2 * MODEL_BYTES)
     for link in t.children():
-        os.kill(link, signal.SIGSTOP)
+        freeze(link)
     assert call(engine, "load") == 2
     assert call(engine, "differences", cluster.rounded(2)) == []
     assert t.json("status")["last_link_failure"] is None
@@ -118,7 +118,7 @@ def test_a_driven_engine_is_not_paused_until_the_version_is_in_its_sidecar(clust
         client.add_engine(engine.url, sidecar=e.address, serve_share=0)
         client.wait_for_engines(1)
         (link,) = t.children()
-        os.kill(link, signal.SIGSTOP)
+        freeze(link)
         pause = "/sleep?level=0&mode=wait"
         pauses = engine.calls.count(pause)
         publish(t, model, 2)
@@ -145,6 +145,7 @@ def test_the_coordinators_messages_go_by_the_sidecars_and_not_by_the_model(clust
             sync(trainers, engines, step)
             counts.append(head.json("status")["messages"])
         together(trainers + engines, "close")
+        print(run, np.diff(counts))
         return min(np.diff(counts))  # Links form in the first.
 
     large = {f"w{i}": masters(10 * BUCKET, seed=i) for i in range(20)}

@@ -211,9 +211,12 @@ def test_a_pause_that_took_effect_but_never_answered_is_ended(client, toy, publi
     status = eventually(lambda: (one := client.engines()[0]).state == "failed" and one)
     assert (status.serving, engine.paused) == (1, False)
     assert engine.holds(served)
-    # A caller that has given up earns no further pause.
-    time.sleep(1.5)
-    assert (engine.paused, engine.calls[-1].split("?")[0]) == (False, "/wake_up")
+    # A caller that has given up earns no further pause. A retry would be due after half a
+    # second, so by the look after that the driver has decided against it.
+    later = status.last_seen + timedelta(seconds=1)
+    eventually(lambda: client.engines()[0].last_seen > later)
+    calls = [call.split("?")[0] for call in engine.calls]
+    assert (engine.paused, calls.count("/sleep"), calls[-1]) == (False, 2, "/wake_up")
 
     drained.set()
     assert client.wait_for_engines()[0].serving == 2

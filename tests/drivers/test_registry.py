@@ -95,8 +95,8 @@ def test_the_plugin_needs_no_server_info(client, toy, publish):
 
 def test_a_server_that_is_down_or_stalls_is_named(client, toy):
     engine, end = toy(), threading.Event()
-    engine.routes["/version"] = lambda _: end.wait(60)
-    with pytest.raises(unstick.RefusedError, match=r"waited 0\.2 s for .* GET /version"):
+    engine.routes["/v1/models"] = lambda _: end.wait(60)  # The first, so none must beat the limit.
+    with pytest.raises(unstick.RefusedError, match=r"waited 0\.2 s for .* GET /v1/models"):
         client.add_engine(engine.url, timeout=0.2)
     end.set()
     engine.stop()

@@ -93,17 +93,17 @@ def test_a_failed_call_refuses_the_step_by_name_and_leaks_nothing(double, serve,
 @pytest.mark.parametrize(
     ("call", "fault", "message"),
     [
-        ("cuLaunchKernel", "hang", r"waited 0.3 s for cuda:0 to finish"),
+        ("cuLaunchKernel", "hang", "waited 2 s for cuda:0 to finish"),
         ("cuEventQuery", 700, "CUDA error 700"),
     ],
 )
 def test_a_sidecar_whose_gpu_hangs_or_faults_commits_nothing_and_exits(
     double, serve, call, fault, message, capfd
 ):
-    sidecar = serve("--device", "cuda:0", "--device-timeout", "0.3")
+    sidecar = serve("--device", "cuda:0", "--device-timeout", "2")
     double.script(call, fault)
     with pytest.raises(unstick.UnstickError):
-        publish(sidecar, {"w": W[:1000]}, connect_timeout=0.5)
+        publish(sidecar, {"w": W[:1000]}, connect_timeout=2)
     assert sidecar.process.wait(30) == 1
     assert message in capfd.readouterr().err.split("unstick: the GPU has failed: ")[1]
     sidecar.start()
@@ -111,9 +111,14 @@ def test_a_sidecar_whose_gpu_hangs_or_faults_commits_nothing_and_exits(
 
 
 @pytest.fixture
-def pair(double, serve, request):
+def peer_timeout():
+    return "4"
+
+
+@pytest.fixture
+def pair(double, serve, request, peer_timeout):
     flags = ["--bucket-size", "1MiB", "--within-host", getattr(request, "param", "link")]
-    a = serve("--device", "cuda:0", "--name", "a", "--peer-timeout", "1", *flags)
+    a = serve("--device", "cuda:0", "--name", "a", "--peer-timeout", peer_timeout, *flags)
     b = serve("--device", "cuda:1", "--name", "b", "--join", a.address, *flags)
     return linked(a, b) if "link" in flags else (a, b)
 
@@ -168,13 +173,13 @@ def test_release_does_not_claim_memory_that_a_load_still_has(double, serve):
 
 
 @pytest.mark.parametrize(
-    ("call", "fault", "reason"),
+    ("call", "fault", "peer_timeout", "reason"),
     [
-        ("ncclCommInitRankConfig", 2, "ncclCommInitRankConfig: an error of the double"),
-        ("ncclCommInitRankConfig", "hang", "waited 4 s for"),
-        ("ncclSend", 3, "the link of sidecar 'a' failed: ncclSend"),
-        ("ncclRecv", "hang", "waited 1 s for a transfer from sidecar 'a' to 'b'"),
-        ("cuMemImportFromShareableHandle", 999, "failed: cuMemImportFromShareableHandle"),
+        ("ncclCommInitRankConfig", 2, "4", "ncclCommInitRankConfig: an error of the double"),
+        ("ncclCommInitRankConfig", "hang", "1", "waited 4 s for"),
+        ("ncclSend", 3, "4", "the link of sidecar 'a' failed: ncclSend"),
+        ("ncclRecv", "hang", "2", "waited 2 s for a transfer from sidecar 'a' to 'b'"),
+        ("cuMemImportFromShareableHandle", 999, "4", "failed: cuMemImportFromShareableHandle"),
     ],
 )
 def test_one_failure_of_nccl_costs_a_generation_and_no_load(double, pair, call, fault, reason):

@@ -38,6 +38,8 @@ def test_auto_warns_of_a_gpu_that_it_passes_over(double, serve, log, variables, 
     sidecar = serve("--device", "auto", env=variables)
     said = sidecar.json("status")["sidecar"]
     assert said["device"] == "cpu"
+    status = sidecar.cli("status")
+    assert sidecar.stop() == 0  # Its log is then whole.
     if problem is None:
         assert said["gpu_problem"] is None
         assert " warning " not in log()
@@ -47,7 +49,7 @@ def test_auto_warns_of_a_gpu_that_it_passes_over(double, serve, log, variables, 
             f"warning there is a GPU, but this sidecar runs on the CPU: {said['gpu_problem']}"
             in log()
         )
-        assert f"though it has a GPU: {said['gpu_problem']}" in sidecar.cli("status")
+        assert f"though it has a GPU: {said['gpu_problem']}" in status
 
 
 @pytest.mark.parametrize("mode", ["2", "3"])

@@ -77,7 +77,7 @@ def test_a_step_with_chunks_missing_is_refused(sidecar):
 def test_a_descriptor_needs_a_live_ticket_and_a_silent_client_blocks_nobody(sidecar):
     def connect():
         peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        peer.settimeout(3)
+        peer.settimeout(60)
         peer.connect(sidecar.address.removeprefix("unix:") + ".fd")
         return peer
 
@@ -90,8 +90,12 @@ def test_a_descriptor_needs_a_live_ticket_and_a_silent_client_blocks_nobody(side
         return len(descriptors)
 
     publish(sidecar, {"w": masters(10)})
-    with connect(), wire.subscriber(sidecar) as engine:
+    with wire.subscriber(sidecar) as engine:
         ticket = wire.start_load(engine, 10)[1].buffer.ticket
-        assert [descriptors_for(t) for t in [ticket, ticket[:-1], "x" * 5000]] == [1, 0, 0]
+        with connect() as silent:
+            assert [descriptors_for(t) for t in [ticket, ticket[:-1], "x" * 5000]] == [1, 0, 0]
+            silent.setblocking(False)
+            with pytest.raises(BlockingIOError):  # They did not wait until it was dropped.
+                silent.recv(1)
         wire.acknowledge(engine, 0)
         assert descriptors_for(ticket) == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -70,7 +71,8 @@ def test_a_load_that_outlives_its_lease_fails(sidecar):
     publish(sidecar, {"w": W}, 1)
     with wire.subscriber(sidecar) as slow:
         wire.start_load(slow, W.size, lease_seconds=1)
-        time.sleep(1.1)
+        publish(sidecar, {"w": W}, 2)
+        eventually(lambda: held(sidecar) == [2])
         assert "outlived its lease of 1 s" in wire.acknowledge(slow, digest_of(1)).failure.message
 
 
@@ -91,13 +93,18 @@ def test_slow_readers_of_many_versions_hold_nobody_up_while_the_budget_lasts(sid
 def test_parts_renew_one_lease_which_ends_when_they_stop(sidecar):
     publish(sidecar, {"w": W}, 1)
     out = {"w": np.zeros(W.size, BF16)}
-    with unstick.Subscriber(sidecar.address, lease=2) as engine:
+    with unstick.Subscriber(sidecar.address, lease=2) as engine, ThreadPoolExecutor() as pool:
         engine.load_part(out, version=1)
-        publish(sidecar, {"w": W}, 2)
-        start = time.monotonic()
-        while time.monotonic() - start < 3:
+        long_past = time.monotonic() + 3
+        newer = pool.submit(publish, sidecar, {"w": W}, 2)  # However slow, it delays no renewal.
+
+        def outlasts_the_first_lease():
+            is_last = newer.done() and time.monotonic() > long_past
             assert engine.load_part(out, version=1) == 1
-            time.sleep(0.05)
+            return is_last
+
+        eventually(outlasts_the_first_lease)
+        assert newer.result() == 2
         eventually(lambda: held(sidecar) == [2])
         with pytest.raises(unstick.NotFoundError, match="version 1 of run 'default' are gone"):
             engine.load_part(out, version=1)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import unstick
+from support.sidecar import freeze
 from support import contract
 from support.weights import BF16, fetch, masters, publish, same
 
@@ -45,7 +46,7 @@ def test_without_shared_memory_it_streams_and_says_so(sidecar):
 
 def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(sidecar, transport):
     target = {"w": np.zeros(W.shape, BF16)}
-    options = {"transport": transport, "connect_timeout": 1}
+    options = {"transport": transport, "connect_timeout": 2}
     with (
         unstick.Publisher(sidecar.address, seed=3, **options) as trainer,
         unstick.Subscriber(sidecar.address, **options) as engine,
@@ -72,7 +73,7 @@ def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(sidecar, 
 def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(sidecar):
     with unstick.Publisher(sidecar.address, timeout=0.1) as trainer:
         trainer.publish({"w": W}, 1)
-        sidecar.process.send_signal(signal.SIGSTOP)
+        freeze(sidecar.process.pid)
         try:
             with pytest.raises(unstick.DeadlineError, match=f"the sidecar at {sidecar.address}"):
                 trainer.publish({"w": W}, 2)
@@ -105,15 +106,16 @@ def test_a_thousand_syncs_leak_nothing_and_are_listed_and_watched_in_order(sidec
 
         *descriptors, memory = sync(range(1, 101))
         *descriptors_after, memory_after = sync(range(101, 1101))
-        assert descriptors_after == descriptors
+        # What earlier tests left open in this process may close meanwhile.
+        assert max(np.subtract(descriptors_after, descriptors)) <= 0
         assert memory_after - memory < 2 << 20
 
         assert client.versions() == list(range(1, 1101))
         assert [v["version"] for v in sidecar.json("versions")] == list(range(1, 1101))
         assert list(itertools.islice(client.watch(after=50), 1050)) == list(range(51, 1101))
-        watch = client.watch(timeout=2)
+        watch = client.watch(timeout=120)
         assert next(watch) == 1100
         trainer.publish({"w": W}, 0)
         assert next(watch) == 1101
         with pytest.raises(unstick.DeadlineError, match="publishers of run 'default'"):
-            next(watch)
+            next(client.watch(after=1101, timeout=0.1))

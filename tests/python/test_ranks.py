@@ -19,9 +19,9 @@ def rows(rank, world_size, values=W):
     return {"w": chunk(values, rank, world_size)}
 
 
-def launch(spawn, sidecar, world_size, ranks=None, **options):
+def launch(start, sidecar, world_size, ranks=None, **options):
     return [
-        spawn(Publisher, sidecar.address, rank=rank, world_size=world_size, **options)
+        start(Publisher, sidecar.address, rank=rank, world_size=world_size, **options)
         for rank in ranks or range(world_size)
     ]
 
@@ -107,40 +107,40 @@ def test_every_rank_gets_the_reason_and_nothing_changes(sidecar, second, cause):
     assert serves(sidecar, 1)
 
 
-def test_ranks_must_agree_on_step_and_settings(spawn, sidecar):
-    ranks = launch(spawn, sidecar, 2)
+def test_ranks_must_agree_on_step_and_settings(threaded, sidecar):
+    ranks = launch(threaded, sidecar, 2)
     for rank, process in enumerate(ranks):
         process.begin("publish", rows(rank, 2), 5 + rank)
     for process in ranks:
         with pytest.raises(unstick.RefusedError, match="rank 0 has 5, rank 1 has 6"):
             process.result()
     assert step(ranks, 6) == [1, 1]
-    ranks = launch(spawn, sidecar, 2, [0], seed=0) + launch(spawn, sidecar, 2, [1], seed=1)
+    ranks = launch(threaded, sidecar, 2, [0], seed=0) + launch(threaded, sidecar, 2, [1], seed=1)
     with pytest.raises(unstick.RefusedError, match="disagree on seed: rank 0 has 0, rank 1 has 1"):
         step(ranks, 7)
 
 
-def test_a_late_rank_is_waited_for(spawn, sidecar):
-    ranks = launch(spawn, sidecar, 4)
+def test_a_late_rank_is_waited_for(threaded, sidecar):
+    ranks = launch(threaded, sidecar, 4)
     for rank in range(3):
         ranks[rank].begin("publish", rows(rank, 4), 1)
     sidecar.wait_for_step(waiting_for=[3])
     assert "step 1 waits for rank 3" in sidecar.cli("status")
-    time.sleep(5)
+    time.sleep(5)  # Past the grace that clients give a sidecar, which must not end this wait.
     ranks[3].begin("publish", rows(3, 4), 1)
     assert [process.result() for process in ranks] == [1] * 4
     assert serves(sidecar, 1)
 
 
-def test_a_missing_rank_is_named_and_can_catch_up(spawn, sidecar):
-    ranks = launch(spawn, sidecar, 4, range(3), timeout=2)
+def test_a_missing_rank_is_named_and_can_catch_up(threaded, sidecar):
+    ranks = launch(threaded, sidecar, 4, range(3), timeout=2)
     for rank, process in enumerate(ranks):
         process.begin("publish", rows(rank, 4), 1)
     for process in ranks:
         with pytest.raises(unstick.DeadlineError, match=r"2 s for rank 3 \(never joined\)"):
             process.result()
 
-    (late,) = launch(spawn, sidecar, 4, [3])
+    (late,) = launch(threaded, sidecar, 4, [3])
     late.begin("publish", rows(3, 4), 1)
     for rank, process in enumerate(ranks):
         process.begin("publish", rows(rank, 4), 2)
@@ -150,8 +150,8 @@ def test_a_missing_rank_is_named_and_can_catch_up(spawn, sidecar):
     assert [process.result() for process in [*ranks, late]] == [1] * 4
 
 
-def test_a_rank_that_stalls_midway_is_named_and_cannot_touch_later_versions(spawn, sidecar):
-    (first,) = launch(spawn, sidecar, 2, [0], timeout=2)
+def test_a_rank_that_stalls_midway_is_named_and_cannot_touch_later_versions(threaded, sidecar):
+    (first,) = launch(threaded, sidecar, 2, [0], timeout=2)
     w = masters(200)
     with wire.publisher(sidecar, rank=1, world_size=2) as stalled:
         first.begin("publish", {"w": chunk(w, 0, 2)}, 1)
@@ -200,20 +200,21 @@ def test_a_rank_of_the_dead_launch_is_shut_out_even_after_a_restart(spawn, sidec
     assert [(version, version.epoch) for version in step(new, 3)] == [(3, 2)] * 2
 
 
-def test_launch_names_keep_apart_ranks_that_never_met_their_own(spawn, sidecar):
-    (zombie,) = launch(spawn, sidecar, 2, [1], launch="first")
+def test_launch_names_keep_apart_ranks_that_never_met_their_own(threaded, sidecar):
+    (zombie,) = launch(threaded, sidecar, 2, [1], launch="first")
     zombie.begin("publish", rows(1, 2, W + 1), 1)
-    assert step(launch(spawn, sidecar, 2, launch="second"), 1) == [1, 1]
+    sidecar.wait_for_step(waiting_for=[0])
+    assert step(launch(threaded, sidecar, 2, launch="second"), 1) == [1, 1]
     with pytest.raises(unstick.ShutOutError):
         zombie.result()
     assert serves(sidecar, 1)
 
 
-def test_resuming_an_earlier_step_on_another_world_size(spawn, sidecar):
-    first = launch(spawn, sidecar, 2)
+def test_resuming_an_earlier_step_on_another_world_size(threaded, sidecar):
+    first = launch(threaded, sidecar, 2)
     saved = step(first, 5)[0]
     step(first, 6, W + 1)
-    resumed = step(launch(spawn, sidecar, 3), 5)[0]
+    resumed = step(launch(threaded, sidecar, 3), 5)[0]
     assert (resumed, resumed.step, resumed.digest) == (3, 5, saved.digest)
     assert serves(sidecar, 5)
 
@@ -275,42 +276,42 @@ def test_a_survivor_of_a_restart_is_not_paired_with_a_new_rank(spawn, sidecar):
 
 
 @pytest.mark.parametrize("joined", [1, 2])
-def test_ranks_find_each_other_after_a_restart_before_their_first_step(spawn, sidecar, joined):
-    ranks = launch(spawn, sidecar, 2, range(joined))
+def test_ranks_find_each_other_after_a_restart_before_their_first_step(threaded, sidecar, joined):
+    ranks = launch(threaded, sidecar, 2, range(joined))
     sidecar.restart()
     if joined == 1:
-        ranks += launch(spawn, sidecar, 2, [1])
+        ranks += launch(threaded, sidecar, 2, [1])
     assert step(ranks, 1) == [1, 1]
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_ranks_follow_one_that_lost_the_answer_to_its_join(spawn, sidecar, restart):
-    (first,) = launch(spawn, sidecar, 2, [0], timeout=5)
+def test_ranks_follow_one_that_lost_the_answer_to_its_join(threaded, sidecar, restart):
+    (first,) = launch(threaded, sidecar, 2, [0], timeout=2)
     # To the coordinator this is the same: the rank joins, goes, and comes back with no epoch.
     Publisher(sidecar.address, rank=1, world_size=2).close()
     if restart:
         sidecar.restart()
-    (second,) = launch(spawn, sidecar, 2, [1])
+    (second,) = launch(threaded, sidecar, 2, [1])
     second.begin("publish", rows(1, 2), 1)
     sidecar.wait_for_step(waiting_for=[0])
     assert first.begin("publish", rows(0, 2), 1).result() == second.result() == 1
     assert serves(sidecar, 1)
 
 
-def test_a_rank_whose_launch_has_begun_a_step_follows_nobody(spawn, sidecar):
+def test_a_rank_whose_launch_has_begun_a_step_follows_nobody(threaded, sidecar):
     with Publisher(sidecar.address, rank=0, world_size=2, timeout=0.2) as survivor:
         dead = Publisher(sidecar.address, rank=1, world_size=2, timeout=0.2)
         with dead, pytest.raises(unstick.DeadlineError):
             dead.publish(rows(1, 2), 1)
-        (newcomer,) = launch(spawn, sidecar, 2, [1])
+        (newcomer,) = launch(threaded, sidecar, 2, [1])
         newcomer.begin("publish", rows(1, 2, W + 1), 1)
         sidecar.wait_for_step(waiting_for=[0])
         with pytest.raises(unstick.DeadlineError, match=r"rank 1 \(disconnected\)"):
             survivor.publish(rows(0, 2), 1)
 
 
-def test_ranks_that_a_fault_left_a_step_apart_come_together_again(spawn, sidecar):
-    ranks = launch(spawn, sidecar, 2)
+def test_ranks_that_a_fault_left_a_step_apart_come_together_again(threaded, sidecar):
+    ranks = launch(threaded, sidecar, 2)
     step(ranks, 1)
     sidecar.restart()
     ranks[0].begin("publish", rows(0, 2), 3)

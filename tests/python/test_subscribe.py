@@ -1,6 +1,7 @@
 """Loading: slices, checks before any write, waiting, and what the status claims."""
 
 import dataclasses
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -137,24 +138,25 @@ def test_a_subscriber_follows_a_run_that_starts_afresh(sidecar, transport):
 def test_no_load_mixes_versions_while_they_alternate(sidecar, transport):
     done = threading.Event()
 
-    def read():
-        seen = set()
+    def read(seen):
         tensors = {name: np.zeros(20_000, BF16) for name in "ab"}
         with Subscriber(sidecar.address, transport=transport) as engine:
             while not done.is_set():
                 version = engine.load_into(tensors)
                 assert all((t == 1 + version.step % 2).all() for t in tensors.values())
                 seen.add(version)
-        return seen
 
     with ThreadPoolExecutor() as pool, unstick.Publisher(sidecar.address) as trainer:
-        readers = [pool.submit(read) for _ in range(3)]
+        readers = {pool.submit(read, seen): seen for seen in (set(), set(), set())}
         try:
-            for step in range(100):
+            for step in itertools.count():
+                if step >= 100 and all(len(s) > 2 or one.done() for one, s in readers.items()):
+                    break
                 trainer.publish({n: np.full(20_000, 1 + step % 2, np.float32) for n in "ab"}, step)
         finally:
             done.set()
-        assert all(len(reader.result()) > 2 for reader in readers)
+        for reader in readers:
+            reader.result()
 
 
 def test_named_subscribers_stay_listed_until_they_return(sidecar):

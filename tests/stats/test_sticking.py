@@ -311,7 +311,8 @@ def test_statistics_that_are_held_up_hold_up_no_load(sidecar):
     with contextlib.closing(sqlite3.connect(sidecar.directory / "statistics.sqlite")) as file:
         alarms(sidecar)
         file.execute("BEGIN IMMEDIATE")
-        with unstick.Publisher(sidecar.address, timeout=0.2) as publisher:
+        # Each step waits this long for its figures, and all must come before SQLite gives up.
+        with unstick.Publisher(sidecar.address, timeout=0.02) as publisher:
             for step in range(2, 7):
                 assert publisher.publish({"w": masters(99, seed=step)}, step) == step
         assert fetch(sidecar)

@@ -45,7 +45,7 @@ def test_each_kind_of_damage_is_refused_and_logged(keeping, folder, log):
     sidecar.start()
     for number, cause in enumerate(DAMAGE):
         assert cause in refusal(sidecar.address, run=str(number))
-    assert [cause for cause in DAMAGE if cause not in log()] == []
+    eventually(lambda: all(cause in log() for cause in DAMAGE))
 
     assert publish(sidecar, model(1), 1, run="0") == 1  # Which also replaces the file.
     sidecar.stop()

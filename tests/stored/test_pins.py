@@ -10,7 +10,7 @@ import pytest
 
 import unstick
 from support.scripted_engine import SHAPES, ScriptedEngine
-from support.sidecar import eventually, run
+from support.sidecar import eventually, freeze, run
 from support.stored import files, loads, model, publish_from, refusal, served, versions_in
 from support.weights import BF16, masters, publish, same
 
@@ -126,7 +126,7 @@ def test_versions_says_what_can_be_loaded(keeping, folder):
     assert places(head) == ["gone", "gone", "gone", "disk", "held"]
     assert loads(head.address, 4, version=4)
 
-    member.process.send_signal(signal.SIGSTOP)
+    freeze(member.process.pid)
     assert "did not answer" in run("versions", "--address", head.address).stderr
     member.stop(signal.SIGKILL)
     # One sidecar cannot hold both parts.
@@ -236,6 +236,9 @@ def test_rollbacks_among_steps_and_loads_never_give_wrong_bits(keeping):
         work.append(pool.submit(train, trainer))
         try:
             numbers = {client.rollback(1).number for _ in range(60)}
+            # One makes a version only if a step has come since the last.
+            while len(numbers) < 10 and not any(one.done() for one in work):
+                numbers.add(client.rollback(1).number)
         finally:
             done.set()
         for one in work:

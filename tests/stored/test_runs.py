@@ -222,7 +222,7 @@ def test_an_idle_run_gives_way_and_everybody_is_told_of_the_loss(serve, log, tmp
     assert "run 'old' was not in use, and has left memory to make room for run 'new'" in said
     assert "LOST" in said
     eventually(lambda: said in sidecar.cli("status", "--run", "old"))
-    assert said in log()
+    eventually(lambda: said in log())
     assert said in sidecar.fails("pull", tmp_path / "out.safetensors", "--run", "old")
     assert " gone " in sidecar.cli("versions", "--run", "old")
     sidecar.cli("runs", "delete", "new")

@@ -151,7 +151,7 @@ def test_a_full_disk_fails_no_commit_and_is_tried_again(serve, small_disk, log):
     small_disk.fill(leaving=1 << 20)  # That much is left for a ledger.
     assert publish(sidecar, model(2), 2) == 2
     eventually(lambda: " is full" in log())
-    assert "error run 'default': version 2 is NOT on disk" in log()
+    eventually(lambda: "error run 'default': version 2 is NOT on disk" in log())
     assert loads(sidecar.address, 2)
     assert versions_in(small_disk.outside) == [1]
     assert " is full" in eventually(lambda: sidecar.member("a")["disk_failure"])

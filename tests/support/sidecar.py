@@ -36,10 +36,12 @@ def fails(*words, **options):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 120
+    """Asks less often as time goes by, since many conditions start a process."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < 120, "the condition never held"
+        time.sleep(min(0.005 + waited / 20, 0.1))
     return result
 
 
@@ -147,8 +149,19 @@ def memory_of(pid, field):
     return 1024 * int(status.split(f"{field}:")[1].split()[0])
 
 
-def is_running(pid):
+def _state_of(task):
+    """The letter of a process or thread under /proc, which is Z once it has ended."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] != "Z"
+        return (task / "stat").read_text().rsplit(") ", 1)[1][0]
     except OSError:
-        return False
+        return "Z"
+
+
+def is_running(pid):
+    return _state_of(Path(f"/proc/{pid}")) != "Z"
+
+
+def freeze(pid):
+    """Stops a process. The signal alone lets its threads go on until one has taken it."""
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: {*map(_state_of, Path(f"/proc/{pid}/task").iterdir())} <= {"T", "Z"})

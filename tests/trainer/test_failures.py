@@ -3,9 +3,8 @@
 import contextlib
 import os
 import signal
-import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ import torch
 import unstick
 from support import toy, training
 from support.job import run_job
-from support.sidecar import eventually
+from support.sidecar import eventually, freeze
 
 # A trainer that connects again is no second job.
 pytestmark = pytest.mark.filterwarnings("error::unstick.UnstickWarning")
@@ -33,12 +32,11 @@ def ask(folder, what):
 def run_with_requests(folder, actions, *job):
     with ThreadPoolExecutor() as pool:
         results = pool.submit(run_job, *job)
-        while not results.done():
+        while wait([results], 0.02).not_done:
             for name, action in actions.items():
                 if (folder / name).exists():
                     action()
                     (folder / name).unlink()
-            threading.Event().wait(0.02)
         return results.result()
 
 
@@ -87,7 +85,7 @@ def test_the_death_of_one_ranks_sidecar_is_an_outage_for_all(sidecar, serve, tmp
 
 def test_a_frozen_sidecar_is_an_outage_too(sidecar, tmp_path):
     actions = {
-        "freeze": lambda: os.kill(sidecar.process.pid, signal.SIGSTOP),
+        "freeze": lambda: freeze(sidecar.process.pid),
         "thaw": lambda: os.kill(sidecar.process.pid, signal.SIGCONT),
     }
     job = (1, six_steps, [sidecar.address], "a", {2: "freeze", 3: "thaw"}, tmp_path, {"timeout": 1})

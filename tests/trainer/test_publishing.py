@@ -211,8 +211,8 @@ def test_the_trainer_runs_only_so_far_ahead(trainer, engine, sidecar):
     load()
     thread = threading.Thread(target=one.train, args=[3])
     thread.start()
-    eventually(lambda: training.published_steps(sidecar.address) == [0, 1, 2])
-    thread.join(0.3)
+    with unstick.Client(sidecar.address) as client:
+        eventually(lambda: "trainer_waiting" in [note.name for note in client.notes()])
     assert training.published_steps(sidecar.address) == [0, 1, 2]
     assert load() == 3
     thread.join()

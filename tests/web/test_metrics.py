@@ -43,7 +43,7 @@ def test_the_values_are_those_of_the_run(server):
         slow.load_into(web.targets())
         publisher.publish(web.masters(11), 11)
         web.report(server, 2, 1, gap=0.5)
-        before = time.time()
+        before = time.time() - 0.001  # The commit's time is cut to milliseconds.
         publisher.publish(web.masters(13), 13)
         fast.load_into(web.targets())
         web.report(server, 3, 3, gap=0.25)
