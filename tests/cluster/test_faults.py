@@ -66,6 +66,7 @@ class Job:
 @FAULTS
 def test_losing_a_receiver_costs_the_others_one_deadline_and_it_catches_up(cluster, how):
     job = Job(cluster, how)
+    generation = job.head.json("status")["generation"]  # On GPUs, each join may have made one.
     job.strike("e1", how)
     assert job.e0.result() == 2
     job.assert_named("e1", how)
@@ -73,7 +74,8 @@ def test_losing_a_receiver_costs_the_others_one_deadline_and_it_catches_up(clust
     assert eventually(lambda: job.head.subscriber("e1")["error"])
     assert job.head.subscriber("e1")["held"] is None
     # One more generation may have begun to form with it, but none waited for it again.
-    assert job.head.json("status")["generation"] <= 4
+    print("GEN", generation, job.head.json("status")["generation"])
+    assert job.head.json("status")["generation"] <= generation + 2
     assert "to form" not in job.head.json("status")["last_link_failure"]
     assert together(job.trainers, "publish", 3) == [3, 3]
     assert call(job.e0, "load") == 3

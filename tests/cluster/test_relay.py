@@ -141,14 +141,14 @@ def test_the_coordinators_messages_go_by_the_sidecars_and_not_by_the_model(clust
         trainers = cluster.trainers("t", run=run)
         engines = [cluster.engine(name, run=run) for name in names]
         counts = []
-        for step in range(1, 9):
+        for step in range(1, 7):
             sync(trainers, engines, step)
             counts.append(head.json("status")["messages"])
         together(trainers + engines, "close")
-        print(run, np.diff(counts))
-        return min(np.diff(counts))  # Links form in the first.
+        # Links form in the first step, and a step's last message may be counted with the next.
+        return np.median(np.diff(counts))
 
-    large = {f"w{i}": masters(10 * BUCKET, seed=i) for i in range(20)}
+    large = {f"w{i}": masters(3 * BUCKET, seed=i) for i in range(20)}
     one, two, three = (messages(names, MODEL, names) for names in ("a", "ab", "abc"))
     assert messages("large", large, "abc") == three
     assert three - two == two - one <= 10

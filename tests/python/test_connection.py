@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import unstick
-from support.sidecar import freeze
 from support import contract
+from support.sidecar import freeze
 from support.weights import BF16, fetch, masters, publish, same
 
 W = masters(3000)

@@ -4,6 +4,7 @@ The ranks are forked from a server that has imported the libraries, which is the
 """
 
 import datetime
+import gc
 import inspect
 import multiprocessing
 import multiprocessing.connection
@@ -68,6 +69,7 @@ def _rank(pipe, place, call):
 
     import unstick
 
+    gc.freeze()  # A collection would walk, and so copy, all that the server has imported.
     rank, world_size, store, variables = place
     path, name, args, kwargs = call
     os.environ.clear()
