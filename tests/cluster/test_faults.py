@@ -74,7 +74,6 @@ def test_losing_a_receiver_costs_the_others_one_deadline_and_it_catches_up(clust
     assert eventually(lambda: job.head.subscriber("e1")["error"])
     assert job.head.subscriber("e1")["held"] is None
     # One more generation may have begun to form with it, but none waited for it again.
-    print("GEN", generation, job.head.json("status")["generation"])
     assert job.head.json("status")["generation"] <= generation + 2
     assert "to form" not in job.head.json("status")["last_link_failure"]
     assert together(job.trainers, "publish", 3) == [3, 3]

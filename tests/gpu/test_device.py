@@ -1,5 +1,6 @@
 """Choosing a GPU, handing its memory back, and scripted failures of CUDA and NCCL."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ W = masters(2 * MIB)
 TABLE = 2 * MIB  # A process's table of jobs, which is the least that the driver gives.
 
 
+@functools.cache
 def expected(step):
     return contract.stochastic(W, "w", tick=step)
 
