@@ -5,18 +5,54 @@
 
 #include "base/address.h"
 #include "base/text.h"
+#include "clients/cpp/due_answer.h"
 #include "model/fp8.h"
 #include "model/names.h"
 #include "model/shard_plan.h"
 #include "proto/convert.h"
 
 namespace unstick {
+namespace {
+
+using PublishAnswer = v1::PublishResponse;
+
+// Where the plan puts each shard, if it has room for all their elements and
+// cuts none in two.
+std::optional<std::vector<StreamEntry>> EntriesOfPlan(
+    const v1::StreamPlan& plan, const Layout& layout) {
+  if (static_cast<size_t>(plan.shard_offsets_size()) != layout.shards.size() ||
+      plan.slots() == 0 || plan.chunk_size() == 0) {
+    return std::nullopt;
+  }
+  std::vector<StreamEntry> entries;
+  uint64_t end = 0;
+  for (const Shard& shard : layout.shards) {
+    const uint64_t offset =
+        plan.shard_offsets(static_cast<int>(entries.size()));
+    const uint64_t count = ElementCount(shard.region);
+    const uint64_t size = SizeOf(shard.dtype);
+    const bool cuts =
+        plan.chunk_size() < plan.size() && plan.chunk_size() % size != 0;
+    if (offset < end || offset > plan.size() || offset % size != 0 || cuts ||
+        count * size > plan.size() - offset) {
+      return std::nullopt;
+    }
+    entries.push_back({offset, count, size});
+    end = entries.back().end();
+  }
+  return entries;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Publisher>> Publisher::Connect(
     PublisherOptions options) {
   RETURN_IF_ERROR(RunName(options.run).status());
   RETURN_IF_ERROR(CheckSettings(options.settings));
   if (options.launch.empty()) options.launch = Environment("UNSTICK_LAUNCH");
+  if (options.launch.empty()) {
+    options.launch = Environment("TORCHELASTIC_RUN_ID");
+  }
   std::unique_ptr<Publisher> publisher(new Publisher(std::move(options)));
   RETURN_IF_ERROR(publisher->Join());
   return publisher;
@@ -38,15 +74,30 @@ absl::Status Publisher::Join() {
   join.set_transport(session_->transport);
   *join.mutable_resume() = epoch_;
   SetSettings(options_.settings, join);
-  ASSIGN_OR_RETURN(const v1::PublishResponse response, Ask(request));
+  ASSIGN_OR_RETURN(const v1::PublishResponse response,
+                   Ask(request, PublishAnswer::kJoined));
   if (response.has_failure()) return FromProto(response.failure());
   epoch_ = response.joined().epoch();
   return absl::OkStatus();
 }
 
-Publisher::Reply Publisher::Ask(const v1::PublishRequest& request) {
+Publisher::Reply Publisher::Ask(const v1::PublishRequest& request,
+                                v1::PublishResponse::KindCase due) {
   RETURN_IF_ERROR(session_->stream->Send(request, patience()));
-  return session_->stream->Receive(patience());
+  return ReceiveDue(*session_->stream, patience(),
+                    {due, PublishAnswer::kFailure});
+}
+
+void Publisher::WarnOfSaturation(const v1::Version& version) {
+  if (version.format() != v1::FORMAT_FP8 || version.counts().saturated() == 0 ||
+      options_.rank != 0 || !options_.connect.on_warning ||
+      std::exchange(warned_of_saturation_, true)) {
+    return;
+  }
+  options_.connect.on_warning(fmt::format(
+      "version {} has weights that are too large for their fp8 exponents, and "
+      "are clamped: `unstick doctor` says where, and what to do",
+      version.number()));
 }
 
 absl::StatusOr<v1::Version> Publisher::Publish(
@@ -109,6 +160,7 @@ absl::StatusOr<v1::Version> Publisher::PublishOrFail(const Source& source,
     session_ = nullptr;
   } else if (reply->has_committed()) {
     options_.settings.afresh = false;
+    WarnOfSaturation(reply->committed());
     return reply->committed();
   } else {
     session_->registered.reset();
@@ -142,8 +194,10 @@ Publisher::Reply Publisher::Attempt(const Source& source, uint64_t step,
   }
   begin.set_error(Printable(MessageOf(problem)));
   begin.set_gpu(source.card.uuid);
-  ASSIGN_OR_RETURN(v1::PublishResponse response, Ask(request));
-  if (!response.has_ready()) return response;
+  ASSIGN_OR_RETURN(v1::PublishResponse response,
+                   Ask(request, problem.ok() ? PublishAnswer::kReady
+                                             : PublishAnswer::kFailure));
+  if (response.has_failure()) return response;
 
   if (registers) RETURN_IF_ERROR(Adopt(source, response.ready()));
   if (response.ready().has_gpu_ring()) {
@@ -156,23 +210,22 @@ Publisher::Reply Publisher::Attempt(const Source& source, uint64_t step,
     RETURN_IF_ERROR(SendChunks(source, session_->ring.placed, problem));
   }
   request.mutable_finish()->set_error(Printable(MessageOf(problem)));
-  return Ask(request);
+  ASSIGN_OR_RETURN(response,
+                   Ask(request, problem.ok() ? PublishAnswer::kCommitted
+                                             : PublishAnswer::kFailure));
+  if (response.has_committed() && response.committed().step() != step) {
+    return Internal("the sidecar committed step {} instead of {}",
+                    response.committed().step(), step);
+  }
+  return response;
 }
 
 absl::Status Publisher::Adopt(const Source& source, const v1::Ready& ready) {
   const Layout& layout = *source.layout;
   const v1::StreamPlan& plan = session_->plan = ready.plan();
-  if (static_cast<size_t>(plan.shard_offsets_size()) != layout.shards.size() ||
-      plan.slots() == 0 || plan.chunk_size() == 0) {
-    return Internal("the sidecar's plan does not fit the shards");
-  }
-  session_->entries.clear();
-  for (const Shard& shard : layout.shards) {
-    const auto position = static_cast<int>(session_->entries.size());
-    session_->entries.push_back({plan.shard_offsets(position),
-                                 ElementCount(shard.region),
-                                 SizeOf(shard.dtype)});
-  }
+  std::optional<std::vector<StreamEntry>> entries = EntriesOfPlan(plan, layout);
+  if (!entries) return Internal("the sidecar's plan does not fit the shards");
+  session_->entries = *std::move(entries);
   session_->ring = {};
   if (plan.has_ring()) {
     ASSIGN_OR_RETURN(
@@ -194,19 +247,25 @@ absl::Status Publisher::SendChunks(const Source& source, gpu::PlacedBuffer ring,
   const v1::StreamPlan& plan = session_->plan;
   uint64_t sent = 0;
   uint64_t taken = 0;
+  const auto await_slot = [&] {
+    ++taken;
+    return ReceiveDue(*session_->stream, patience(),
+                      {PublishAnswer::kChunkTaken})
+        .status();
+  };
   for (uint64_t offset = 0; offset < plan.size(); offset += plan.chunk_size()) {
-    if (sent - taken == plan.slots()) {
-      RETURN_IF_ERROR(session_->stream->Receive(patience()).status());
-      ++taken;
-    }
+    if (sent - taken == plan.slots()) RETURN_IF_ERROR(await_slot());
     const uint64_t size = std::min(plan.chunk_size(), plan.size() - offset);
     v1::PublishRequest request;
     v1::Chunk& chunk = *request.mutable_chunk();
     chunk.set_offset(offset);
     gpu::PlacedBuffer slot = ring;
-    if (session_->transport == v1::TRANSPORT_SHARED) {
-      slot.bytes =
-          ring.bytes.subspan(sent % plan.slots() * plan.chunk_size(), size);
+    if (!ring.bytes.empty()) {
+      const uint64_t start = sent % plan.slots() * plan.chunk_size();
+      if (start + size > ring.bytes.size()) {
+        return Internal("the sidecar's ring is too small for its plan");
+      }
+      slot.bytes = ring.bytes.subspan(start, size);
     } else {
       chunk.mutable_data()->resize(size);
       slot = {std::as_writable_bytes(std::span(*chunk.mutable_data()))};
@@ -216,9 +275,7 @@ absl::Status Publisher::SendChunks(const Source& source, gpu::PlacedBuffer ring,
     RETURN_IF_ERROR(session_->stream->Send(request, patience()));
     ++sent;
   }
-  for (; taken < sent; ++taken) {
-    RETURN_IF_ERROR(session_->stream->Receive(patience()).status());
-  }
+  while (taken < sent) RETURN_IF_ERROR(await_slot());
   return absl::OkStatus();
 }
 

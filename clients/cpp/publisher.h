@@ -22,7 +22,8 @@ struct PublisherOptions {
   std::string run = {};  // Empty: "default".
   uint32_t rank = 0;
   uint32_t world_size = 1;
-  // The same on all ranks, and new at each launch. Empty: UNSTICK_LAUNCH.
+  // The same on all ranks, and new at each launch. Empty: UNSTICK_LAUNCH,
+  // or torchrun's --rdzv-id.
   std::string launch = {};
   Settings settings = {};
 };
@@ -79,12 +80,16 @@ class Publisher {
   absl::Status Adopt(const Source& source, const v1::Ready& ready);
   absl::Status SendChunks(const Source& source, gpu::PlacedBuffer ring,
                           absl::Status& problem);
-  Reply Ask(const v1::PublishRequest& request);
+  // The answer is a failure, or of the kind that is `due`.
+  Reply Ask(const v1::PublishRequest& request,
+            v1::PublishResponse::KindCase due);
+  void WarnOfSaturation(const v1::Version& version);
   double patience() const { return options_.connect.timeout + kGraceSeconds; }
 
   PublisherOptions options_;
   v1::Epoch epoch_;
   std::string gpu_;  // Whose sidecar it looks for.
+  bool warned_of_saturation_ = false;
   std::unique_ptr<Session> session_;
 };
 

@@ -3,7 +3,9 @@
 #include <tuple>
 #include <utility>
 
+#include "base/text.h"
 #include "base/wait.h"
+#include "clients/cpp/due_answer.h"
 #include "gpu/patch.h"
 #include "kernels/delta/delta.h"
 #include "model/names.h"
@@ -15,6 +17,28 @@ namespace {
 // A sidecar's own shards, stored slices and staging have three each. Any others
 // have been freed.
 constexpr size_t kMostBuffers = 9;
+
+using SubscribeAnswer = v1::SubscribeResponse;
+
+std::vector<std::string> TensorNames(const Layout& layout) {
+  std::vector<std::string> names;
+  names.reserve(layout.shards.size());
+  for (const Shard& shard : layout.shards) names.push_back(shard.name);
+  for (const Tie& tie : layout.ties) {
+    names.insert(names.end(), tie.begin(), tie.end());
+  }
+  return names;
+}
+
+std::string LedgerAndDigest(const v1::Version& version) {
+  return version.ledger_id() + "/" + version.digest();
+}
+
+v1::SubscribeRequest DeclareRequest(const Layout& layout) {
+  v1::SubscribeRequest request;
+  *request.mutable_declare() = ToProto(layout);
+  return request;
+}
 
 absl::StatusOr<std::vector<Digest>> DigestsOf(const CallerTensors& tensors) {
   std::vector<std::vector<Strip>> strips;
@@ -32,6 +56,7 @@ absl::StatusOr<std::unique_ptr<Subscriber>> Subscriber::Connect(
   if (!options.name.empty()) {
     RETURN_IF_ERROR(CheckName("subscriber name", options.name));
   }
+  RETURN_IF_ERROR(CheckSeconds("the lease", options.lease));
   std::unique_ptr<Subscriber> subscriber(new Subscriber(std::move(options)));
   RETURN_IF_ERROR(subscriber->Open());
   return subscriber;
@@ -64,35 +89,83 @@ absl::Status Subscriber::Open() {
   open.set_world_size(options_.world_size);
   open.set_transport(session_->transport);
   RETURN_IF_ERROR(session_->stream->Send(request, patience()));
-  ASSIGN_OR_RETURN(const auto response, session_->stream->Receive(patience()));
-  if (!response.has_opened()) return FromProto(response.failure());
+  ASSIGN_OR_RETURN(
+      const auto response,
+      ReceiveDue(*session_->stream, patience(),
+                 {SubscribeAnswer::kOpened, SubscribeAnswer::kFailure}));
+  if (response.has_failure()) return FromProto(response.failure());
   session_->heartbeat = std::make_unique<Heartbeat>(*session_->stream);
-  // The run may have changed since, which the loads will say.
-  if (!declared_.shards.empty()) SendDeclaration(declared_).IgnoreError();
-  return absl::OkStatus();
+  if (declared_.shards.empty()) return absl::OkStatus();
+  // A refusal means that the run has changed since, which the loads will say.
+  return Ask(DeclareRequest(declared_)).status();
 }
 
-absl::Status Subscriber::SendDeclaration(const Layout& layout) {
-  v1::SubscribeRequest request;
-  *request.mutable_declare() = ToProto(layout);
+Subscriber::Reply Subscriber::Ask(const v1::SubscribeRequest& request) {
   RETURN_IF_ERROR(session_->stream->Send(request, patience()));
-  ASSIGN_OR_RETURN(const auto response, session_->stream->Receive(patience()));
-  return response.has_failure() ? FromProto(response.failure())
-                                : absl::OkStatus();
+  return ReceiveDue(
+      *session_->stream, patience(),
+      {SubscribeAnswer::kAcknowledged, SubscribeAnswer::kFailure});
+}
+
+absl::Status Subscriber::Tell(const v1::SubscribeRequest& request) {
+  Reply reply = Unavailable("not connected");
+  if (session_ != nullptr) reply = Ask(request);
+  if (absl::IsUnavailable(reply.status())) {
+    const absl::Status opened = Open();
+    reply = opened.ok() ? Ask(request) : opened;
+  }
+  if (!reply.ok()) {
+    session_ = nullptr;
+    return reply.status();
+  }
+  return reply->has_failure() ? FromProto(reply->failure()) : absl::OkStatus();
 }
 
 absl::Status Subscriber::Declare(Layout layout) {
   declared_ = {};
-  absl::Status status = session_ != nullptr ? SendDeclaration(layout)
-                                            : Unavailable("not connected");
-  if (absl::IsUnavailable(status)) {
-    status = Open();
-    if (status.ok()) status = SendDeclaration(layout);
+  RETURN_IF_ERROR(Tell(DeclareRequest(layout)));
+  declared_ = std::move(layout);
+  return absl::OkStatus();
+}
+
+absl::Status Subscriber::Report(v1::LoadReport report) {
+  const uint64_t version = report.version();
+  report.clear_step();
+  report.clear_identity();
+  if (version != 0) {
+    RETURN_IF_ERROR(CheckParts(report));
+    report.set_step(last_loaded_.step());
+    *report.mutable_identity() = IdentityOf(last_loaded_);
   }
-  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status))
-    session_ = nullptr;
-  if (status.ok()) declared_ = std::move(layout);
-  return status;
+  report.set_error(Printable(report.error()));
+  v1::SubscribeRequest request;
+  *request.mutable_report() = std::move(report);
+  RETURN_IF_ERROR(Tell(request));
+  held_ = version;
+  if (version != 0) parts_.clear();
+  return absl::OkStatus();
+}
+
+absl::Status Subscriber::CheckParts(const v1::LoadReport& report) const {
+  if (!ended_with_part_ || report.version() != last_loaded_.number()) {
+    return Refused("version {} is reported, but was not the last one loaded",
+                   report.version());
+  }
+  if (parts_.empty()) return absl::OkStatus();  // It has been reported before.
+  std::vector<std::string> names = TensorNames(declared_);
+  for (const std::string& name : report.received()) {
+    if (parts_.contains(name)) names.push_back(name);
+  }
+  const std::string source = LedgerAndDigest(last_loaded_);
+  for (const std::string& name : names) {
+    const auto part = parts_.find(name);
+    if (part != parts_.end() && part->second == source) continue;
+    return Refused(
+        "version {} is reported, but tensor {} was not loaded from it: load "
+        "all parts from one version",
+        report.version(), Quoted(name));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Version> Subscriber::LoadInto(
@@ -137,9 +210,25 @@ absl::StatusOr<v1::Version> Subscriber::Load(Target target,
     session_->registered.reset();
     return FromProto(reply->failure());
   }
-  held_ = version.number();
-  last_loaded_ = version;
+  NoteTensors(target, options, &version);
   return version;
+}
+
+void Subscriber::NoteTensors(Target target, const LoadOptions& options,
+                             const v1::Version* loaded) {
+  if (loaded != nullptr) last_loaded_ = *loaded;
+  held_ = loaded != nullptr && !options.part ? loaded->number() : 0;
+  ended_with_part_ = loaded != nullptr && options.part;
+  if (!options.part) return;
+  const std::string source = loaded != nullptr ? LedgerAndDigest(*loaded) : "";
+  if (target.tensors != nullptr) {
+    for (const std::string& name : TensorNames(target.tensors->layout())) {
+      parts_[name] = source;
+    }
+  } else {  // A sink takes every tensor.
+    for (const std::string& name : TensorNames(declared_)) parts_[name];
+    for (auto& part : parts_) part.second = source;
+  }
 }
 
 absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
@@ -149,7 +238,7 @@ absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
   load.set_newer_than(options.newer_than);
   if (options.identity) {
     *load.mutable_identity() = *options.identity;
-  } else if (options.newer_than > 0 &&
+  } else if (options.version == 0 && options.newer_than > 0 &&
              options.newer_than == last_loaded_.number()) {
     *load.mutable_identity() = IdentityOf(last_loaded_);
   }
@@ -162,15 +251,15 @@ absl::StatusOr<v1::Load> Subscriber::LoadMessage(Target target,
     return load;
   }
   load.set_gpu(target.tensors->card().uuid);
-  load.set_skip_unchanged(true);
+  load.set_skip_unchanged(!options.part || options.kept);
   if (session_->registered != target.tensors->layout()) {
     session_->registered = target.tensors->layout();
     *load.mutable_layout() = ToProto(*session_->registered);
     if (target.tensors->any_on_gpu()) {
       session_->connection->WarnOfDetour(load.gpu(), session_->transport);
     }
-  } else if (session_->transport == v1::TRANSPORT_STREAM && !options.part &&
-             options_.deltas != Deltas::kNever) {
+  } else if (session_->transport == v1::TRANSPORT_STREAM &&
+             load.skip_unchanged() && options_.deltas != Deltas::kNever) {
     ASSIGN_OR_RETURN(const std::vector<Digest> held,
                      DigestsOf(*target.tensors));
     load.mutable_base()->set_format(delta::kFormat);
@@ -188,21 +277,31 @@ Subscriber::Reply Subscriber::Attempt(Target target, const LoadOptions& options,
   RETURN_IF_ERROR(stream.Send(request, patience()));
   ASSIGN_OR_RETURN(
       v1::SubscribeResponse response,
-      stream.Receive(request.load().timeout_seconds() + kGraceSeconds));
-  if (!response.has_offer()) return response;
+      ReceiveDue(stream, request.load().timeout_seconds() + kGraceSeconds,
+                 {SubscribeAnswer::kOffer, SubscribeAnswer::kFailure}));
+  if (response.has_failure()) return response;
 
   version = response.offer().version();
+  if (options.version != 0 && version.number() != options.version) {
+    return Internal("the sidecar offered version {} instead of {}",
+                    version.number(), options.version);
+  }
   const double stall = response.offer().stall_seconds();
   if (response.offer().reset()) session_->buffers.clear();
-  held_ = 0;
+  NoteTensors(target, options, /*loaded=*/nullptr);
   if (target.sink != nullptr) {
     ASSIGN_OR_RETURN(Definition sent, FromProto(response.offer().definition()));
     RETURN_IF_ERROR(target.sink->Start(
         version, std::make_shared<const Definition>(std::move(sent))));
   }
   request.mutable_batch_taken();
-  while (true) {
-    ASSIGN_OR_RETURN(response, stream.Receive(patience() + stall));
+  for (bool digests_sent = false;; digests_sent = response.batch().last()) {
+    // Digests that differ may be answered with those slices again.
+    const auto success =
+        digests_sent ? SubscribeAnswer::kAcknowledged : SubscribeAnswer::kBatch;
+    ASSIGN_OR_RETURN(response, ReceiveDue(stream, patience() + stall,
+                                          {success, SubscribeAnswer::kBatch,
+                                           SubscribeAnswer::kFailure}));
     if (!response.has_batch()) return response;
     RETURN_IF_ERROR(TakeBatch(*response.mutable_batch(), target));
     if (response.batch().lent())

@@ -38,12 +38,16 @@ struct LoadOptions {
   uint64_t newer_than = 0;  // Waits until the current one is above this.
   // The longest wait for the version. Default: the connection's timeout.
   std::optional<double> timeout = {};
-  // The tensors are on their way elsewhere, so the status claims no version.
+  // The tensors are on their way elsewhere, so neither held() nor the status
+  // claims a version until Report does. The version stays leased until then.
   bool part = false;
   // IdentityOf the version that `version` or `newer_than` names. If that is not
   // the run's, the first is not found, and any is newer than the second. By
   // default a `newer_than` with the last load's number means that load's.
   std::optional<v1::VersionIdentity> identity = {};
+  // With `part`: the tensors still hold the last part, so only what has changed
+  // is sent.
+  bool kept = false;
 };
 
 // Takes a version's weights, in no particular order.
@@ -90,7 +94,13 @@ class Subscriber {
   // the parts so far. An empty layout takes it back.
   absl::Status Declare(Layout layout);
 
-  // The version of the last load that wrote anything, if it succeeded; else 0.
+  // Says what this rank holds after loading in parts: the report's `version`,
+  // or with 0 nothing whole. It is refused if a declared or `received` tensor
+  // was not loaded from that version. The step and identity are filled in.
+  absl::Status Report(v1::LoadReport report);
+
+  // The version of the last load that wrote anything, if it succeeded and was
+  // not a part, or the one that has been reported since; else 0.
   uint64_t held() const { return held_; }
 
  private:
@@ -117,7 +127,13 @@ class Subscriber {
 
   absl::StatusOr<v1::Version> Load(Target target, LoadOptions options);
   absl::Status Open();
-  absl::Status SendDeclaration(const Layout& layout);
+  Reply Ask(const v1::SubscribeRequest& request);
+  // The same, and once more on a new session if the old one was lost.
+  absl::Status Tell(const v1::SubscribeRequest& request);
+  absl::Status CheckParts(const v1::LoadReport& report) const;
+  // `loaded` is null while they are being written.
+  void NoteTensors(Target target, const LoadOptions& options,
+                   const v1::Version* loaded);
   void Leave();
   Reply Attempt(Target target, const LoadOptions& options,
                 v1::Version& version);
@@ -133,6 +149,10 @@ class Subscriber {
   std::string gpu_;  // Whose sidecar it looks for.
   uint64_t held_ = 0;
   v1::Version last_loaded_;
+  bool ended_with_part_ = false;  // The last load that wrote, and it succeeded.
+  // The ledger and digest of each tensor's last part, or empty if that failed.
+  // Since the last report of a version.
+  std::map<std::string, std::string> parts_;
   const pid_t owner_ = getpid();
 };
 

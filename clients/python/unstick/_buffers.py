@@ -9,7 +9,13 @@ from typing import get_args
 
 from unstick._connection import Connection
 from unstick._native import Buffer, Imported, host_buffer
-from unstick.errors import ExhaustedError, RefusedError, UnavailableError, UnstickWarning
+from unstick.errors import (
+    ExhaustedError,
+    RefusedError,
+    UnavailableError,
+    UnstickError,
+    UnstickWarning,
+)
 from unstick.records import Transport
 from unstick.v1 import model_pb2, weights_pb2
 
@@ -45,6 +51,8 @@ def map_buffer(
         if buffer.on_gpu:
             imported = Imported(gpu, descriptors[0], buffer.size, writable=writable)
             return Buffer(imported.address, buffer.size, gpu, imported)
+        if (size := os.fstat(descriptors[0]).st_size) < buffer.size:
+            raise UnstickError(f"a buffer of {size} bytes was announced as {buffer.size}")
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         return host_buffer(mmap.mmap(descriptors[0], buffer.size, prot=protection))
     except OSError as error:

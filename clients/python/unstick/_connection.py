@@ -266,6 +266,16 @@ class Session(Generic[Response]):
         self._room.release()
         return item
 
+    def receive_due(self, timeout: float, *due: str) -> Response:
+        """Raises unless it is of one of these kinds, so no stray message passes for a success."""
+        response = self.receive(timeout)
+        if (kind := response.WhichOneof("kind")) not in due:
+            raise errors.UnstickError(
+                f"the sidecar answered out of order: {kind or 'an unknown message'} "
+                f"instead of {due[0]}"
+            )
+        return response
+
     def close(self, *, wait: bool, goodbye: bool = True) -> None:
         """With `wait`, whatever this process does next finds the rank gone."""
         if self._pulse is not None and not goodbye:

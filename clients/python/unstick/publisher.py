@@ -187,8 +187,8 @@ class Publisher(Endpoint[PublishResponse]):
     def _greet(self, session: Session[PublishResponse]) -> None:
         self._join.transport = self._transport
         session.send(PublishRequest(join=self._join))
-        response = session.receive(self._patience)
-        if not response.HasField("joined"):
+        response = session.receive_due(self._patience, "joined", "failure")
+        if response.HasField("failure"):
             raise errors.from_code(response.failure.code, response.failure.message)
         self._join.resume.CopyFrom(response.joined.epoch)
 
@@ -199,7 +199,7 @@ class Publisher(Endpoint[PublishResponse]):
         def attempt(session: Session[PublishResponse]) -> None:
             self._forget()
             session.send(PublishRequest(begin=begin))
-            session.receive(self._patience)
+            session.receive_due(self._patience, "failure")
 
         begin.error = str(problem).encode(errors="replace").decode()
         # If even this fails they time out, and `problem` is still what the caller needs to know.
@@ -244,8 +244,8 @@ class Publisher(Endpoint[PublishResponse]):
             file, offsets = locate(shards)
             request.begin.file_offsets.extend(offsets)
         session.send(request)
-        response = session.receive(self._patience)
-        if not response.HasField("ready"):
+        response = session.receive_due(self._patience, "ready", "failure")
+        if response.HasField("failure"):
             return response
 
         if self._stream is None:
@@ -269,7 +269,13 @@ class Publisher(Endpoint[PublishResponse]):
                 "being published: let publish return first, or publish a copy"
             )
         session.send(PublishRequest(finish=finish))
-        return session.receive(self._patience)
+        due = "failure" if finish.error else "committed"
+        response = session.receive_due(self._patience, due, "failure")
+        if response.HasField("committed") and response.committed.step != begin.step:
+            raise errors.UnstickError(
+                f"the sidecar committed step {response.committed.step} instead of {begin.step}"
+            )
+        return response
 
     def _send_chunks(
         self,
@@ -282,7 +288,7 @@ class Publisher(Endpoint[PublishResponse]):
         offsets = range(0, total, chunk_size)
         for number, offset in enumerate(offsets):
             if number >= slots:
-                session.receive(self._patience)
+                session.receive_due(self._patience, "chunk_taken")
             size = min(chunk_size, total - offset)
             request = PublishRequest(chunk=weights_pb2.Chunk(offset=offset))
             if stream.file is not None:
@@ -296,7 +302,7 @@ class Publisher(Endpoint[PublishResponse]):
                 request.chunk.data = data.tobytes()
             session.send(request)
         for _ in offsets[:slots]:
-            session.receive(self._patience)
+            session.receive_due(self._patience, "chunk_taken")
 
 
 def _expected(shards: Shards, in_fp8: Mapping[str, int]) -> weights_pb2.Expected:
@@ -315,12 +321,27 @@ def _places(shards: Shards) -> bytes:
     return shards.table[:, [0, 3]].tobytes()
 
 
+def _fits(plan: weights_pb2.StreamPlan, shards: Shards) -> bool:
+    """Whether the plan has room for all their elements, and cuts none in two."""
+    if len(plan.shard_offsets) != len(shards) or not plan.slots or not plan.chunk_size:
+        return False
+    cut = plan.chunk_size if plan.chunk_size < plan.size else 0
+    end = 0
+    for offset, (_, memory, _) in zip(plan.shard_offsets, shards.entries, strict=True):
+        if offset < end or offset % memory.element_size or cut % memory.element_size:
+            return False
+        end = offset + memory.elements * memory.element_size
+    return end <= plan.size
+
+
 def _adopt(
     session: Session[PublishResponse],
     plan: weights_pb2.StreamPlan,
     shards: Shards,
     file: MemoryFile | None,
 ) -> _Stream:
+    if not _fits(plan, shards):
+        raise errors.UnstickError("the sidecar's plan does not fit the shards")
     if file is not None and plan.file_ticket:
         hand_over(session.connection, plan.file_ticket, file.descriptor)
         nothing = np.empty(0, np.uint64)

@@ -88,7 +88,10 @@ class Subscriber(Endpoint[SubscribeResponse]):
 
     @property
     def held(self) -> Version | None:
-        """The version of the last load that wrote anything. None if that load failed."""
+        """The version of the last load that wrote anything, or the one reported since.
+
+        None if that load failed, or was a part.
+        """
         return self._held
 
     def load_into(
@@ -208,10 +211,13 @@ class Subscriber(Endpoint[SubscribeResponse]):
             raise errors.from_code(response.failure.code, response.failure.message)
 
     def _ask(
-        self, session: Session[SubscribeResponse], request: SubscribeRequest
+        self,
+        session: Session[SubscribeResponse],
+        request: SubscribeRequest,
+        due: str = "acknowledged",
     ) -> SubscribeResponse:
         session.send(request)
-        return session.receive(self._patience)
+        return session.receive_due(self._patience, due, "failure")
 
     def _fill(self, tensors: Tensors, load: weights_pb2.Load, timeout: float | None) -> Version:
         load.timeout_seconds = _checks.seconds(
@@ -228,8 +234,8 @@ class Subscriber(Endpoint[SubscribeResponse]):
 
     def _greet(self, session: Session[SubscribeResponse]) -> None:
         self._open.transport = self._transport
-        response = self._ask(session, SubscribeRequest(open=self._open))
-        if not response.HasField("opened"):
+        response = self._ask(session, SubscribeRequest(open=self._open), "opened")
+        if response.HasField("failure"):
             raise errors.from_code(response.failure.code, response.failure.message)
         if self._declaration is not None:
             self._ask(session, self._declaration)  # If the run has changed, the loads say so.
@@ -266,9 +272,13 @@ class Subscriber(Endpoint[SubscribeResponse]):
             base.always = self._deltas == "always"
         self._signature = shards.signature
         session.send(request)
-        response = session.receive(load.timeout_seconds + GRACE_SECONDS)
+        response = session.receive_due(load.timeout_seconds + GRACE_SECONDS, "offer", "failure")
         if response.HasField("offer"):
             offer = response.offer
+            if load.version not in (0, offer.version.number):
+                raise errors.UnstickError(
+                    f"the sidecar offered version {offer.version.number} instead of {load.version}"
+                )
             if offer.reset:
                 self._buffers.clear()
             self._held = self._of_parts = None
@@ -287,8 +297,11 @@ class Subscriber(Endpoint[SubscribeResponse]):
     def _take_batches(
         self, session: Session[SubscribeResponse], shards: Shards, patience: float
     ) -> SubscribeResponse:
-        while (response := session.receive(patience)).HasField("batch"):
+        due = ["batch", "failure"]
+        while (response := session.receive_due(patience, *due)).HasField("batch"):
             batch = response.batch
+            # Digests that differ may be answered with those slices again.
+            due = ["acknowledged", "batch", "failure"] if batch.last else ["batch", "failure"]
             if not batch.same_pieces:
                 self._pieces = _table_of(batch)
             digests = None
