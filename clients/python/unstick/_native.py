@@ -5,15 +5,12 @@ import functools
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from unstick._pinned import await_pytorch, this_thread
 from unstick.errors import UnstickError, from_code
-
-if TYPE_CHECKING:
-    from unstick._shards import Shards
 
 Numbers: TypeAlias = np.ndarray[Any, np.dtype[np.uint64]]
 
@@ -22,6 +19,16 @@ HOST = -1  # In place of a GPU's number.
 _ABI_VERSION = 5
 DELTA_FORMAT = 1  # What `patch` can apply.
 _PATH = Path(__file__).with_name("libunstick_kernels_c.so")
+
+
+class ShardTable(Protocol):
+    """Tensors as the library takes them."""
+
+    table: np.ndarray[tuple[int, int], np.dtype[np.uint64]]
+    """One unstick_shard in each row."""
+    any_on_host: bool
+
+    def __len__(self) -> int: ...
 
 
 class Buffer(NamedTuple):
@@ -127,7 +134,7 @@ class Imported:
         self.close = weakref.finalize(self, _library().unstick_close, handle)
 
 
-def await_streams(shards: "Shards", timeout: float) -> None:
+def await_streams(shards: ShardTable, timeout: float) -> None:
     """Waits for the caller's earlier work on the tensors. It comes before the calls below."""
     if not this_thread.handed_over:
         _library().unstick_await_streams(shards.table.ctypes.data, len(shards), timeout)
@@ -135,18 +142,18 @@ def await_streams(shards: "Shards", timeout: float) -> None:
         await_pytorch(timeout)
 
 
-def gather(shards: "Shards", entries: Numbers, offset: int, chunk: Buffer) -> None:
+def gather(shards: ShardTable, entries: Numbers, offset: int, chunk: Buffer) -> None:
     """Fills `chunk` with the shards' stream, from `offset` on."""
     table = shards.table.ctypes.data
     _library().unstick_gather(table, entries.ctypes.data, len(shards), offset, *chunk[:3])
 
 
-def scatter(shards: "Shards", pieces: Numbers, buffer: Buffer) -> None:
+def scatter(shards: ShardTable, pieces: Numbers, buffer: Buffer) -> None:
     table = shards.table.ctypes.data
     _library().unstick_scatter(table, len(shards), pieces.ctypes.data, len(pieces), *buffer[:3])
 
 
-def scatter_and_digest(shards: "Shards", pieces: Numbers, buffer: Buffer) -> bytes:
+def scatter_and_digest(shards: ShardTable, pieces: Numbers, buffer: Buffer) -> bytes:
     """`scatter`, and then `digests`. In host memory that is one pass."""
     result = ctypes.create_string_buffer(16 * len(shards))
     _library().unstick_scatter_and_digest(
@@ -155,19 +162,19 @@ def scatter_and_digest(shards: "Shards", pieces: Numbers, buffer: Buffer) -> byt
     return result.raw
 
 
-def patch(shards: "Shards", pieces: Numbers, code: bytes) -> None:
+def patch(shards: ShardTable, pieces: Numbers, code: bytes) -> None:
     table = shards.table.ctypes.data
     _library().unstick_patch(table, len(shards), pieces.ctypes.data, len(pieces), code, len(code))
 
 
-def digests(shards: "Shards") -> bytes:
+def digests(shards: ShardTable) -> bytes:
     """16 bytes for each shard."""
     result = ctypes.create_string_buffer(16 * len(shards))
     _library().unstick_digest(shards.table.ctypes.data, len(shards), result)
     return result.raw
 
 
-def exponents(shards: "Shards") -> list[int]:
+def exponents(shards: ShardTable) -> list[int]:
     """For each shard, the least fp8 exponent that its masters allow."""
     result = (ctypes.c_int64 * len(shards))()
     _library().unstick_exponents(shards.table.ctypes.data, len(shards), result)
@@ -179,13 +186,13 @@ def is_quantized(name: str, dimensions: int, patterns: Sequence[str]) -> bool:
     return bool(_library().unstick_is_quantized(name.encode(), dimensions, texts, len(texts)))
 
 
-def widen(shards: "Shards", each_exponent: Sequence[int]) -> None:
+def widen(shards: ShardTable, each_exponent: Sequence[int]) -> None:
     numbers = (ctypes.c_int64 * len(shards))(*each_exponent)
     _library().unstick_widen(shards.table.ctypes.data, len(shards), numbers)
 
 
 def round_shard(
-    masters: "Shards",
+    masters: ShardTable,
     rounding: Rounding,
     served: int,
     *,

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -84,3 +84,11 @@ class AdapterSlot(Engine, abc.ABC):
     def tensors(self) -> Tensors:
         slot = self._slot() or 0
         return {name: buffer[slot] for name, buffer in self._buffers().items() if buffer.numel()}
+
+
+@runtime_checkable
+class ServesAdapters(Protocol):
+    """An Engine that has this method can serve adapters."""
+
+    def make_slot(self, name: str, source: str) -> AdapterSlot:
+        """The place for an adapter on top of this model. It is asked for once for each name."""

@@ -2,15 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from unstick.engines.observer import is_plain
-from unstick.errors import RefusedError
-
-if TYPE_CHECKING:
-    from unstick.engines.adapter import AdapterSlot
 
 
 class Engine:
@@ -60,10 +55,6 @@ class Engine:
     def _module_of(self, parameter: str) -> object:
         module = self.model.get_submodule(parameter.rpartition(".")[0])
         return getattr(module, "base_layer", module)  # Beneath what serves its adapters.
-
-    def make_slot(self, name: str, source: str) -> "AdapterSlot":
-        """The place for an adapter on top of this model. It is asked for once for each name."""
-        raise RefusedError("the engine cannot serve an adapter")
 
     def is_resident(self) -> bool:
         """False while the engine has put the weights aside, and will fetch them by itself."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 import torch
 
 from unstick.client import Client
-from unstick.engines.adapter import CONFIG_FILE, AdapterSlot
+from unstick.engines.adapter import CONFIG_FILE, AdapterSlot, ServesAdapters
 from unstick.engines.base import BASE_FILE, Base, describe_base
 from unstick.engines.engine import Engine
 from unstick.engines.groups import items_of
@@ -230,6 +230,8 @@ class Worker:
         return self._rehearsed[1]
 
     def _slot_for(self, order: Order) -> AdapterSlot:
+        if not isinstance(self._engine, ServesAdapters):
+            raise RefusedError("the engine cannot serve an adapter")
         if order.run not in self._slots:
             self._slots[order.run] = self._engine.make_slot(order.run, order.adapter)
         self._slots[order.run].config = json.loads(self._files[CONFIG_FILE])
