@@ -17,7 +17,7 @@ from support.sidecar import eventually, fails, is_running
 from support.weights import fetch, masters, publish, same
 from unstick.trainer.options import Options
 from unstick.trainer.ranks import Ranks
-from unstick.trainer.sidecars import JobSidecars, Seat, check_whole_gpus
+from unstick.trainer.sidecars import JobSidecars, RankDevice, check_whole_gpus
 
 W = masters(100_000)
 EXPECTED = contract.stochastic(W, "w", tick=1)
@@ -95,9 +95,9 @@ def test_a_mig_instance_works_alone_under_its_own_uuid(double, serve, monkeypatc
     publish(alone, {"w": W})
     assert same(fetch(alone)["w"], EXPECTED)
     assert "it is a MIG instance" in fails("serve", "--device", "cuda:1", "--join", alone.address)
-    check_whole_gpus([Seat("host", name)] * 2)
+    check_whole_gpus([RankDevice("host", name)] * 2)
     with pytest.raises(unstick.RefusedError, match="among them MIG instances"):
-        check_whole_gpus([Seat("host", name), Seat("host", "MIG-another")])
+        check_whole_gpus([RankDevice("host", name), RankDevice("host", "MIG-another")])
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from support.job import run_job
 from support.network import Network
 from support.sidecar import EXECUTABLE, eventually
 from unstick.trainer.options import Options
-from unstick.trainer.sidecars import Seat, gpus_to_serve, listen_address, reachable
+from unstick.trainer.sidecars import RankDevice, gpus_to_serve, listen_address, reachable
 
 SCRIPT = """
 import os, pathlib, sys, time, torch, torch.distributed as dist, unstick
@@ -184,8 +184,20 @@ def test_a_missing_executable(monkeypatch, tmp_path):
 
 
 def test_the_first_rank_of_each_host_serves_its_gpus():
-    seats = [Seat("a", "x"), Seat("b", "z"), Seat("a", "y"), Seat("a", "y"), Seat("c", None)]
-    assert [gpus_to_serve(seats, rank) for rank in range(5)] == [["x", "y"], ["z"], None, None, []]
+    devices = [
+        RankDevice("a", "x"),
+        RankDevice("b", "z"),
+        RankDevice("a", "y"),
+        RankDevice("a", "y"),
+        RankDevice("c", None),
+    ]
+    assert [gpus_to_serve(devices, rank) for rank in range(5)] == [
+        ["x", "y"],
+        ["z"],
+        None,
+        None,
+        [],
+    ]
 
 
 def test_addresses(monkeypatch):

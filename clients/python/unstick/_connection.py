@@ -79,7 +79,7 @@ class Connection:
         self, address: str, connect_timeout: float, credentials: Credentials | None = None
     ) -> None:
         _forking.check_can_connect()
-        self._maker = _forking.Maker()
+        self._owner = _forking.OwningProcess()
         self.address = address
         self._connect_timeout, self._credentials = connect_timeout, credentials
         self.passport = Passport(address, credentials)
@@ -118,13 +118,13 @@ class Connection:
 
     @property
     def channel(self) -> grpc.Channel:
-        self._maker.check("connection")
+        self._owner.check("connection")
         if self._channel is None:
             raise errors.UnstickError(f"the connection to {self.address} is closed")
         return self._channel
 
     def close(self) -> None:
-        if self._maker.is_another:
+        if self._owner.is_another:
             return
         channel, self._channel = self._channel, None
         if channel is not None:
@@ -178,7 +178,7 @@ class Connection:
                 f"waited {timeout:g} s for the publishers of run {request.run!r}"
             ) from None
         finally:
-            if not self._maker.is_another:
+            if not self._owner.is_another:
                 call.cancel()
 
     def translate(self, error: grpc.RpcError | None) -> errors.UnstickError:
@@ -211,10 +211,10 @@ def connect_near(
     return first.another(better)
 
 
-class Pulse(NamedTuple):
+class Heartbeats(NamedTuple):
     """What a session sends of its own accord."""
 
-    heartbeat: Message
+    alive: Message
     goodbye: Message
 
 
@@ -222,18 +222,22 @@ class Session(Generic[Response]):
     """One stream of WeightService, on a connection of its own. An error ends it."""
 
     def __init__(
-        self, connection: Connection, method: str, response: type[Response], pulse: Pulse | None
+        self,
+        connection: Connection,
+        method: str,
+        response: type[Response],
+        heartbeats: Heartbeats | None,
     ) -> None:
         self.connection = connection
-        self._pulse = pulse
+        self._heartbeats = heartbeats
         self._requests: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._responses: queue.SimpleQueue[Response | grpc.RpcError | None] = queue.SimpleQueue()
         path = f"/unstick.v1.WeightService/{method}"
         stub = connection.channel.stream_stream(path, _serialize, response.FromString)
-        if pulse is None:
+        if heartbeats is None:
             requests = cast(Iterator[Message], iter(self._requests.get, None))
         else:
-            requests = _with_pulse(self._requests, pulse)
+            requests = _with_heartbeats(self._requests, heartbeats)
         call = stub(requests, metadata=connection.passport.metadata())
         # gRPC cannot put a deadline on one read, but a queue can.
         self._room = threading.Semaphore(4)
@@ -241,11 +245,11 @@ class Session(Generic[Response]):
             target=_read, args=(call, self._responses, self._room), name="unstick", daemon=True
         )
         self._reader.start()
-        weakref.finalize(self, _hang_up, self._requests, self._room).atexit = pulse is None
+        weakref.finalize(self, _hang_up, self._requests, self._room).atexit = heartbeats is None
         self._exiting = threading.Event()
         # Unlike atexit, this also runs when a child of multiprocessing ends, and never in a fork.
         self._at_exit = None
-        if pulse is not None:
+        if heartbeats is not None:
             parts = (self._requests, self._room, self._reader, self._exiting)
             self._at_exit = multiprocessing.util.Finalize(None, _leave, parts, exitpriority=0)
 
@@ -278,29 +282,31 @@ class Session(Generic[Response]):
 
     def close(self, *, wait: bool, goodbye: bool = True) -> None:
         """With `wait`, whatever this process does next finds the rank gone."""
-        if self._pulse is not None and not goodbye:
+        if self._heartbeats is not None and not goodbye:
             self.connection.close()
         _hang_up(self._requests, self._room)
         if self._at_exit is not None:
             self._at_exit.cancel()
-        if wait or self._pulse is not None:  # A goodbye must arrive before the channel closes.
+        if wait or self._heartbeats is not None:  # A goodbye must arrive before the channel closes.
             self._reader.join(1)
         self.connection.close()
 
 
-def _with_pulse(requests: "queue.SimpleQueue[Message | None]", pulse: Pulse) -> Iterator[Message]:
+def _with_heartbeats(
+    requests: "queue.SimpleQueue[Message | None]", heartbeats: Heartbeats
+) -> Iterator[Message]:
     """gRPC draws on this from a thread of its own, for as long as the stream lasts."""
     request = requests.get()
     if request is None:
         return
     yield request
     while True:
-        yield pulse.heartbeat
+        yield heartbeats.alive
         due = time.monotonic() + _HEARTBEAT_SECONDS
         with contextlib.suppress(queue.Empty):
             while (left := due - time.monotonic()) > 0:
                 if (request := requests.get(timeout=left)) is None:
-                    yield pulse.goodbye
+                    yield heartbeats.goodbye
                     return
                 yield request
 

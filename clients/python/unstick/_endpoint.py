@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from unstick import _address, _checks, _forking
 from unstick._buffers import choose_transport
-from unstick._connection import GRACE_SECONDS, Pulse, Response, Session, connect_near
+from unstick._connection import GRACE_SECONDS, Heartbeats, Response, Session, connect_near
 from unstick._native import uuid_of
 from unstick._shards import Shards
 from unstick.credentials import Credentials
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 class Endpoint(abc.ABC, Generic[Response]):
     _METHOD: ClassVar[str]
     _RESPONSE: type[Response]
-    _PULSE: ClassVar[Pulse | None] = None
+    _HEARTBEATS: ClassVar[Heartbeats | None] = None
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Endpoint(abc.ABC, Generic[Response]):
         credentials: Credentials | None,
         gpu: str = "",
     ) -> None:
-        self._maker = _forking.Maker()
+        self._owner = _forking.OwningProcess()
         self._address = _address.resolve(address)
         self._credentials = credentials
         self._asked_transport = transport
@@ -66,7 +66,7 @@ class Endpoint(abc.ABC, Generic[Response]):
 
         In a forked child it does nothing.
         """
-        if self._maker.is_another:
+        if self._owner.is_another:
             return
         self._closed = True
         self._drop(wait=not self._lock.locked(), goodbye=True)
@@ -79,7 +79,7 @@ class Endpoint(abc.ABC, Generic[Response]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         crashed = isinstance(error, Exception) and not isinstance(error, UnstickError)
-        if crashed and not self._maker.is_another:
+        if crashed and not self._owner.is_another:
             self._closed = True
             self._drop(wait=not self._lock.locked())  # A crash is no goodbye.
         self.close()
@@ -106,7 +106,9 @@ class Endpoint(abc.ABC, Generic[Response]):
         connection = connect_near(
             self._address, self._gpu, self._connect_timeout, self._credentials
         )
-        session = self._session = Session(connection, self._METHOD, self._RESPONSE, self._PULSE)
+        session = self._session = Session(
+            connection, self._METHOD, self._RESPONSE, self._HEARTBEATS
+        )
         try:
             self._check_open()  # Again, since connecting takes time.
             self._transport = choose_transport(connection, self._asked_transport)
@@ -130,7 +132,7 @@ class Endpoint(abc.ABC, Generic[Response]):
 
         `gpu` is the UUID of the one that the tensors are on. If that is new, so may the sidecar be.
         """
-        self._maker.check(type(self).__name__)  # Before the lock, which may be held for good.
+        self._owner.check(type(self).__name__)  # Before the lock, which may be held for good.
         with self._lock:
             moved, self._gpu = gpu not in ("", self._gpu), gpu or self._gpu
             if (session := self._session) is not None:

@@ -36,7 +36,7 @@ def check_can_connect() -> None:
         )
 
 
-class Maker:
+class OwningProcess:
     """The process that made an object."""
 
     def __init__(self) -> None:

@@ -13,12 +13,12 @@ Events = dict[int, Any]
 """A CUDA event for each GPU."""
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     handed_over: Events | None = None
     """Set in a thread that works for another: where that one's streams stood when it began."""
 
 
-this_thread = _Thread()
+this_thread = _ThreadState()
 
 
 def queued_so_far() -> Events:

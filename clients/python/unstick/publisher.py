@@ -28,7 +28,7 @@ from unstick.v1.weights_pb2 import PublishRequest, PublishResponse
 
 
 @dataclass
-class _Stream:
+class _Registration:
     """The sidecar's plan for one layout."""
 
     signature: object
@@ -137,7 +137,7 @@ class Publisher(Endpoint[PublishResponse]):
         settings.quantize.extend(_checks.texts("quantize", quantize or ()))
         settings.exponents.update(_fp8.check_exponents(exponents or {}))
         self._ties = [_checks.texts("a tie", names) for names in ties or ()]
-        self._stream: _Stream | None = None
+        self._registration: _Registration | None = None
         self._has_saturated = rank != 0  # One warning is enough.
         self._describer = Describer(writable=False)
         if expect is not None:
@@ -193,7 +193,7 @@ class Publisher(Endpoint[PublishResponse]):
         self._join.resume.CopyFrom(response.joined.epoch)
 
     def _forget(self) -> None:
-        self._stream = None
+        self._registration = None
 
     def _tell_the_others(self, begin: weights_pb2.Begin, problem: Exception) -> None:
         def attempt(session: Session[PublishResponse]) -> None:
@@ -233,8 +233,8 @@ class Publisher(Endpoint[PublishResponse]):
     ) -> PublishResponse:
         request = PublishRequest(begin=begin)
         file = None
-        if self._stream is None or not self._stream.fits(shards):
-            self._stream = None
+        if self._registration is None or not self._registration.fits(shards):
+            self._registration = None
             request.begin.layout.CopyFrom(shards.layout())
             for names in self._ties:
                 request.begin.layout.ties.add(names=names)
@@ -248,18 +248,18 @@ class Publisher(Endpoint[PublishResponse]):
         if response.HasField("failure"):
             return response
 
-        if self._stream is None:
-            self._stream = _adopt(session, response.ready.plan, shards, file)
+        if self._registration is None:
+            self._registration = _adopt(session, response.ready.plan, shards, file)
             self._warn_of_detour(session, shards)
         for warning in response.ready.warnings:
             warnings.warn(warning, errors.UnstickWarning, stacklevel=7)
-        ring = self._stream.ring
+        ring = self._registration.ring
         if response.ready.HasField("gpu_ring"):
             ring = map_buffer(
                 session.connection, response.ready.gpu_ring, shards.gpu, writable=True
             )
         try:
-            self._send_chunks(session, self._stream, ring, shards)
+            self._send_chunks(session, self._registration, ring, shards)
         finally:
             let_go(ring)
         finish = weights_pb2.Finish()
@@ -280,25 +280,29 @@ class Publisher(Endpoint[PublishResponse]):
     def _send_chunks(
         self,
         session: Session[PublishResponse],
-        stream: _Stream,
+        registration: _Registration,
         ring: _native.Buffer | None,
         shards: Shards,
     ) -> None:
-        total, chunk_size, slots = stream.plan.size, stream.plan.chunk_size, stream.plan.slots
+        total, chunk_size, slots = (
+            registration.plan.size,
+            registration.plan.chunk_size,
+            registration.plan.slots,
+        )
         offsets = range(0, total, chunk_size)
         for number, offset in enumerate(offsets):
             if number >= slots:
                 session.receive_due(self._patience, "chunk_taken")
             size = min(chunk_size, total - offset)
             request = PublishRequest(chunk=weights_pb2.Chunk(offset=offset))
-            if stream.file is not None:
+            if registration.file is not None:
                 pass  # The sidecar reads it in place.
             elif ring is not None:
                 slot = ring.part(number % slots * chunk_size, size)
-                _native.gather(shards, stream.entries, offset, slot)
+                _native.gather(shards, registration.entries, offset, slot)
             else:
                 data = np.zeros(size, np.uint8)
-                _native.gather(shards, stream.entries, offset, _native.host_buffer(data))
+                _native.gather(shards, registration.entries, offset, _native.host_buffer(data))
                 request.chunk.data = data.tobytes()
             session.send(request)
         for _ in offsets[:slots]:
@@ -339,13 +343,15 @@ def _adopt(
     plan: weights_pb2.StreamPlan,
     shards: Shards,
     file: MemoryFile | None,
-) -> _Stream:
+) -> _Registration:
     if not _fits(plan, shards):
         raise errors.UnstickError("the sidecar's plan does not fit the shards")
     if file is not None and plan.file_ticket:
         hand_over(session.connection, plan.file_ticket, file.descriptor)
         nothing = np.empty(0, np.uint64)
-        return _Stream(shards.signature, plan, nothing, None, weakref.ref(file), _places(shards))
+        return _Registration(
+            shards.signature, plan, nothing, None, weakref.ref(file), _places(shards)
+        )
     if file is not None:
         message = (
             "the masters are copied after all: to be read in place they must all be contiguous "
@@ -360,6 +366,6 @@ def _adopt(
     ring = (
         map_buffer(session.connection, plan.ring, _native.HOST, writable=True) if shared else None
     )
-    return _Stream(
+    return _Registration(
         shards.signature, plan, np.array(entries, np.uint64), ring, declined=file is not None
     )

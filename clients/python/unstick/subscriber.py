@@ -9,7 +9,7 @@ import numpy as np
 
 from unstick import _checks, _native, errors
 from unstick._buffers import let_go, map_buffer
-from unstick._connection import GRACE_SECONDS, Pulse, Session
+from unstick._connection import GRACE_SECONDS, Heartbeats, Session
 from unstick._endpoint import Endpoint
 from unstick._memory import current_gpu, mark_written
 from unstick._shards import Shards
@@ -44,8 +44,8 @@ class Subscriber(Endpoint[SubscribeResponse]):
 
     _METHOD = "Subscribe"
     _RESPONSE = SubscribeResponse
-    _PULSE = Pulse(
-        heartbeat=SubscribeRequest(heartbeat=weights_pb2.Heartbeat()),
+    _HEARTBEATS = Heartbeats(
+        alive=SubscribeRequest(heartbeat=weights_pb2.Heartbeat()),
         goodbye=SubscribeRequest(heartbeat=weights_pb2.Heartbeat(leaving=True)),
     )
 

@@ -14,7 +14,7 @@ from unstick.engines.direct import box_of
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item, groups_of
 from unstick.engines.provenance import Piece
-from unstick.engines.read_back import Watch
+from unstick.engines.read_back import ChangeDetector
 from unstick.engines.rehearsal import dry_run, gaps_of, targets_of
 from unstick.errors import RefusedError
 from unstick.kernels import digest
@@ -29,15 +29,17 @@ class Base:
     """The engine's parameters as they are now, which must stay so while an adapter is served."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._watch = engine, Watch.of_parameters(engine)
+        self._engine, self._detector = engine, ChangeDetector.of_parameters(engine)
         self.matches: set[str] = set()
         """Those of the coordinator's for which the engine was described in this state."""
 
     def equals(self, other: "Base") -> bool:
-        return self._watch.spots == other._watch.spots
+        return self._detector.slices == other._detector.slices
 
     def verify(self, *, in_full: bool) -> None:
-        self._watch.verify(self._engine, "no longer holds its adapter's base in", in_full=in_full)
+        self._detector.verify(
+            self._engine, "no longer holds its adapter's base in", in_full=in_full
+        )
 
 
 class _Recorded(NamedTuple):

@@ -24,23 +24,23 @@ class Placement(NamedTuple):
     slices: list[Slice]
 
 
-class Home(NamedTuple):
+class DirectParameter(NamedTuple):
     """A parameter as the rehearsal saw it, and all that goes into it."""
 
     layout: Region
     placements: list[Placement]
 
 
-def find_homes(
+def find_direct_parameters(
     engine: Engine,
     provenance: Provenance,
     items: Iterable[Item],
     shapes: Mapping[str, tuple[int, ...]],
-) -> dict[str, Home]:
+) -> dict[str, DirectParameter]:
     """During a rehearsal: the parameters that get plain copies of tensors that go nowhere else."""
     by_name = {item.name: item for item in items}
     computed = provenance.consumed | provenance.still_derived() | provenance.measured
-    homes = {}
+    direct = {}
     for holder, tensor in engine.tensors().items():
         contents, layout = provenance.of(tensor), Region.of(tensor)
         if not contents.pieces or layout.offset or not engine.takes_directly(holder):
@@ -57,8 +57,8 @@ def find_homes(
                 _placement(piece, by_name[piece.name], shapes) for piece in contents.pieces
             ]
             if None not in placements:
-                homes[holder] = Home(layout, list(filter(None, placements)))
-    return homes
+                direct[holder] = DirectParameter(layout, list(filter(None, placements)))
+    return direct
 
 
 def box_of(piece: Piece, shape: tuple[int, ...]) -> tuple[Box, Region] | None:
@@ -92,5 +92,5 @@ def _placement(piece: Piece, item: Item, shapes: Mapping[str, tuple[int, ...]]) 
     )
 
 
-def has_layout(tensor: torch.Tensor, home: Home) -> bool:
-    return Region.of(tensor)._replace(offset=0) == home.layout
+def has_layout(tensor: torch.Tensor, parameter: DirectParameter) -> bool:
+    return Region.of(tensor)._replace(offset=0) == parameter.layout

@@ -11,8 +11,8 @@ from unstick.engines.engine import Engine
 from unstick.engines.groups import Item
 from unstick.engines.observer import Observer
 from unstick.engines.provenance import Provenance
-from unstick.engines.rehearsal import Plan
-from unstick.engines.staging import Hollow
+from unstick.engines.rehearsal import LoadPlan
+from unstick.engines.staging import PartlyStaged
 from unstick.errors import UnstickError, WrongWeightsError
 from unstick.kernels import digests
 from unstick.shard import Shard
@@ -20,7 +20,7 @@ from unstick.shard import Shard
 Fetch = Callable[[dict[str, list[Shard]]], object]
 
 
-def load(engine: Engine, plan: Plan, fetch: Fetch) -> Provenance:
+def load(engine: Engine, plan: LoadPlan, fetch: Fetch) -> Provenance:
     """Returns where everything went."""
     provenance = Provenance(rehearsal=False, repacked=plan.repacked)
     observer = Observer(provenance)
@@ -58,14 +58,14 @@ def _digests_of(engine: Engine, names: list[str]) -> dict[str, int]:
 
 
 @no_collection()
-def _place_directly(engine: Engine, plan: Plan, fetch: Fetch, provenance: Provenance) -> None:
-    if not plan.homes:
+def _place_directly(engine: Engine, plan: LoadPlan, fetch: Fetch, provenance: Provenance) -> None:
+    if not plan.direct:
         return
     tensors, wanted = engine.tensors(), dict[str, list[Shard]]()
-    for holder, home in plan.homes.items():
-        if not has_layout(tensor := tensors[holder].data, home):
+    for holder, parameter in plan.direct.items():
+        if not has_layout(tensor := tensors[holder].data, parameter):
             raise UnstickError(f"the engine's {holder} has another layout than in its dry run")
-        for name, (_, start, shape, strides), slices in home.placements:
+        for name, (_, start, shape, strides), slices in parameter.placements:
             provenance.arrived(
                 name, tensor.as_strided(shape, strides, int(tensor.storage_offset()) + start)
             )
@@ -78,7 +78,7 @@ def _place_directly(engine: Engine, plan: Plan, fetch: Fetch, provenance: Proven
 
 @no_collection()
 def _stage(
-    group: list[Item], plan: Plan, engine: Engine, fetch: Fetch, provenance: Provenance
+    group: list[Item], plan: LoadPlan, engine: Engine, fetch: Fetch, provenance: Provenance
 ) -> list[tuple[str, torch.Tensor]]:
     """Loaders may keep what they are given, so these tensors are never used again."""
     staged = [[item.empty(box, engine.device) for box in item.boxes] for item in group]
@@ -96,6 +96,6 @@ def _stage(
             boxes[at] = data.contiguous()
             engine.adjust(item.name, boxes[at])
             provenance.stage(item.name, boxes[at])
-        whole = Hollow.of(item, boxes, engine.device)
+        whole = PartlyStaged.of(item, boxes, engine.device)
         weights += [(name, whole) for name in item.engine_names]
     return weights

@@ -2,7 +2,7 @@
 
 import torch
 
-from unstick.engines.rehearsal import Plan
+from unstick.engines.rehearsal import LoadPlan
 from unstick.errors import WrongWeightsError
 from unstick.kernels import digest
 from unstick.shard import Shard
@@ -10,7 +10,7 @@ from unstick.subscriber import Subscriber
 
 
 class Mirror:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoadPlan) -> None:
         self.plan = plan
         self._slices = plan.empty_slices("cpu")
         self._at = {

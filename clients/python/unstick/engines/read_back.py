@@ -10,18 +10,18 @@ from unstick._regions import Region
 from unstick._shards import no_collection
 from unstick.engines.engine import Engine
 from unstick.engines.provenance import Provenance
-from unstick.engines.rehearsal import Plan
+from unstick.engines.rehearsal import LoadPlan
 from unstick.errors import WrongWeightsError
 from unstick.kernels import digests
 
-_SPOTS = 8
-_SPOT_ELEMENTS = 1 << 14
+_SAMPLES = 8
+_SAMPLE_ELEMENTS = 1 << 14
 
 
 Tensors = dict[str, torch.Tensor]
 
 
-class Spot(NamedTuple):
+class HeldSlice(NamedTuple):
     """A slice of `name`, in the storage of the engine's `holder`, which is looked up each time."""
 
     name: str
@@ -34,58 +34,58 @@ class Spot(NamedTuple):
 
 
 @no_collection()
-def _as_they_are(spots: list[Spot], tensors: Tensors) -> list[Spot]:
+def _as_they_are(slices: list[HeldSlice], tensors: Tensors) -> list[HeldSlice]:
     """With the digests of what is there now, or None where nothing is."""
     views = {}
-    for at, spot in enumerate(spots):
+    for at, held in enumerate(slices):
         try:
-            views[at] = spot.region.view(tensors[spot.holder])
+            views[at] = held.region.view(tensors[held.holder])
         except (KeyError, ValueError):
             continue
     found = dict(zip(views, digests(list(views.values())), strict=True))
-    return [Spot(*spot[:3], found.get(at)) for at, spot in enumerate(spots)]
+    return [HeldSlice(*held[:3], found.get(at)) for at, held in enumerate(slices)]
 
 
-def _wrong(spots: list[Spot], tensors: Tensors) -> list[Spot]:
+def _wrong(slices: list[HeldSlice], tensors: Tensors) -> list[HeldSlice]:
     return [
-        spot for spot, now in zip(spots, _as_they_are(spots, tensors), strict=True) if spot != now
+        held for held, now in zip(slices, _as_they_are(slices, tensors), strict=True) if held != now
     ]
 
 
-class Watch:
-    """Notices changes to some spots, which have their digests."""
+class ChangeDetector:
+    """Notices changes to some slices, which have their digests."""
 
-    def __init__(self, spots: Iterable[Spot], tensors: Tensors) -> None:
-        self.spots = sorted(spots, key=lambda spot: (-spot.region.elements, spot.name))
+    def __init__(self, slices: Iterable[HeldSlice], tensors: Tensors) -> None:
+        self.slices = sorted(slices, key=lambda held: (-held.region.elements, held.name))
         corners = [
-            spot._replace(region=spot.region.corner(_SPOT_ELEMENTS))
-            for spot in self.spots[:: max(len(self.spots) // _SPOTS, 1)]
+            held._replace(region=held.region.corner(_SAMPLE_ELEMENTS))
+            for held in self.slices[:: max(len(self.slices) // _SAMPLES, 1)]
         ]
         # A few small ones, enough to notice weights that were replaced or discarded.
         self._samples = _as_they_are(corners, tensors)
-        self._starts = {spot.holder: _start_of(tensors[spot.holder]) for spot in self.spots}
+        self._starts = {held.holder: _start_of(tensors[held.holder]) for held in self.slices}
 
     @staticmethod
-    def of_parameters(engine: Engine) -> "Watch":
+    def of_parameters(engine: Engine) -> "ChangeDetector":
         """All of them, as they are now."""
         tensors = engine.tensors()
         names = [name for name, _ in engine.model.named_parameters() if name in tensors]
-        spots = [Spot(name, name, _bytes_of(tensors[name])) for name in names]
-        return Watch(_as_they_are(spots, tensors), tensors)
+        slices = [HeldSlice(name, name, _bytes_of(tensors[name])) for name in names]
+        return ChangeDetector(_as_they_are(slices, tensors), tensors)
 
     def verify(self, engine: Engine, complaint: str, *, in_full: bool) -> None:
         if engine.is_resident():
             tensors = engine.tensors()
-            spots = self.spots if in_full else self._samples
-            _refuse_if(_wrong([self._moved(spot, tensors) for spot in spots], tensors), complaint)
+            slices = self.slices if in_full else self._samples
+            _refuse_if(_wrong([self._moved(held, tensors) for held in slices], tensors), complaint)
 
-    def _moved(self, spot: Spot, tensors: Tensors) -> Spot:
+    def _moved(self, held: HeldSlice, tensors: Tensors) -> HeldSlice:
         """An adapter may have come back to another slot of the same buffers."""
-        start, holder = self._starts[spot.holder], tensors.get(spot.holder)
+        start, holder = self._starts[held.holder], tensors.get(held.holder)
         if holder is None or not (shift := _start_of(holder) - start):
-            return spot
-        offset = spot.region.offset + shift // spot.region.dtype.itemsize
-        return spot._replace(region=spot.region._replace(offset=offset))
+            return held
+        offset = held.region.offset + shift // held.region.dtype.itemsize
+        return held._replace(region=held.region._replace(offset=offset))
 
 
 def _start_of(tensor: torch.Tensor) -> int:
@@ -93,31 +93,31 @@ def _start_of(tensor: torch.Tensor) -> int:
 
 
 @dataclass(frozen=True)
-class Holding:
+class HeldVersion:
     """What a rank holds after a load."""
 
     engine: Engine
     version: int
     read_back: int
     received: list[str]
-    watch: Watch
+    detector: ChangeDetector
 
     def verify(self, *, in_full: bool) -> None:
         complaint = f"no longer holds version {self.version} of"
-        self.watch.verify(self.engine, complaint, in_full=in_full)
+        self.detector.verify(self.engine, complaint, in_full=in_full)
 
 
-def read_back(engine: Engine, plan: Plan, provenance: Provenance, version: int) -> Holding:
+def read_back(engine: Engine, plan: LoadPlan, provenance: Provenance, version: int) -> HeldVersion:
     """Raises unless each planned tensor is there bit for bit, or was seen being transformed."""
     tensors = {name: tensor for name, tensor in engine.tensors().items() if not tensor.is_meta}
-    spots, derived = _locate(tensors, provenance)
-    wrong = _wrong(spots, tensors)
-    spots = list(set(spots).difference(wrong))
+    slices, derived = _locate(tensors, provenance)
+    wrong = _wrong(slices, tensors)
+    slices = list(set(slices).difference(wrong))
     repacked_unseen = plan.repacked & provenance.placed
 
-    _refuse_if([spot for spot in wrong if spot.name not in repacked_unseen], "holds wrong bits in")
-    received = {spot.name for spot in wrong}.union(*derived.values())
-    absent = plan.targets.keys() - received - {spot.name for spot in spots}
+    _refuse_if([held for held in wrong if held.name not in repacked_unseen], "holds wrong bits in")
+    received = {held.name for held in wrong}.union(*derived.values())
+    absent = plan.targets.keys() - received - {held.name for held in slices}
     if unexplained := absent - repacked_unseen - provenance.consumed:
         _refuse_if(
             map(repr, unexplained - provenance.still_derived()),
@@ -128,11 +128,12 @@ def read_back(engine: Engine, plan: Plan, provenance: Provenance, version: int) 
     # What cannot be compared with the run can still be watched for changes.
     opaque = {holder: min(names) for holder, names in derived.items()}
     opaque |= {t: name for name in received for t in plan.targets[name] if t in tensors}
-    spots += _as_they_are(
-        [Spot(name, holder, _bytes_of(tensors[holder])) for holder, name in opaque.items()], tensors
+    slices += _as_they_are(
+        [HeldSlice(name, holder, _bytes_of(tensors[holder])) for holder, name in opaque.items()],
+        tensors,
     )
     count = len(plan.targets) - len(received)
-    return Holding(engine, version, count, sorted(received), Watch(spots, tensors))
+    return HeldVersion(engine, version, count, sorted(received), ChangeDetector(slices, tensors))
 
 
 def _bytes_of(tensor: torch.Tensor) -> Region:
@@ -140,19 +141,21 @@ def _bytes_of(tensor: torch.Tensor) -> Region:
     return Region(torch.uint8, span.start, (len(span),), (1,))
 
 
-def _locate(tensors: Tensors, provenance: Provenance) -> tuple[list[Spot], dict[str, set[str]]]:
+def _locate(
+    tensors: Tensors, provenance: Provenance
+) -> tuple[list[HeldSlice], dict[str, set[str]]]:
     """The exact copies in the engine's tensors, and the names from which those were computed."""
-    spots, derived = set(), {}
+    slices, derived = set(), {}
     for holder, tensor in tensors.items():
         contents, whole = provenance.of(tensor), Region.of(tensor)
-        spots |= {
-            Spot(name, holder, region, expected.digest)
+        slices |= {
+            HeldSlice(name, holder, region, expected.digest)
             for name, region, expected in contents.pieces
             if whole.spans(region)
         }
         if contents.derived:
             derived[holder] = contents.derived
-    return list(spots), derived
+    return list(slices), derived
 
 
 def _refuse_if(culprits: Iterable[object], complaint: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from unstick._regions import Region
-from unstick.engines.direct import Home, find_homes
+from unstick.engines.direct import DirectParameter, find_direct_parameters
 from unstick.engines.engine import Engine
 from unstick.engines.groups import Item, groups_of
 from unstick.engines.observer import Observer
@@ -24,12 +24,12 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class LoadPlan:
     groups: list[list[Item]]
     """What this rank stages for the loader."""
     slices: dict[str, list[list[Slice]]]
     """For each box of those, what to fetch."""
-    homes: dict[str, Home]
+    direct: dict[str, DirectParameter]
     """The parameters that take the rest directly."""
     targets: dict[str, set[str]]
     """For each tensor, the engine's that it goes into."""
@@ -46,7 +46,7 @@ class Plan:
     def empty_slices(self, device: str) -> dict[str, list[Shard]]:
         """New memory for all that this rank takes."""
         lists = [slices for boxes in self.slices.values() for slices in boxes]
-        lists += [one.slices for home in self.homes.values() for one in home.placements]
+        lists += [one.slices for parameter in self.direct.values() for one in parameter.placements]
         wanted: dict[str, list[Shard]] = {}
         for tensor, shape, offset, region in itertools.chain(*lists):
             data = torch.empty(region.shape, dtype=region.dtype, device=device)
@@ -55,11 +55,11 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _DryRunResult:
     provenance: Provenance
     refused: set[str]
     targets: dict[str, set[str]]
-    homes: dict[str, Home]
+    direct: dict[str, DirectParameter]
     empty: list[str]
     partial: list[str]
 
@@ -70,7 +70,7 @@ def rehearse(
     unskipped: list[Item] | None,
     shapes: Mapping[str, tuple[int, ...]],
     group_bytes: int,
-) -> Plan:
+) -> LoadPlan:
     """`unskipped` is what the engine would get with no skip rules, if there are any."""
     if engine.loads_at_once:
         group_bytes = sum(item.bytes for item in items)
@@ -99,28 +99,28 @@ def rehearse(
         unfilled = sorted({*whole.empty, *whole.partial}.intersection(kept))
 
     # A tensor that also goes elsewhere is the loader's, and then so is all in its parameter.
-    homes = {
-        holder: home
-        for holder, home in outcome.homes.items()
-        if all(outcome.targets[one.name] == {holder} for one in home.placements)
+    direct = {
+        holder: parameter
+        for holder, parameter in outcome.direct.items()
+        if all(outcome.targets[one.name] == {holder} for one in parameter.placements)
     }
-    direct = {one.name for home in homes.values() for one in home.placements}
+    placed = {one.name for parameter in direct.values() for one in parameter.placements}
     taken = [
         item._replace(
             engine_names=tuple(name for name in item.engine_names if name not in outcome.refused),
             boxes=_boxes_of(item, outcome),
         )
         for item in items
-        if item.name not in direct
+        if item.name not in placed
         and (item.name in outcome.targets or item.name in outcome.provenance.measured)
     ]
     repacking = set(filter(engine.may_repack, set[str]().union(*outcome.targets.values())))
-    return Plan(
+    return LoadPlan(
         groups=groups_of(taken, group_bytes),
         slices={item.name: [_staged(item, box, shapes) for box in item.boxes] for item in taken},
-        homes=homes,
+        direct=direct,
         targets=outcome.targets,
-        repacked={name for name, homes in outcome.targets.items() if homes and homes <= repacking},
+        repacked={name for name, into in outcome.targets.items() if into and into <= repacking},
         unmatched=sorted(item.name for item in items if item.name not in outcome.targets),
         kept=outcome.empty,
         unfilled=unfilled,
@@ -131,7 +131,7 @@ def _staged(item: Item, box: Box, shapes: Mapping[str, tuple[int, ...]]) -> list
     return list(slices_of(item, box, Region.of(item.empty(box, "meta")), shapes))
 
 
-def _boxes_of(item: Item, outcome: _Outcome) -> tuple[Box, ...]:
+def _boxes_of(item: Item, outcome: _DryRunResult) -> tuple[Box, ...]:
     if item.name not in outcome.targets:
         return ()
     reads = outcome.provenance.reads.get(item.name, set())
@@ -147,15 +147,15 @@ def _try(
     shapes: Mapping[str, tuple[int, ...]],
     *,
     quiet: bool = False,
-) -> _Outcome:
+) -> _DryRunResult:
     with dry_run(engine, groups) as (provenance, refusals):
         targets = targets_of(engine, provenance)
         engine.check_can_fill(set[str]().union(*targets.values()))
-        homes = find_homes(engine, provenance, itertools.chain(*groups), shapes)
+        direct = find_direct_parameters(engine, provenance, itertools.chain(*groups), shapes)
         gaps = gaps_of(engine, provenance)
     for name, reason in list(refusals.items())[: 0 if quiet else 3]:
         _log.warning("unstick: the model refuses tensor %r: %.300s", name, reason)
-    return _Outcome(provenance, set(refusals), targets, homes, *gaps)
+    return _DryRunResult(provenance, set(refusals), targets, direct, *gaps)
 
 
 @contextlib.contextmanager

@@ -71,13 +71,13 @@ def slices_of(
         yield Slice(part.tensor, shapes[part.tensor], part.source.offset, region)
 
 
-class Hollow(torch.Tensor):
+class PartlyStaged(torch.Tensor):
     """It has a checkpoint tensor's whole shape, which loaders expect, and only some of its values.
 
     A view that lies within what is staged is an ordinary tensor.
     """
 
-    ghost: torch.Tensor
+    meta: torch.Tensor
     source: Item
     staged: Sequence[torch.Tensor]
 
@@ -88,32 +88,32 @@ class Hollow(torch.Tensor):
         item: Item,
         staged: Sequence[torch.Tensor],
         device: torch.device,
-        ghost: torch.Tensor | None = None,
+        meta: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`ghost` is a view of a whole tensor on the meta device."""
-        if ghost is None:
+        """`meta` is a view of a whole tensor on the meta device."""
+        if meta is None:
             if staged and staged[0].shape == item.shape:
                 return staged[0]
-            ghost = torch.empty(item.shape, dtype=item.dtype, device="meta")
-        elif not ghost.numel():
-            return torch.empty(ghost.shape, dtype=ghost.dtype, device=device)
-        elif ghost.dtype == item.dtype:
-            region = Region.of(ghost)
+            meta = torch.empty(item.shape, dtype=item.dtype, device="meta")
+        elif not meta.numel():
+            return torch.empty(meta.shape, dtype=meta.dtype, device=device)
+        elif meta.dtype == item.dtype:
+            region = Region.of(meta)
             bounds = region.bounds_in(item.shape)
             for box, data in zip(item.boxes, staged, strict=True):
                 if box == bounds or box.overlap(bounds) == bounds:
                     _, start, shape, strides = region.moved_into(box, item.shape)
                     return data.as_strided(shape, strides, start)
-        hollow: Hollow = Hollow._make_wrapper_subclass(
-            Hollow,
-            ghost.shape,
-            ghost.stride(),
-            ghost.storage_offset(),
-            dtype=ghost.dtype,
+        tensor: PartlyStaged = PartlyStaged._make_wrapper_subclass(
+            PartlyStaged,
+            meta.shape,
+            meta.stride(),
+            meta.storage_offset(),
+            dtype=meta.dtype,
             device=device,
         )
-        hollow.ghost, hollow.source, hollow.staged = ghost, item, staged
-        return hollow
+        tensor.meta, tensor.source, tensor.staged = meta, item, staged
+        return tensor
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -132,12 +132,12 @@ class Hollow(torch.Tensor):
             return result
         if func.is_view:
             this = args[0]
-            views = func(this.ghost, *args[1:], **kwargs)
+            views = func(this.meta, *args[1:], **kwargs)
             if isinstance(views, torch.Tensor):
-                return Hollow.of(this.source, this.staged, this.device, views)
-            return [Hollow.of(this.source, this.staged, this.device, view) for view in views]
+                return PartlyStaged.of(this.source, this.staged, this.device, views)
+            return [PartlyStaged.of(this.source, this.staged, this.device, view) for view in views]
 
-        def shape_of(this: Hollow) -> torch.Tensor:
+        def shape_of(this: PartlyStaged) -> torch.Tensor:
             if not only_shapes(name):
                 raise WrongWeightsError(
                     f"the engine read another part of tensor {this.source.name!r} "
@@ -145,5 +145,5 @@ class Hollow(torch.Tensor):
                 )
             return torch.empty((), dtype=this.dtype, device=this.device).expand(this.shape)
 
-        args, kwargs = tree_map_only(Hollow, shape_of, (args, kwargs))
+        args, kwargs = tree_map_only(PartlyStaged, shape_of, (args, kwargs))
         return func(*args, **kwargs)

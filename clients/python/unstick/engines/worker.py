@@ -16,8 +16,8 @@ from unstick.engines.engine import Engine
 from unstick.engines.groups import items_of
 from unstick.engines.loading import Fetch, load
 from unstick.engines.mirror import Mirror
-from unstick.engines.read_back import Holding, read_back
-from unstick.engines.rehearsal import Plan, rehearse
+from unstick.engines.read_back import HeldVersion, read_back
+from unstick.engines.rehearsal import LoadPlan, rehearse
 from unstick.errors import RefusedError, UnstickError, WrongWeightsError
 from unstick.layout import layout_of
 from unstick.records import tensor_info_of
@@ -64,10 +64,10 @@ class Worker:
     def __init__(self, engine: Engine, *, group_bytes: int = 256 << 20) -> None:
         self._engine, self._group_bytes = engine, group_bytes
         self._subscriber: tuple[tuple[str, str, str], Subscriber] | None = None
-        self._rehearsed: tuple[object, Plan] | None = None
+        self._rehearsed: tuple[object, LoadPlan] | None = None
         self._match = ""
-        self._declared: Plan | None = None
-        self._holding: Holding | None = None
+        self._declared: LoadPlan | None = None
+        self._held: HeldVersion | None = None
         self._mirror: Mirror | None = None
         # They outlast a subscription, since the engine goes on serving what they hold.
         self._slots: dict[str, AdapterSlot] = {}
@@ -90,7 +90,7 @@ class Worker:
             order = Order.parse(text)
             request = order.request
             if order.action == "state":
-                return {"asleep": self.asleep, "holds": self._holding is not None, "error": ""}
+                return {"asleep": self.asleep, "holds": self._held is not None, "error": ""}
             subscriber = self._subscribe(order)
             plan, wrong_weights = None, False
             try:
@@ -100,8 +100,8 @@ class Worker:
                 error = _describe(failure)
                 self._rehearsed = None
                 if wrong_weights := isinstance(failure, WrongWeightsError):
-                    self._holding = None
-            held = self._holding
+                    self._held = None
+            held = self._held
             subscriber.report(
                 request,
                 version=held.version if held else None,
@@ -119,12 +119,12 @@ class Worker:
 
     def forget(self) -> None:
         """The weights were discarded."""
-        self._holding = None
+        self._held = None
 
     def close(self) -> None:
         if self._subscriber is not None:
             self._subscriber[1].close()
-        self._subscriber = self._declared = self._holding = self._mirror = self._base = None
+        self._subscriber = self._declared = self._held = self._mirror = self._base = None
 
     def _subscribe(self, order: Order) -> Subscriber:
         identity = order.address, order.run, order.name
@@ -140,14 +140,14 @@ class Worker:
             self._subscriber = identity, subscriber
         return self._subscriber[1]
 
-    def _carry_out(self, order: Order, subscriber: Subscriber) -> Plan | None:
+    def _carry_out(self, order: Order, subscriber: Subscriber) -> LoadPlan | None:
         if order.action not in ("match", "load", "check", "verify"):
             raise RefusedError(f"the engine's unstick package has no action {order.action!r}")
         if self.asleep:
             raise RefusedError("the engine is asleep")
         if order.action in ("check", "verify"):
-            if self._holding is not None:
-                self._holding.verify(in_full=order.action == "verify")
+            if self._held is not None:
+                self._held.verify(in_full=order.action == "verify")
                 if self._beneath is not None:
                     self._beneath.verify(in_full=order.action == "verify")
             return None
@@ -170,28 +170,30 @@ class Worker:
         self._base.matches.add(order.match)
         return [] if record is None else describe_base(self._engine, record, self._group_bytes)
 
-    def _load_model(self, order: Order, plan: Plan, subscriber: Subscriber) -> None:
+    def _load_model(self, order: Order, plan: LoadPlan, subscriber: Subscriber) -> None:
         if not plan.targets:
             raise RefusedError("the engine takes none of the run's tensors")
-        self._holding = self._base = self._beneath = None
+        self._held = self._base = self._beneath = None
         with self.room_to_load():
-            holding = self._load(self._engine, order, plan, subscriber)
+            held = self._load(self._engine, order, plan, subscriber)
         self.after_load()
-        self._holding = holding
+        self._held = held
 
-    def _load_adapter(self, order: Order, plan: Plan, subscriber: Subscriber) -> None:
+    def _load_adapter(self, order: Order, plan: LoadPlan, subscriber: Subscriber) -> None:
         if (base := self._base) is None or order.match not in base.matches:
             raise RefusedError("the engine's base has not been compared with the trainer's")
         base.verify(in_full=True)
-        self._holding = None
-        holding = self._load(self._slots[order.run], order, plan, subscriber)
-        self._holding, self._beneath = holding, base
+        self._held = None
+        held = self._load(self._slots[order.run], order, plan, subscriber)
+        self._held, self._beneath = held, base
 
-    def _load(self, engine: Engine, order: Order, plan: Plan, subscriber: Subscriber) -> Holding:
+    def _load(
+        self, engine: Engine, order: Order, plan: LoadPlan, subscriber: Subscriber
+    ) -> HeldVersion:
         provenance = load(engine, plan, self._fetcher(order, plan, subscriber))
         return read_back(engine, plan, provenance, order.version)
 
-    def _fetcher(self, order: Order, plan: Plan, subscriber: Subscriber) -> Fetch:
+    def _fetcher(self, order: Order, plan: LoadPlan, subscriber: Subscriber) -> Fetch:
         version, timeout = order.version, order.timeout
         if subscriber.transport == "shared" or os.environ.get("UNSTICK_MIRROR") != "1":
             return lambda part: subscriber.load_part(part, version=version, timeout=timeout)
@@ -201,7 +203,7 @@ class Worker:
         self._mirror.update(subscriber, version, timeout)
         return self._mirror.fill
 
-    def _plan(self, order: Order) -> Plan:
+    def _plan(self, order: Order) -> LoadPlan:
         if self._rehearsed is not None and order.match and order.match == self._match:
             return self._rehearsed[1]
         with Client(order.address or None, run=order.run) as client:

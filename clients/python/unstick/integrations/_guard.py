@@ -6,7 +6,7 @@ from collections.abc import Callable
 from unstick.errors import UnstickWarning
 
 
-class Guard:
+class ReportGuard:
     """Runs reports until one fails. It then warns, and runs no more."""
 
     def __init__(self) -> None:

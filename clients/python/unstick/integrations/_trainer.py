@@ -21,11 +21,11 @@ from unstick.trainer.reporting import Reporting
 def _check_trainer(trainer: object) -> None:
     if not isinstance(trainer, Trainer):
         raise RefusedError(f"expected a transformers Trainer, not a {type(trainer).__name__}")
-    if any(isinstance(one, _Following) for one in trainer.callback_handler.callbacks):
+    if any(isinstance(one, _ReportingCallback) for one in trainer.callback_handler.callbacks):
         raise RefusedError("this trainer is attached already, or observed")
 
 
-class _Following(TrainerCallback):  # type: ignore[misc]
+class _ReportingCallback(TrainerCallback):  # type: ignore[misc]
     """It begins with training, which is after the model is wrapped and resumed."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -83,7 +83,7 @@ class _Following(TrainerCallback):  # type: ignore[misc]
         trainer.log = log_with_figures
 
 
-class Observing(_Following):
+class ObserveCallback(_ReportingCallback):
     def __init__(self, trainer: Trainer, keywords: dict[str, Any]) -> None:
         _check_trainer(trainer)
         try:
@@ -107,7 +107,7 @@ class Observing(_Following):
         return unstick_trainer.observe(trainer.model_wrapped, trainer.optimizer, **keywords)
 
 
-class Serving(_Following):
+class AttachCallback(_ReportingCallback):
     def __init__(self, trainer: Trainer, keywords: Keywords) -> None:
         options = options_of(keywords)
         _check_trainer(trainer)

@@ -4,7 +4,7 @@ import time
 
 from transformers import Trainer
 
-from unstick.integrations._trainer import Serving
+from unstick.integrations._trainer import AttachCallback
 from unstick.integrations._trl_adapter import DrivenServer
 from unstick.trainer import Bridge, Keywords
 from unstick.trainer.options import options_of
@@ -13,7 +13,7 @@ _STARTS_ROLLOUTS = "_TrainBeginCallback"
 _REPLACED = "_lora_sync", "_sync_weight_merged", "rollout_worker", "model_version"
 
 
-class AsyncCallback(Serving):
+class AsyncCallback(AttachCallback):
     """An adapter is served as one where TRL would have done so, and is otherwise merged."""
 
     def __init__(self, trainer: Trainer, keywords: Keywords) -> None:

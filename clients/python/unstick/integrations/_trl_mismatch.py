@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import LogitsProcessorList
 
-from unstick.integrations._guard import Guard
+from unstick.integrations._guard import ReportGuard
 from unstick.trainer.reporting import Reporting
 
 Batch = dict[str, Any]
@@ -63,7 +63,7 @@ class MismatchReporter:
     def __init__(self, trainer: Any) -> None:  # noqa: ANN401
         self.bridge: Reporting | None = None
         self._trainer = trainer
-        self._guard = Guard()
+        self._guard = ReportGuard()
         self._waiting: list[_Tokens] = []
         self._trls_generate: Callable[[object], Batch] = trainer._generate_and_score_completions
         self._trls_loss = trainer._compute_loss

@@ -6,7 +6,7 @@ import torch
 from verl.utils import tensordict_utils
 from verl.workers.utils.padding import no_padding_2_padding
 
-from unstick.integrations._guard import Guard
+from unstick.integrations._guard import ReportGuard
 from unstick.records import Version
 from unstick.trainer import Bridge
 
@@ -20,7 +20,7 @@ class MismatchReporter:
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
-        self._guard = Guard()
+        self._guard = ReportGuard()
         self._versions: dict[int, Version | None] = {}
         self._synced: Version | None = None
         self._reported_at: int | None = None

@@ -58,7 +58,7 @@ def _flags(name: str, flags: Sequence[str]) -> list[str]:
     return [_checks.text(name, flag) for flag in flags]
 
 
-class _Keeper:
+class _NodeActor:
     """The actor that owns one node's folder and process. The process ends when it does."""
 
     def __init__(self, folder: Path) -> None:
@@ -184,7 +184,7 @@ class Sidecars:
             raise RefusedError("device is cuda, but no node of this Ray cluster has a GPU")
         self._on_gpus = gpus and device != "cpu"
         self._host = ["host", f"--devices={'all' if self._on_gpus else 'cpu'}", *serving]
-        self._keepers: dict[_Node, Any] = {}
+        self._actors: dict[_Node, Any] = {}
         self._closed = False
         self.folder = Path(directory).absolute() / f"unstick-ray-{secrets.token_hex(6)}"
         self.address = _address.resolve(f"unix:{self.folder}/sidecar.sock")
@@ -193,7 +193,7 @@ class Sidecars:
         first = nodes[0]
         words = [*(self._host if self._serves(first) else ["coordinator"]), *leading]
         with self._or_stopped([first]):
-            call = self._keep(first).lead.remote(first.ip, words, self._timeout)
+            call = self._start_actor(first).lead.remote(first.ip, words, self._timeout)
             ((address, self._files),) = self._results({first: call})
             self.coordinator: str = address
             """Its HOST:PORT, for clients outside the cluster."""
@@ -202,24 +202,24 @@ class Sidecars:
     @property
     def nodes(self) -> list[str]:
         """Ray's IDs of the nodes with sidecars."""
-        return [node.id for node in self._keepers if self._serves(node)]
+        return [node.id for node in self._actors if self._serves(node)]
 
     def refresh(self) -> None:
         """Starts sidecars on the nodes that have joined Ray since, and forgets those that left."""
         if self._closed:
             raise UnstickError("these sidecars are closed")
         alive = {row["NodeID"] for row in ray.nodes() if row["Alive"]}
-        self._keepers = {node: one for node, one in self._keepers.items() if node.id in alive}
-        known = {node.ip for node in self._keepers}
+        self._actors = {node: one for node, one in self._actors.items() if node.id in alive}
+        known = {node.ip for node in self._actors}
         new = [node for node in self._live_nodes() if self._serves(node) and node.ip not in known]
         arguments = (self.coordinator, self._files, self._host, self._timeout)
         with self._or_stopped(new):
-            self._results({node: self._keep(node).join.remote(*arguments) for node in new})
+            self._results({node: self._start_actor(node).join.remote(*arguments) for node in new})
 
     def close(self) -> None:
         """Ends them, and removes each node's folder."""
         self._closed = True
-        nodes = list(self._keepers)
+        nodes = list(self._actors)
         self._stop(nodes[1:])  # The members first, so that they do not miss their coordinator.
         self._stop(nodes[:1])
 
@@ -236,15 +236,15 @@ class Sidecars:
     def _serves(self, node: _Node) -> bool:
         return node.has_gpus or not self._on_gpus
 
-    def _keep(self, node: _Node) -> Any:  # noqa: ANN401
-        actor = ray.remote(_Keeper).options(
+    def _start_actor(self, node: _Node) -> Any:  # noqa: ANN401
+        actor = ray.remote(_NodeActor).options(
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
             # Ray may hide the GPUs from an actor that reserves none.
             runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
         )
-        self._keepers[node] = actor.remote(self.folder)
-        return self._keepers[node]
+        self._actors[node] = actor.remote(self.folder)
+        return self._actors[node]
 
     def _results(self, calls: Mapping[_Node, Any]) -> list[Any]:
         # The actors' own deadlines come first, unless Ray cannot even start them.
@@ -271,9 +271,9 @@ class Sidecars:
             raise
 
     def _stop(self, nodes: Sequence[_Node]) -> None:
-        keepers = [self._keepers.pop(node) for node in nodes if node in self._keepers]
-        if keepers and ray.is_initialized():  # Otherwise they have ended with the job.
-            calls = [keeper.stop.remote() for keeper in keepers]
+        actors = [self._actors.pop(node) for node in nodes if node in self._actors]
+        if actors and ray.is_initialized():  # Otherwise they have ended with the job.
+            calls = [actor.stop.remote() for actor in actors]
             ray.wait(calls, num_returns=len(calls), timeout=_STOP_SECONDS)
-            for keeper in keepers:
-                ray.kill(keeper)
+            for actor in actors:
+                ray.kill(actor)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from unstick.integrations import trl
-from unstick.integrations._trainer import Observing, Serving
+from unstick.integrations._trainer import AttachCallback, ObserveCallback
 from unstick.trainer import Keywords
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> Serving:
+def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> AttachCallback:
     """Makes `trainer` compute with the served weights, and log the figures and alarms.
 
     It takes the options of `unstick.attach`. A TRL trainer also generates with those weights.
@@ -19,13 +19,13 @@ def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> Serving:
     return trl.attach(trainer, **keywords)
 
 
-def observe(trainer: "Trainer", **keywords: Any) -> Observing:  # noqa: ANN401
+def observe(trainer: "Trainer", **keywords: Any) -> ObserveCallback:  # noqa: ANN401
     """Makes `trainer` log the figures and alarms of its own cast, and changes no bit of training.
 
     It takes the options of `unstick.observe`.
     """
     if trl.merges_by_itself(trainer):
         keywords.setdefault("lora", "merged")
-    callback = Observing(trainer, keywords)
+    callback = ObserveCallback(trainer, keywords)
     trainer.add_callback(callback)
     return callback

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from unstick.errors import RefusedError
-from unstick.integrations._trainer import Serving
+from unstick.integrations._trainer import AttachCallback
 from unstick.integrations._trl_adapter import drive_server
 from unstick.integrations._trl_async import AsyncCallback
 from unstick.trainer import Bridge, Keywords
@@ -33,7 +33,7 @@ def _colocated_dtype(trainer: "Trainer") -> object:
     return trainer.vllm_generation.llm.llm_engine.model_config.dtype
 
 
-class UnstickCallback(Serving):
+class UnstickCallback(AttachCallback):
     """For the trainers that generate, such as GRPO's and RLOO's."""
 
     def _problem(self, mode: str | None) -> str | None:
@@ -120,7 +120,7 @@ def _reloader(llm: Any, tensors: Mapping[str, torch.Tensor]) -> Callable[[Weight
     return reloading
 
 
-def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> Serving:
+def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> AttachCallback:
     """Makes `trainer` generate and train with the served weights.
 
     It takes the options of `unstick.attach`. With vLLM, the steps that TRL syncs become versions.
@@ -128,7 +128,7 @@ def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> Serving:
     """
     if merges_by_itself(trainer) and keywords.get("lora") is None:
         keywords["lora"] = "merged"
-    kind = UnstickCallback if hasattr(trainer, "use_vllm") else Serving
+    kind = UnstickCallback if hasattr(trainer, "use_vllm") else AttachCallback
     callback = (AsyncCallback if hasattr(trainer, "weight_transfer") else kind)(trainer, keywords)
     trainer.add_callback(callback)
     return callback

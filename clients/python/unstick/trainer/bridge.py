@@ -44,7 +44,7 @@ class _Delivery(NamedTuple):
     """Of this rank's forward weights, if they were loaded."""
 
 
-class _Look(NamedTuple):
+class _WaitStatus(NamedTuple):
     """Rank 0's view of a wait for the engines."""
 
     awaited: list[str]
@@ -404,7 +404,7 @@ class Bridge(Reporting):
             )
 
     def _all_within(self, ahead: int) -> bool:
-        return not self._shared_look(0, ahead, math.inf, False).awaited
+        return not self._shared_wait_status(0, ahead, math.inf, False).awaited
 
     def _await(self, count: int, ahead: int, timeout: float, *, patient: bool) -> list[str]:
         """Returns who did not come in time. Only if `patient` does it wait out an outage."""
@@ -413,24 +413,24 @@ class Bridge(Reporting):
         last_behind: Sequence[str] = ()
         told_at = None
         while True:
-            look = self._shared_look(count, ahead, deadline, patient)
-            if look.weights_lost and not patient:
+            wait = self._shared_wait_status(count, ahead, deadline, patient)
+            if wait.weights_lost and not patient:
                 return []
-            last_behind = look.laggards or last_behind
-            if look.lacking and self._ranks.rank == 0 and time.monotonic() >= hurry_at:
-                self._channel.hurry_engines(look.lacking)
+            last_behind = wait.laggards or last_behind
+            if wait.lacking and self._ranks.rank == 0 and time.monotonic() >= hurry_at:
+                self._channel.hurry_engines(wait.lacking)
                 hurry_at = time.monotonic() + _HURRY_SECONDS
-            if not look.awaited or look.too_late:
-                if last_behind and not look.weights_lost:
+            if not wait.awaited or wait.too_late:
+                if last_behind and not wait.weights_lost:
                     self._note_wait(time.monotonic() - start, last_behind)
-                elif told_at is not None and not look.weights_lost:
+                elif told_at is not None and not wait.weights_lost:
                     self._tell_wait(0, [])
-                return look.awaited
+                return wait.awaited
             now = time.monotonic()
-            if not look.weights_lost and now >= (told_at or start) + _TELL_SECONDS:
-                self._tell_wait(now - start, look.awaited, ongoing=True)
+            if not wait.weights_lost and now >= (told_at or start) + _TELL_SECONDS:
+                self._tell_wait(now - start, wait.awaited, ongoing=True)
                 told_at = now
-            if look.weights_lost:
+            if wait.weights_lost:
                 self.publish()
                 start = time.monotonic()  # An outage is no engine's doing.
             time.sleep(_POLL_SECONDS)
@@ -443,10 +443,14 @@ class Bridge(Reporting):
         if self._ranks.rank == 0 and self._progress.version is not None:
             self._channel.report_wait(self._progress.version, seconds, some(whom), ongoing=ongoing)
 
-    def _shared_look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
-        return _Look(*self._ranks.from_first(lambda: self._look(count, ahead, deadline, patient)))
+    def _shared_wait_status(
+        self, count: int, ahead: int, deadline: float, patient: bool
+    ) -> _WaitStatus:
+        return _WaitStatus(
+            *self._ranks.from_first(lambda: self._wait_status(count, ahead, deadline, patient))
+        )
 
-    def _look(self, count: int, ahead: int, deadline: float, patient: bool) -> _Look:
+    def _wait_status(self, count: int, ahead: int, deadline: float, patient: bool) -> _WaitStatus:
         too_late = time.monotonic() >= deadline
         status = None
         if not self._in_outage():
@@ -459,7 +463,7 @@ class Bridge(Reporting):
             and self._progress.version
             and status.current.ledger_id == self._progress.version.ledger_id
         ):
-            return _Look([f"the sidecars at {self.address}"], True, too_late)
+            return _WaitStatus([f"the sidecars at {self.address}"], True, too_late)
         self._channel.check_not_replaced(status)  # Or another job's versions would end the wait.
         # An engine that has loaded nothing yet is behind by any measure, if it is asked for.
         needed = max(self._progress.version - ahead, int(patient))
@@ -474,7 +478,7 @@ class Bridge(Reporting):
             doubt = self._channel.doubt_about_engines(needed, _PROBE_SECONDS)
             awaited = [] if doubt is None else [f"the registered engines ({doubt})"]
         lacking = needed if any(one.registered for one in behind) else 0
-        return _Look(awaited, False, too_late, [one.who for one in behind], lacking)
+        return _WaitStatus(awaited, False, too_late, [one.who for one in behind], lacking)
 
 
 def _warn(message: str) -> None:

@@ -28,22 +28,22 @@ _OF_THE_JOB = ("UNSTICK_CONFIG", "UNSTICK_HTTP", "UNSTICK_JOIN", "UNSTICK_LISTEN
 _PAGE_AT = "status page at "
 
 
-class Seat(NamedTuple):
+class RankDevice(NamedTuple):
     host: str
     gpu: str | None
     """A UUID, because each rank may see the GPUs under other numbers."""
 
 
-def gpus_to_serve(seats: Sequence[Seat], rank: int) -> list[str] | None:
+def gpus_to_serve(devices: Sequence[RankDevice], rank: int) -> list[str] | None:
     """The GPUs of this rank's host, or None if it is for another rank to start their sidecars."""
-    host = seats[rank].host
-    if any(seat.host == host for seat in seats[:rank]):
+    host = devices[rank].host
+    if any(one.host == host for one in devices[:rank]):
         return None
-    return list(dict.fromkeys(s.gpu for s in seats if s.host == host and s.gpu is not None))
+    return list(dict.fromkeys(d.gpu for d in devices if d.host == host and d.gpu is not None))
 
 
-def check_whole_gpus(seats: Sequence[Seat]) -> None:
-    gpus = {seat.gpu for seat in seats if seat.gpu is not None}
+def check_whole_gpus(devices: Sequence[RankDevice]) -> None:
+    gpus = {one.gpu for one in devices if one.gpu is not None}
     if len(gpus) > 1 and any(gpu.startswith("MIG-") for gpu in gpus):
         raise RefusedError(
             f"this job has {len(gpus)} GPUs, among them MIG instances, which can reach no other "
@@ -94,11 +94,11 @@ class JobSidecars:
         self._stop: weakref.finalize[..., JobSidecars] | None = None
         gpu = uuid_of(device.index) if device.type == "cuda" else None
         # torchrun numbers its nodes, which tells apart containers that share a host name.
-        mine = Seat(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", gpu)
-        seats = [Seat(*one) for one in ranks.gather(mine)]
-        check_whole_gpus(seats)
-        listen = listen_address(options, len({seat.host for seat in seats}))
-        gpus = gpus_to_serve(seats, ranks.rank)
+        mine = RankDevice(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}", gpu)
+        devices = [RankDevice(*one) for one in ranks.gather(mine)]
+        check_whole_gpus(devices)
+        listen = listen_address(options, len({one.host for one in devices}))
+        gpus = gpus_to_serve(devices, ranks.rank)
         try:
             self.address: str = ranks.from_first(
                 lambda: reachable(self._start(gpus or [], listen=listen))
