@@ -70,5 +70,6 @@ if(TARGET gpu_double)
   target_compile_definitions(cpp_client_test PRIVATE
       UNSTICK_GPU_DOUBLE="tests/gpu_double/libgpu_double.so")
 endif()
+add_subdirectory(conformance)
 add_subdirectory(stock)
 add_subdirectory(faults)

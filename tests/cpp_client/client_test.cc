@@ -1,6 +1,6 @@
+// What only the C++ client has. What both clients do is in tests/conformance.
 #include <bit>
 #include <future>
-#include <limits>
 
 #include "clients/cpp/publisher.h"
 #include "clients/cpp/subscriber.h"
@@ -43,11 +43,11 @@ std::vector<T> Pick(const std::vector<T>& whole, const Shape& shape,
 
 class Client : public ::testing::TestWithParam<v1::Transport> {
  protected:
-  ConnectOptions Options(double timeout = 20) const {
+  ConnectOptions Options() const {
     return {.address = sidecar_.address(),
             .transport = GetParam(),
             .connect_timeout = 20,
-            .timeout = timeout};
+            .timeout = 20};
   }
 
   SidecarProcess sidecar_;
@@ -60,31 +60,17 @@ INSTANTIATE_TEST_SUITE_P(
 TEST_P(Client, AVersionOfALostLedgerIsNotTakenForOneOfTheNew) {
   const float weight = 0.02F;
   const MasterTensor master = {"w", Dtype::kFloat32, {1}, &weight};
-  uint16_t served = 0;
-  const TargetTensor target = {"w", Dtype::kBfloat16, {1}, &served};
   const auto publisher = Publisher::Connect({.connect = Options()});
   ASSERT_OK(publisher);
   ASSERT_OK((*publisher)->Publish({&master, 1}, 1));
-  ASSERT_OK((*publisher)->Publish({&master, 1}, 2));
-  const auto subscriber = Subscriber::Connect({.connect = Options()});
-  ASSERT_OK(subscriber);
-  const auto old = (*subscriber)->LoadInto({&target, 1});
+  const auto old = (*publisher)->Publish({&master, 1}, 2);
   ASSERT_OK(old);
 
   sidecar_.RestartWithoutState();
   const auto again = Publisher::Connect({.connect = Options()});
   ASSERT_OK(again);
   ASSERT_OK((*again)->Publish({&master, 1}, 3));
-  const auto next = (*subscriber)->LoadInto({&target, 1}, {.newer_than = 2});
-  ASSERT_OK(next);
-  EXPECT_EQ(next->number(), 1U);
-  EXPECT_NE(next->ledger_id(), old->ledger_id());
-
   const v1::VersionIdentity lost = IdentityOf(*old);
-  EXPECT_TRUE(absl::IsNotFound(
-      (*subscriber)
-          ->LoadInto({&target, 1}, {.version = 2, .identity = lost})
-          .status()));
   const auto connection = Connection::Open(Options());
   ASSERT_OK(connection);
   EXPECT_TRUE(absl::IsFailedPrecondition(
@@ -96,25 +82,6 @@ TEST_P(Client, AVersionOfALostLedgerIsNotTakenForOneOfTheNew) {
   };
   ASSERT_OK((*connection)->WatchVersions("", 2, 20, note, lost));
   EXPECT_EQ(first, 1U);
-}
-
-TEST_P(Client, AnFp16RunFillsOnlyFp16Tensors) {
-  const std::vector<float> masters = {1 + 0x1p-10F, -65519.996F, 0x1p-24F};
-  const MasterTensor master = {"w", Dtype::kFloat32, {3}, masters.data()};
-  const auto publisher = Publisher::Connect(
-      {.connect = Options(), .settings = {.mode = Mode::kFp16}});
-  ASSERT_OK(publisher);
-  ASSERT_OK((*publisher)->Publish({&master, 1}, 1));
-
-  const auto subscriber = Subscriber::Connect({.connect = Options()});
-  ASSERT_OK(subscriber);
-  std::vector<uint16_t> served(3);
-  TargetTensor target = {"w", Dtype::kBfloat16, {3}, served.data()};
-  EXPECT_THAT(MessageOf((*subscriber)->LoadInto({&target, 1}).status()),
-              ::testing::HasSubstr("served as float16 [3], not bfloat16 [3]"));
-  target.dtype = Dtype::kFloat16;
-  ASSERT_OK((*subscriber)->LoadInto({&target, 1}));
-  EXPECT_EQ(served, (std::vector<uint16_t>{0x3C01, 0xFBFF, 0x0001}));
 }
 
 TEST_P(Client, AnySliceFollowsSmallStepsByDeltasIfItStreams) {
@@ -184,63 +151,13 @@ TEST_P(Client, AnyShardsInAndAnySlicesOutGiveTheReferenceBits) {
   }
 }
 
-TEST_P(Client, StridesTiesAndRefusals) {
-  const std::vector<float> transposed = {1, 4, 2, 5, 3, 6};
-  MasterTensor head = {"head", Dtype::kFloat32, {2, 3}, transposed.data(),
-                       {},     {4, 8}};
-  MasterTensor embedding = head;
-  embedding.name = "w";
+TEST_P(Client, StridesMustMatchTheDimensions) {
+  const std::vector<float> masters(6);
+  const MasterTensor tensor = {"w", Dtype::kFloat32, {2, 3}, masters.data(), {},
+                               {4}};
   const auto publisher = *Publisher::Connect({Options()});
-  const auto version = publisher->Publish(std::vector{head, embedding}, 1);
-  ASSERT_OK(version);
-  EXPECT_EQ(version->tensors(), 1);
-
-  head.strides = {4};
-  EXPECT_TRUE(FailsWith(publisher->Publish({&head, 1}, 2),
+  EXPECT_TRUE(FailsWith(publisher->Publish({&tensor, 1}, 1),
                         "1 stride for 2 dimensions"));
-  std::vector<float> bad(6, std::numeric_limits<float>::infinity());
-  embedding.data = bad.data();
-  EXPECT_TRUE(
-      FailsWith(publisher->Publish({&embedding, 1}, 2), "infinity at index 0"));
-
-  const auto subscriber = *Subscriber::Connect({Options()});
-  std::vector<uint16_t> bits(6);
-  TargetTensor target = {"head", Dtype::kFloat16, {2, 3}, bits.data()};
-  EXPECT_TRUE(
-      FailsWith(subscriber->LoadInto({&target, 1}), "served as bfloat16"));
-  target.dtype = Dtype::kBfloat16;
-  ASSERT_OK(subscriber->LoadInto({&target, 1}));
-  EXPECT_EQ(bits, Expected({1, 2, 3, 4, 5, 6}, 1));
-  EXPECT_EQ(subscriber->held(), 1);
-}
-
-TEST_P(Client, BothEndsCarryOnAfterTheSidecarIsKilled) {
-  Random random(1);
-  const std::vector<float> masters = AnyMasters(random, 3000);
-  const MasterTensor tensor = {"w", Dtype::kFloat32, {3000}, masters.data()};
-  std::vector<uint16_t> bits(3000);
-  const TargetTensor target = {"w", Dtype::kBfloat16, {3000}, bits.data()};
-  const auto publisher = *Publisher::Connect({Options()});
-  const auto subscriber = *Subscriber::Connect({Options()});
-  for (uint64_t step = 1; step <= 3; ++step) {
-    const auto version = publisher->Publish({&tensor, 1}, step);
-    ASSERT_OK(version);
-    EXPECT_EQ(version->number(), step);
-    EXPECT_EQ(version->epoch(), 1);
-    ASSERT_OK(subscriber->LoadInto({&target, 1}));
-    EXPECT_EQ(bits, Expected(masters, step));
-    sidecar_.Restart();
-  }
-}
-
-TEST_P(Client, AStoppedSidecarIsADeadlineNotAHang) {
-  const auto publisher = *Publisher::Connect({Options(0.1)});
-  sidecar_.Signal(SIGSTOP);
-  const float master = 1;
-  const MasterTensor tensor = {"w", Dtype::kFloat32, {}, &master};
-  const auto result = publisher->Publish({&tensor, 1}, 1);
-  EXPECT_TRUE(FailsWith(result, "s for the sidecar at " + sidecar_.address()));
-  EXPECT_TRUE(absl::IsDeadlineExceeded(result.status()));
 }
 
 TEST_P(Client, AReadErrorMidwayLeavesThePublisherUsable) {

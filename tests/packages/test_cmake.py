@@ -4,7 +4,11 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
 from support.sidecar import ROOT
+
+RELEASE = ROOT / "tests/data/release-dfd0c79"
 
 
 def cmake(*words):
@@ -12,9 +16,26 @@ def cmake(*words):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_an_outside_project_publishes_and_loads(tmp_path, monkeypatch, serve):
+@pytest.fixture
+def prefix(tmp_path):
     cmake("--install", ROOT / "build", "--prefix", tmp_path / "installed")
-    prefix = (tmp_path / "installed").rename(tmp_path / "moved")
+    return (tmp_path / "installed").rename(tmp_path / "moved")
+
+
+@pytest.fixture
+def build_and_run(prefix, tmp_path, monkeypatch, serve):
+    def run(project, *flags):
+        build = tmp_path / "build"
+        cmake("-S", project, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", *flags)
+        cmake("--build", build)
+        monkeypatch.setattr("support.sidecar.EXECUTABLE", prefix / "bin/unstick")
+        monkeypatch.setenv("UNSTICK_ADDRESS", serve().address)
+        return subprocess.check_output(build / "publish_and_load")
+
+    return run
+
+
+def test_an_outside_project_publishes_and_loads(prefix, build_and_run, tmp_path):
     assert os.listdir(prefix / "include") == ["unstick"]
     for file in prefix.rglob("*.cmake"):
         assert str(ROOT) not in file.read_text(), file
@@ -22,11 +43,11 @@ def test_an_outside_project_publishes_and_loads(tmp_path, monkeypatch, serve):
     project = shutil.copytree(ROOT / "examples/cpp", tmp_path / "project")
     (project / "base").mkdir()
     (project / "base/status.h").write_text("#error the project's own header was taken for ours\n")
-    build = project / "build"
-    flags = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_INCLUDE_CURRENT_DIR=ON"]
-    cmake("-S", project, "-B", build, "-G", "Ninja", *flags)
-    cmake("--build", build)
+    output = build_and_run(project, "-DCMAKE_INCLUDE_CURRENT_DIR=ON")
+    assert output == b"holding version 1, of step 7\n"
 
-    monkeypatch.setattr("support.sidecar.EXECUTABLE", prefix / "bin/unstick")
-    monkeypatch.setenv("UNSTICK_ADDRESS", serve().address)
-    assert subprocess.check_output(build / "publish_and_load") == b"holding version 1, of step 7\n"
+
+def test_the_released_project_builds_and_runs_unchanged(prefix, build_and_run):
+    headers = (RELEASE / "headers.txt").read_text().split()
+    assert [header for header in headers if not (prefix / "include" / header).is_file()] == []
+    assert build_and_run(RELEASE / "cpp") == b"holding version 1, of step 7\n"

@@ -2,14 +2,12 @@
 
 import itertools
 import os
-import signal
 
 import numpy as np
 import pytest
 
 import unstick
-from support import contract
-from support.weights import BF16, fetch, masters, publish, same
+from support.weights import BF16, masters
 
 W = masters(3000)
 
@@ -26,60 +24,18 @@ def test_addresses(sidecar, monkeypatch):
             unstick.Client(address)
 
 
-@pytest.mark.parametrize("kind", [unstick.Publisher, unstick.Subscriber, unstick.Client])
-def test_no_sidecar_at_the_address(short_path, kind):
+def test_no_sidecar_at_the_address(short_path):
     with pytest.raises(unstick.UnavailableError, match=f"no sidecar answered at unix:{short_path}"):
-        kind(f"unix:{short_path}/nobody", connect_timeout=0.1)
+        unstick.Client(f"unix:{short_path}/nobody", connect_timeout=0.1)
 
 
-def test_without_shared_memory_it_streams_and_says_so(sidecar):
+def test_the_warning_of_streaming_points_at_the_caller(sidecar):
     os.unlink(sidecar.address.removeprefix("unix:") + ".fd")
     with pytest.warns(unstick.UnstickWarning, match="streamed over gRPC") as caught:
         publisher = unstick.Publisher(sidecar.address)
     assert caught[0].filename == __file__
     with publisher:
         assert (publisher.publish({"w": W}, 1), publisher.transport) == (1, "stream")
-    with pytest.raises(unstick.RefusedError, match="cannot share memory"):
-        unstick.Subscriber(sidecar.address, transport="shared")
-
-
-def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(sidecar, transport):
-    target = {"w": np.zeros(W.shape, BF16)}
-    options = {"transport": transport, "connect_timeout": 1}
-    with (
-        unstick.Publisher(sidecar.address, seed=3, **options) as trainer,
-        unstick.Subscriber(sidecar.address, **options) as engine,
-    ):
-        trainer.publish({"w": W}, 4)
-        engine.load_into(target)
-        before = trainer.publish({"w": W}, 5)
-        sidecar.stop(signal.SIGKILL)
-        with pytest.raises(unstick.UnavailableError):
-            trainer.publish({"w": W}, 5)
-
-        sidecar.start()
-        current = sidecar.run_status()["current"]
-        assert (current["digest"], current["weights_held"]) == (before.digest, False)
-        with pytest.raises(unstick.NotFoundError, match="gone: the coordinator has restarted"):
-            engine.load_into(target, timeout=0)
-        with pytest.raises(unstick.RefusedError, match="seed is 0, not 3"):
-            publish(sidecar, {"w": W}, 5, seed=0)
-
-        assert trainer.publish({"w": W}, 5) == engine.load_into(target) == before
-        assert same(target["w"], contract.stochastic(W, "w", seed=3, tick=5))
-
-
-def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(sidecar):
-    with unstick.Publisher(sidecar.address, timeout=0.1) as trainer:
-        trainer.publish({"w": W}, 1)
-        sidecar.process.send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(unstick.DeadlineError, match=f"the sidecar at {sidecar.address}"):
-                trainer.publish({"w": W}, 2)
-        finally:
-            sidecar.process.send_signal(signal.SIGCONT)
-        assert trainer.publish({"w": W}, 2) == 2
-    assert same(fetch(sidecar)["w"], contract.stochastic(W, "w", tick=2))
 
 
 def test_a_closed_client_says_so(sidecar):

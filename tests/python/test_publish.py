@@ -137,17 +137,6 @@ def test_a_changed_run_is_refused_unless_started_afresh(sidecar, changes, option
     assert fetch(sidecar).keys() == changed.keys()
 
 
-def test_afresh_applies_once_and_only_when_it_commits(sidecar):
-    publish(sidecar, {"old": masters(4)}, seed=3)
-    with unstick.Publisher(sidecar.address, afresh=True) as publisher:
-        with pytest.raises(unstick.RefusedError, match="NaN"):
-            publisher.publish({"new": masters(9000) * np.nan}, 1)
-        assert list(fetch(sidecar)) == ["old"]
-        assert publisher.publish({"new": masters(9)}, 1).seed == 0
-        with pytest.raises(unstick.RefusedError, match="'newer' is new"):
-            publisher.publish({"newer": masters(9)}, 2)
-
-
 def test_a_refused_first_publisher_fixes_nothing(sidecar):
     with pytest.raises(unstick.RefusedError):
         publish(sidecar, {"w": masters(4) * np.nan}, seed=1)
