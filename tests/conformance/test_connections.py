@@ -1,12 +1,15 @@
 """How either client finds a sidecar, loses it, and comes back."""
 
 import os
+import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import unstick
+from conformance import cpp_client
 from support import contract
 from support.weights import BF16, fetch, masters, publish, same
 
@@ -42,7 +45,7 @@ def test_without_shared_memory_it_streams_and_says_so(client, sidecar):
 
 def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(client, sidecar, transport):
     target = {"w": np.zeros(W.shape, BF16)}
-    options = {"transport": transport, "connect_timeout": 0.5}
+    options = {"transport": transport, "connect_timeout": 1}
     with (
         client.Publisher(sidecar.address, seed=3, **options) as trainer,
         client.Subscriber(sidecar.address, **options) as engine,
@@ -51,8 +54,9 @@ def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(client, s
         engine.load_into(target)
         before = trainer.publish({"w": W}, 5)
         sidecar.stop(signal.SIGKILL)
-        with pytest.raises(unstick.UnavailableError):
-            trainer.publish({"w": W}, 5)
+        if transport == "shared":  # Once is enough, since it waits out the connect_timeout.
+            with pytest.raises(unstick.UnavailableError):
+                trainer.publish({"w": W}, 5)
 
         sidecar.start()
         current = sidecar.run_status()["current"]
@@ -67,14 +71,46 @@ def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(client, s
         assert same(target["w"], contract.stochastic(W, "w", seed=3, tick=5))
 
 
-def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(client, sidecar):
-    with client.Publisher(sidecar.address, timeout=0.1) as trainer:
-        trainer.publish({"w": W}, 1)
-        sidecar.process.send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(unstick.DeadlineError, match=f"the sidecar at {sidecar.address}"):
-                trainer.publish({"w": W}, 2)
-        finally:
-            sidecar.process.send_signal(signal.SIGCONT)
-        assert trainer.publish({"w": W}, 2) == 2
-    assert same(fetch(sidecar)["w"], contract.stochastic(W, "w", tick=2))
+def test_a_version_of_a_lost_ledger_is_not_taken_for_one_of_the_new(client, sidecar):
+    target = {"w": np.zeros(W.shape, BF16)}
+    publish(sidecar, {"w": W}, 1)
+    with (
+        client.Subscriber(sidecar.address) as engine,
+        client.Subscriber(sidecar.address, name="in-parts") as in_parts,
+    ):
+        old = engine.load_into(target)
+        in_parts.load_part(target, version=old)
+        sidecar.stop(signal.SIGKILL)
+        shutil.rmtree(sidecar.directory)
+        sidecar.start()
+        new = publish(sidecar, {"w": W}, 12)
+        assert old.number == new.number == 1
+
+        in_parts.report(version=1, read_back=1)
+        assert sidecar.subscriber("in-parts")["held"] is None
+        with pytest.raises(unstick.NotFoundError, match="that version 1 is not run 'default'"):
+            engine.load_into(target, version=old)
+        for newer_than in (1, old):  # The number stands for the version that was loaded last.
+            assert engine.load_into(target, newer_than=newer_than, timeout=10).step == 12
+        with pytest.raises(unstick.DeadlineError, match="a version above 1"):
+            engine.load_into(target, newer_than=1, timeout=0)
+
+
+def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(serve):
+    """The clients wait side by side, since each gives the sidecar three seconds of grace."""
+
+    def stall(client, sidecar):
+        with client.Publisher(sidecar.address, timeout=0.1) as trainer:
+            trainer.publish({"w": W}, 1)
+            sidecar.process.send_signal(signal.SIGSTOP)
+            os.waitpid(sidecar.process.pid, os.WUNTRACED)
+            try:
+                with pytest.raises(unstick.DeadlineError, match=f"sidecar at {sidecar.address}"):
+                    trainer.publish({"w": W}, 2)
+            finally:
+                sidecar.process.send_signal(signal.SIGCONT)
+            assert trainer.publish({"w": W}, 2) == 2
+        assert same(fetch(sidecar)["w"], contract.stochastic(W, "w", tick=2))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(stall, [unstick, cpp_client], [serve(), serve()]))

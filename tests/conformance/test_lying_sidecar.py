@@ -14,7 +14,6 @@ import unstick
 from support.weights import BF16, masters
 from unstick.v1 import control_pb2, weights_pb2
 
-MASTERS = {"a": masters(16), "b": masters(16)}
 PLAN = {"shard_offsets": [0, 64], "size": 128, "chunk_size": 64, "slots": 1}
 PIECE = {"length": 4, "rows": 1}
 BITS = b"12345678"
@@ -134,13 +133,15 @@ def test_a_publisher_takes_no_wrong_answer_for_a_commit(client, address, script)
         ("finish", {"committed": {"number": 1, "step": 6}}, "committed step 6 instead of 7"),
         ("finish", {"failure": {"message": "it has no code"}}, "it has no code"),
     ]
-    for request, answer, cause in lies:
-        with client.Publisher(address, timeout=10) as trainer:
+    with client.Publisher(address, timeout=10) as trainer:
+        for number, (request, answer, cause) in enumerate(lies):
+            # New names make it ask for a new plan.
+            tensors = {f"{name}{number}": masters(16) for name in "ab"}
             script[request] = [answer]
             with pytest.raises(unstick.UnstickError, match=cause):
-                trainer.publish(MASTERS, 7)
+                trainer.publish(tensors, 7)
             script.update(HONEST)
-            assert trainer.publish(MASTERS, 7) == 1
+            assert trainer.publish(tensors, 7) == 1
 
 
 @pytest.mark.parametrize(

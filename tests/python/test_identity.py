@@ -38,11 +38,9 @@ def lose_versions(request, sidecar, tmp_path):
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_a_loop_with_newer_than_goes_on_with_the_new_versions(
-    client, sidecar, lose_versions, plain
-):
+def test_a_loop_with_newer_than_goes_on_with_the_new_versions(sidecar, lose_versions, plain):
     commit(sidecar, 2, 3, 4)
-    with client.Subscriber(sidecar.address) as subscriber:
+    with unstick.Subscriber(sidecar.address) as subscriber:
         old = subscriber.load_into(target())
         lose_versions()
         (new,) = commit(sidecar, 12)
@@ -54,37 +52,37 @@ def test_a_loop_with_newer_than_goes_on_with_the_new_versions(
             subscriber.load_into(target(), newer_than=loaded, timeout=0)
 
 
-def test_no_call_takes_a_lost_version_for_the_new_one_of_its_number(client, sidecar, lose_versions):
+def test_no_call_takes_a_lost_version_for_the_new_one_of_its_number(sidecar, lose_versions):
     (old,) = commit(sidecar, 2)
     lose_versions()
     (new,) = commit(sidecar, 12)
     assert old.number == new.number
     foreign = "that version 2 is not run 'default'"
     with (
-        client.Subscriber(sidecar.address) as subscriber,
-        unstick.Client(sidecar.address) as control,
+        unstick.Subscriber(sidecar.address) as subscriber,
+        unstick.Client(sidecar.address) as client,
     ):
         for load in (subscriber.load_into, subscriber.load_part):
             with pytest.raises(unstick.NotFoundError, match=foreign):
                 load(target(), version=old)
             assert load(target(), version=new).step == load(target(), version=2).step == 12
         with pytest.raises(unstick.RefusedError, match=foreign):
-            control.wait_for_engines(old)
-        assert next(control.watch(after=old, timeout=10)).step == 12
+            client.wait_for_engines(old)
+        assert next(client.watch(after=old, timeout=10)).step == 12
 
         (third,) = commit(sidecar, 13)
-        assert next(control.watch(after=new, timeout=10)) == third
+        assert next(client.watch(after=new, timeout=10)) == third
         tokens = [[-1.0], [-1.0, -2.0]]
         with pytest.raises(unstick.NotFoundError, match=foreign):
-            control.report_mismatch(tokens, tokens, trainer_version=old, rollout_version=2)
-        control.report_mismatch(tokens, tokens, trainer_version=third, rollout_version=[old, new])
-        figures = control.stats()
+            client.report_mismatch(tokens, tokens, trainer_version=old, rollout_version=2)
+        client.report_mismatch(tokens, tokens, trainer_version=third, rollout_version=[old, new])
+        figures = client.stats()
         assert (figures["mismatch/lag_unknown/tokens"], figures["mismatch/lag_1/tokens"]) == (1, 2)
 
 
-def test_a_rank_that_reports_a_lost_version_holds_none(client, sidecar, lose_versions):
+def test_a_rank_that_reports_a_lost_version_holds_none(sidecar, lose_versions):
     commit(sidecar, 2)
-    with client.Subscriber(sidecar.address, name="rank") as subscriber:
+    with unstick.Subscriber(sidecar.address, name="rank") as subscriber:
         subscriber.load_part(target(), version=2)
         subscriber.report(version=2, read_back=1)
         sidecar.restart()
