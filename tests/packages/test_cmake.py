@@ -47,7 +47,9 @@ def test_an_outside_project_publishes_and_loads(prefix, build_and_run, tmp_path)
     assert output == b"holding version 1, of step 7\n"
 
 
-def test_the_released_project_builds_and_runs_unchanged(prefix, build_and_run):
+def test_the_released_project_builds_and_runs_unchanged(prefix, build_and_run, tmp_path):
     headers = (RELEASE / "headers.txt").read_text().split()
     assert [header for header in headers if not (prefix / "include" / header).is_file()] == []
-    assert build_and_run(RELEASE / "cpp") == b"holding version 1, of step 7\n"
+    project = shutil.copytree(RELEASE / "cpp", tmp_path / "project")
+    (project / "publish_and_load.cc.txt").rename(project / "publish_and_load.cc")
+    assert build_and_run(project) == b"holding version 1, of step 7\n"
