@@ -111,7 +111,7 @@ bench: all
 
 study: all .venv/.study
 	@$(BIN)/python -m bench.study run build/study
-	@$(BIN)/python -m bench.study report build/study --plot build/study/study.png
+	@$(BIN)/python -m bench.study report build/study --plot build/study/study.png --effect build/study/effect.png
 
 gpu-bundle: all
 	@tools/install-packages test

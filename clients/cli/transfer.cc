@@ -107,7 +107,6 @@ absl::Status Push(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Version version,
                    publisher->Publish(checkpoint.layout(), read, terms.step));
   progress.Erase();
-  warnings.CheckSaturation(version);
   warnings.Print();
   return Print(arguments.json ? VersionJson(version)
                               : "committed " + DescribeVersion(version) + "\n");

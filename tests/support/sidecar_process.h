@@ -31,11 +31,6 @@ class SidecarProcess {
   }
 
   std::string address() const { return "unix:" + directory_ + "/s"; }
-  void Signal(int signal) const {
-    kill(pid_, signal);
-    // Its threads may run on for a moment.
-    if (signal == SIGSTOP) waitpid(pid_, nullptr, WUNTRACED);
-  }
 
   void Restart() {
     Kill();
@@ -65,7 +60,7 @@ class SidecarProcess {
   }
 
   void Kill() const {
-    Signal(SIGKILL);
+    kill(pid_, SIGKILL);
     waitpid(pid_, nullptr, 0);
   }
 
