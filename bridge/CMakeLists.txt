@@ -34,6 +34,7 @@ add_library(unstick_bridge STATIC
     sidecar/inbox.cc sidecar/lease.cc sidecar/master_file.cc
     sidecar/membership.cc sidecar/publish_session.cc sidecar/scale_writer.cc sidecar/sidecar.cc
     sidecar/slices.cc sidecar/storage.cc sidecar/subscribe_session.cc
+    sidecar/subscribe_leases.cc sidecar/subscribe_load.cc sidecar/load_checks.cc
     sidecar/descriptions.cc sidecar/staged_load.cc sidecar/stored_slices.cc
     sidecar/weight_budget.cc sidecar/weight_pool.cc sidecar/weight_store.cc
     stats/backlog.cc stats/history.cc stats/local_api.cc stats/mismatch_alarm.cc

@@ -2,13 +2,13 @@
 
 #include <poll.h>
 #include <spdlog/cfg/env.h>
-#include <spdlog/sinks/base_sink.h>
+#include <spdlog/pattern_formatter.h>
+#include <spdlog/sinks/sink.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -38,8 +38,7 @@ class Lines {
     return lines;
   }
 
-  // Waits that long for it to be written, unless an earlier one has in vain.
-  void Add(std::string line, double patience) {
+  void Add(std::string line) {
     const MutexLock lock(mutex_);
     if (bytes_ > kMostWaitingBytes) {
       ++dropped_;
@@ -48,16 +47,17 @@ class Lines {
     bytes_ += line.size();
     waiting_.push_back(std::move(line));
     mutex_.NotifyAll();
-    if (patience == 0 || stalled_) return;
-    const Clock::time_point deadline = After(patience);
-    while (bytes_ > 0 && Clock::now() < deadline) mutex_.Wait(deadline);
-    stalled_ = bytes_ > 0;
+  }
+
+  // Waits a moment for all to be written, unless an earlier wait was in vain.
+  void CatchUp() {
+    const MutexLock lock(mutex_);
+    if (!stalled_) stalled_ = !AwaitWritten(0.05);
   }
 
   void Flush(double patience) {
     const MutexLock lock(mutex_);
-    const Clock::time_point deadline = After(patience);
-    while (bytes_ > 0 && Clock::now() < deadline) mutex_.Wait(deadline);
+    AwaitWritten(patience);
   }
 
  private:
@@ -65,6 +65,11 @@ class Lines {
     std::thread([this] {
       for (std::string line;; WriteWhole(line)) line = Next(line.size());
     }).detach();
+  }
+
+  bool AwaitWritten(double patience) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return mutex_.Await(After(patience), [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(
+                                             mutex_) { return bytes_ == 0; });
   }
 
   std::string Next(size_t written) {
@@ -80,7 +85,9 @@ class Lines {
       stalled_ = false;
       mutex_.NotifyAll();
     }
-    while (waiting_.empty()) mutex_.Wait(After(3600));
+    mutex_.Await([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return !waiting_.empty();
+    });
     std::string line = std::move(waiting_.front());
     waiting_.pop_front();
     return line;
@@ -93,8 +100,10 @@ class Lines {
   bool stalled_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-class Sink final : public spdlog::sinks::base_sink<std::mutex> {
-  void sink_it_(const spdlog::details::log_msg& message) override {
+// It only queues a line, so that one may be logged under any lock.
+class Sink final : public spdlog::sinks::sink {
+  void log(const spdlog::details::log_msg& message) override {
+    const MutexLock lock(mutex_);
     spdlog::memory_buf_t text;
     formatter_->format(message, text);
     std::string line(text.data(), text.size());
@@ -105,12 +114,23 @@ class Sink final : public spdlog::sinks::base_sink<std::mutex> {
           message.color_range_start,
           message.level == spdlog::level::warn ? "\033[1;33m" : "\033[1;31m");
     }
+    Lines::Get().Add(std::move(line));
     // A warning should be out before the crash or the refusal that may follow.
-    Lines::Get().Add(std::move(line), serious ? 0.05 : 0);
+    if (serious) Mutex::OutsideLocks([] { Lines::Get().CatchUp(); });
   }
-  void flush_() override {}
+  void flush() override {}
+  void set_pattern(const std::string& pattern) override {
+    set_formatter(std::make_unique<spdlog::pattern_formatter>(pattern));
+  }
+  void set_formatter(std::unique_ptr<spdlog::formatter> formatter) override {
+    const MutexLock lock(mutex_);
+    formatter_ = std::move(formatter);
+  }
 
   const bool on_terminal_ = isatty(STDERR_FILENO) != 0;
+  Mutex mutex_;
+  std::unique_ptr<spdlog::formatter> formatter_ ABSL_GUARDED_BY(mutex_) =
+      std::make_unique<spdlog::pattern_formatter>();
 };
 
 }  // namespace
@@ -123,7 +143,7 @@ void StartServerLog() {
 }
 
 void FinishServerLog(std::string last_words) {
-  Lines::Get().Add(std::move(last_words), 0);
+  Lines::Get().Add(std::move(last_words));
   Lines::Get().Flush(2);
 }
 

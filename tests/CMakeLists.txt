@@ -50,6 +50,8 @@ unstick_add_test(bridge_test
     SOURCES bridge/assembly_test.cc bridge/delta_choice_test.cc
             bridge/engines_test.cc bridge/gate_test.cc bridge/generations_test.cc
             bridge/last_words_test.cc bridge/round_watch_test.cc
+            bridge/load_checks_test.cc bridge/mutex_test.cc bridge/run_test.cc
+            bridge/states_test.cc
             bridge/traffic_test.cc bridge/weight_store_test.cc
     LIBRARIES unstick_bridge)
 unstick_add_test(fuzz_seeds_test

@@ -16,6 +16,26 @@ namespace {
 constexpr std::chrono::seconds kRefreshEvery(1);
 constexpr double kSecondsBetweenWarnings = 10;
 
+// gRPC does not say at which address the call came in, so all must agree.
+absl::Status CheckUser(const Address& caller,
+                       const std::vector<Address>& addresses) {
+  bool known = false;
+  for (const Address& address : addresses) {
+    if (address.is_unix()) continue;
+    const std::optional<uid_t> user = UserBehind(caller, address);
+    if (!user) continue;
+    known = true;
+    if (*user == geteuid() || *user == 0) continue;
+    return absl::PermissionDeniedError(
+        "this server is another user's and has no tokens, so it shows only "
+        "statistics");
+  }
+  if (known) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "this server cannot tell which user is calling: use its Unix socket, or "
+      "give it tokens");
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(AccessOptions options) {
@@ -27,7 +47,7 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(AccessOptions options) {
 }
 
 void Gate::SetAddresses(std::vector<Address> addresses) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(addresses_, std::move(addresses)).empty() && IsOpen()) {
     spdlog::warn(
         "--insecure: anyone who can reach this server may do anything");
@@ -46,13 +66,13 @@ absl::StatusOr<bool> Gate::TakeTokens() {
   RETURN_IF_ERROR(WithContext(source, tokens.status()));
   spdlog::info("{} from {}", Counted(tokens->size(), "token"), source);
   tokens_text_ = std::move(text);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   tokens_ = *std::move(tokens);
   return true;
 }
 
 std::shared_ptr<const Certificate> Gate::certificate() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return certificate_;
 }
 
@@ -71,7 +91,7 @@ absl::Status Gate::TakeCertificate() {
     return Invalid("{} is not valid yet", Printable(options_.tls_cert));
   if (old != nullptr)
     spdlog::info("a new certificate from {}", Printable(options_.tls_cert));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   certificate_ = std::make_shared<const Certificate>(std::move(read));
   return absl::OkStatus();
 }
@@ -96,12 +116,13 @@ bool Gate::Refresh(Clock::time_point now) {
 
 absl::Status Gate::Check(const Address& caller, std::string_view authorization,
                          Right right) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   absl::Status verdict;
   if (options_.has_tokens()) {
     verdict = CheckScopes(authorization, right);
   } else if (right != Right::kSeeStats && !IsOpen()) {
-    verdict = CheckUser(caller);
+    const std::vector<Address> addresses = addresses_;
+    verdict = mutex_.Unlocked([&] { return CheckUser(caller, addresses); });
   }
   if (!verdict.ok() && Clock::now() >= next_warning_) {
     next_warning_ = After(kSecondsBetweenWarnings);
@@ -131,25 +152,6 @@ absl::Status Gate::CheckScopes(std::string_view authorization,
 bool Gate::IsOpen() const {
   return !options_.has_tokens() &&
          !std::ranges::all_of(addresses_, &Address::IsLoopback);
-}
-
-// gRPC does not say at which address the call came in, so all must agree.
-absl::Status Gate::CheckUser(const Address& caller) const {
-  bool known = false;
-  for (const Address& address : addresses_) {
-    if (address.is_unix()) continue;
-    const std::optional<uid_t> user = UserBehind(caller, address);
-    if (!user) continue;
-    known = true;
-    if (*user == geteuid() || *user == 0) continue;
-    return absl::PermissionDeniedError(
-        "this server is another user's and has no tokens, so it shows only "
-        "statistics");
-  }
-  if (known) return absl::OkStatus();
-  return absl::PermissionDeniedError(
-      "this server cannot tell which user is calling: use its Unix socket, or "
-      "give it tokens");
 }
 
 }  // namespace unstick

@@ -3,12 +3,11 @@
 #define UNSTICK_BRIDGE_ACCESS_GATE_H_
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "bridge/access/certificate.h"
 #include "bridge/access/options.h"
 #include "bridge/access/tokens.h"
@@ -42,9 +41,9 @@ class Gate {
   // False if they are as they were.
   absl::StatusOr<bool> TakeTokens();
   absl::Status TakeCertificate();
-  bool IsOpen() const;
-  absl::Status CheckUser(const Address& caller) const;
-  absl::Status CheckScopes(std::string_view authorization, Right right) const;
+  bool IsOpen() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckScopes(std::string_view authorization, Right right) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const AccessOptions options_;
   absl::Status certificate_problem_;
@@ -53,11 +52,11 @@ class Gate {
   Clock::time_point next_refresh_;
   bool just_changed_ = false;
 
-  std::mutex mutex_;
-  std::shared_ptr<const Certificate> certificate_;
-  Tokens tokens_;
-  std::vector<Address> addresses_;
-  Clock::time_point next_warning_;
+  Mutex mutex_;
+  std::shared_ptr<const Certificate> certificate_ ABSL_GUARDED_BY(mutex_);
+  Tokens tokens_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Address> addresses_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point next_warning_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace unstick

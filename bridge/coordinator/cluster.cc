@@ -115,7 +115,7 @@ std::string Cluster::TakeName(const std::string& wanted) {
 
 absl::Status Cluster::Admit(const v1::Hello& hello, bool in_process,
                             const std::shared_ptr<Orders>& orders) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckFits(hello));
   const std::string& id = hello.member().sidecar().id();
   if (Live(id) != nullptr) Drop(id, "it connected again");
@@ -152,7 +152,7 @@ void Cluster::Hear(Member& member) {
 
 void Cluster::Take(const std::string& id, const Orders& orders,
                    v1::ConnectMemberRequest request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Member* member = Live(id);
   if (member == nullptr || member->orders.get() != &orders) return;
   if (request.has_heartbeat()) {
@@ -178,7 +178,7 @@ void Cluster::Take(const std::string& id, const Orders& orders,
 }
 
 std::shared_ptr<Cluster::Answers> Cluster::Expect(uint64_t survey) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(surveys_, [](const auto& one) { return one.second.expired(); });
   auto answers = std::make_shared<Answers>();
   surveys_[survey] = answers;
@@ -186,14 +186,14 @@ std::shared_ptr<Cluster::Answers> Cluster::Expect(uint64_t survey) {
 }
 
 uint64_t Cluster::IncarnationOf(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = deletions_.find(run);
   return found == deletions_.end() ? 0 : found->second;
 }
 
 void Cluster::NoteDeletion(const std::string& run, uint64_t next_incarnation,
                            const std::vector<std::string>& forgotten) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const std::string& name : forgotten) deletions_.erase(name);
   deletions_[run] = next_incarnation;
   v1::ConnectMemberResponse order;
@@ -206,7 +206,7 @@ void Cluster::NoteDeletion(const std::string& run, uint64_t next_incarnation,
 }
 
 void Cluster::Leave(const std::string& id, const Orders& orders) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Member* member = Live(id);
   if (member != nullptr && member->orders.get() == &orders) {
     Drop(id, "it disconnected");
@@ -229,24 +229,24 @@ void Cluster::Drop(const std::string& id, const std::string& why) {
 
 absl::StatusOr<Cluster::Tether> Cluster::Tie(const std::string& id,
                                              HangUp hang_up) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Member* member = Live(id);
   if (member == nullptr) return Unavailable("this sidecar is not a member");
   auto holder = std::make_shared<v1::Holder>(HolderOf(id, member->hello));
   const auto entry = tethers_.emplace(tethers_.end(), id, std::move(hang_up));
   return Tether(holder.get(), [this, entry, holder](const v1::Holder*) {
-    const std::lock_guard erasing(mutex_);
+    const MutexLock erasing(mutex_);
     tethers_.erase(entry);
   });
 }
 
 bool Cluster::IsMember(const std::string& id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return Live(id) != nullptr;
 }
 
 std::map<std::string, Cluster::KeepingMember> Cluster::KeepingMembers() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::map<std::string, KeepingMember> found;
   for (const auto& [id, member] : members_) {
     if (member.orders != nullptr && member.hello.keeps_weights()) {
@@ -257,13 +257,13 @@ std::map<std::string, Cluster::KeepingMember> Cluster::KeepingMembers() {
 }
 
 void Cluster::Post(const std::string& id, v1::ConnectMemberResponse order) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++messages_;
   if (Member* member = Live(id)) member->orders->Push(std::move(order));
 }
 
 void Cluster::Tick() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Clock::duration gap =
       Clock::now() - std::exchange(last_tick_, Clock::now());
   if (Seconds(gap).count() > std::max(peer_timeout_ / 4, 0.2)) paused_ += gap;
@@ -276,12 +276,12 @@ void Cluster::Tick() {
 }
 
 void Cluster::Show(LinkState links) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   links_ = std::move(links);
 }
 
 void Cluster::Describe(v1::GetStatusResponse& status) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::map<std::string, const Member*> by_name;
   for (const auto& [id, member] : members_) {
     by_name[NameOf(member.hello)] = &member;
@@ -296,12 +296,12 @@ void Cluster::Describe(v1::GetStatusResponse& status) {
 }
 
 void Cluster::NoteOwnProblem(std::string problem) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   own_problem_ = std::move(problem);
 }
 
 v1::FindSidecarResponse Cluster::Find(const v1::FindSidecarRequest& request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A GPU's own sidecar is best even when lost, since it may be restarting.
   std::tuple<bool, bool, std::string> best;
   v1::FindSidecarResponse response;

@@ -9,12 +9,12 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/mailbox.h"
+#include "base/mutex.h"
 #include "unstick/v1/cluster.pb.h"
 
 namespace unstick {
@@ -109,31 +109,35 @@ class Cluster {
     uint64_t admission = 0;
   };
 
-  // These need the lock.
-  Member* Live(const std::string& id);
-  absl::Status CheckFits(const v1::Hello& hello) const;
-  std::string TakeName(const std::string& wanted);
-  void Drop(const std::string& id, const std::string& why);
-  void Hear(Member& member);
+  Member* Live(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckFits(const v1::Hello& hello) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::string TakeName(const std::string& wanted)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Drop(const std::string& id, const std::string& why)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Hear(Member& member) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // It stands still while this process does, so a pause costs no members.
-  Clock::time_point Now() const { return Clock::now() - paused_; }
+  Clock::time_point Now() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return Clock::now() - paused_;
+  }
 
   const std::string ledger_id_;
   const double peer_timeout_;
   std::atomic<uint64_t> number_;
   std::atomic<uint64_t> changes_ = 0;
   std::atomic<uint64_t> messages_ = 0;
-  std::string own_problem_;
   Mailbox<MemberNews> news_;
 
-  std::mutex mutex_;
-  std::map<std::string, Member> members_;  // By id.
-  std::list<std::pair<std::string, HangUp>> tethers_;
-  std::map<std::string, uint64_t> deletions_;
-  std::map<uint64_t, std::weak_ptr<Answers>> surveys_;
-  LinkState links_;
-  Clock::time_point last_tick_ = Clock::now();
-  Clock::duration paused_ = {};
+  Mutex mutex_;
+  std::map<std::string, Member> members_ ABSL_GUARDED_BY(mutex_);  // By id.
+  std::list<std::pair<std::string, HangUp>> tethers_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, uint64_t> deletions_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::weak_ptr<Answers>> surveys_ ABSL_GUARDED_BY(mutex_);
+  LinkState links_ ABSL_GUARDED_BY(mutex_);
+  std::string own_problem_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point last_tick_ ABSL_GUARDED_BY(mutex_) = Clock::now();
+  Clock::duration paused_ ABSL_GUARDED_BY(mutex_) = {};
 };
 
 }  // namespace unstick

@@ -26,61 +26,61 @@ bool IsLastToArrive(const Place& place) {
 }  // namespace
 
 Coordinator::Rank::~Rank() {
-  std::unique_lock lock(coordinator_.mutex_);
-  coordinator_.AwaitTurn(lock, run_.record().name);
+  const MutexLock lock(coordinator_.mutex_);
+  coordinator_.AwaitTurn(run_.record().name);
   run_.Leave(place_);
-  coordinator_.changed_.notify_all();
+  coordinator_.mutex_.NotifyAll();
 }
 
 v1::Retain Coordinator::Rank::Retain() const {
-  const std::lock_guard lock(coordinator_.mutex_);
+  const MutexLock lock(coordinator_.mutex_);
   return run_.holdings().retain();
 }
 
-absl::Status Coordinator::Rank::AwaitLeaving(std::unique_lock<std::mutex>& lock,
-                                             RankConnection::State state,
+absl::Status Coordinator::Rank::AwaitLeaving(RankConnection::State state,
                                              double timeout,
                                              const Cancelled& cancelled) {
-  const auto answered = [&] { return place_.connection->state != state; };
+  const RankConnection& connection = *place_.connection;
+  const auto answered = [&] { return connection.state != state; };
   // A rank that must wait has no news, and waking the others for each one would
   // be quadratic.
-  if (answered()) coordinator_.changed_.notify_all();
+  if (answered()) coordinator_.mutex_.NotifyAll();
   // Asking gRPC polls its sockets, which a short wait is spared.
   const Clock::time_point patience = After(0.05);
   const auto gone = [&] { return Clock::now() >= patience && cancelled(); };
-  if (!Await(lock, coordinator_.changed_, After(timeout), gone, answered)) {
+  if (!coordinator_.mutex_.Await(After(timeout), gone, answered)) {
     if (cancelled()) return absl::CancelledError("the publisher has gone");
-    coordinator_.AwaitTurn(lock, run_.record().name);
+    coordinator_.AwaitTurn(run_.record().name);
     if (answered()) return absl::OkStatus();
     run_.TimeOut(place_, timeout);
-    coordinator_.changed_.notify_all();
+    coordinator_.mutex_.NotifyAll();
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Draft> Coordinator::Rank::Begin(Arrival arrival, double timeout,
                                                const Cancelled& cancelled) {
-  std::unique_lock lock(coordinator_.mutex_);
-  coordinator_.AwaitTurn(lock, run_.record().name);
+  const MutexLock lock(coordinator_.mutex_);
+  coordinator_.AwaitTurn(run_.record().name);
   run_.Arrive(place_, std::move(arrival));
   // It may have turned latecomers away, and now wait for them.
-  if (IsLastToArrive(place_)) coordinator_.changed_.notify_all();
+  if (IsLastToArrive(place_)) coordinator_.mutex_.NotifyAll();
   RETURN_IF_ERROR(
-      AwaitLeaving(lock, RankConnection::State::kArrived, timeout, cancelled));
+      AwaitLeaving(RankConnection::State::kArrived, timeout, cancelled));
   return place_.connection->draft;
 }
 
 absl::StatusOr<v1::Version> Coordinator::Rank::Finish(
     Report report, double timeout, const Cancelled& cancelled) {
-  std::unique_lock lock(coordinator_.mutex_);
-  coordinator_.AwaitTurn(lock, run_.record().name);
+  const MutexLock lock(coordinator_.mutex_);
+  coordinator_.AwaitTurn(run_.record().name);
   // This step may bring them back, under a record that is old.
   if (place_.connection->rank == 0) coordinator_.NoteIfGone(run_.record().name);
   run_.TakeReport(place_, std::move(report));
   if (place_.connection->state != RankConnection::State::kReported)
     coordinator_.WakeRounds();
   RETURN_IF_ERROR(
-      AwaitLeaving(lock, RankConnection::State::kReported, timeout, cancelled));
+      AwaitLeaving(RankConnection::State::kReported, timeout, cancelled));
   ASSIGN_OR_RETURN(v1::Version version, place_.connection->verdict);
   if (!version.weights_held()) coordinator_.MarkHeld(version);
   return version;
@@ -108,8 +108,11 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
   }
   std::unique_ptr<Coordinator> self(new Coordinator(
       std::move(ledger), std::move(deletions), statistics, options));
-  for (auto& [name, record] : records) self->AddRun(std::move(record));
-  self->TendUsage();
+  {
+    const MutexLock lock(self->mutex_);
+    for (auto& [name, record] : records) self->AddRun(std::move(record));
+    self->TendUsage();
+  }
   self->timekeeper_ =
       std::jthread(std::bind_front(&Coordinator::KeepTime, self.get()));
   self->round_leader_ =
@@ -124,20 +127,26 @@ RunState& Coordinator::AddRun(RunRecord record) {
   const std::string name = record.name;
   return runs_
       .try_emplace(name, std::move(record), ledger_, cluster_, statistics_,
-                   std::bind_front(&Coordinator::Unlocked, this))
+                   std::bind_front(&Coordinator::WriteUnlocked, this))
       .first->second;
 }
 
-absl::Status Coordinator::Unlocked(const RunState::Work& work) {
-  mutex_.unlock();
-  absl::Status outcome = work();
-  mutex_.lock();
-  changed_.notify_all();
+absl::Status Coordinator::WriteUnlocked(const RunState::Work& work) {
+  absl::Status outcome = mutex_.Unlocked(work);
+  mutex_.NotifyAll();
   return outcome;
 }
 
-RunState* Coordinator::AwaitTurn(Lock& lock, const std::string& run) {
-  changed_.wait(lock, [&] {
+bool Coordinator::ReadUnlocked(const std::string& run,
+                               const std::function<void()>& read) {
+  const uint64_t incarnation = runs_.at(run).record().incarnation;
+  mutex_.Unlocked(read);
+  return CurrentNumber(run) > 0 &&
+         runs_.at(run).record().incarnation == incarnation;
+}
+
+RunState* Coordinator::AwaitTurn(const std::string& run) {
+  mutex_.Await([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return runs_.contains(run) ? !runs_.at(run).is_writing()
                                : !deleting_.contains(run);
   });
@@ -165,7 +174,7 @@ void Coordinator::LeadRounds(const std::stop_token& stop) {
     auto news = cluster_.news()
                     .Pop(After(more ? 0 : kTickSeconds))
                     .value_or(std::nullopt);
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const Clock::time_point tick = Clock::now();
     now += std::min<Clock::duration>(tick - std::exchange(last_tick, tick),
                                      kLongestTick);
@@ -175,17 +184,15 @@ void Coordinator::LeadRounds(const std::stop_token& stop) {
     std::optional<Rounds::Uncompiled> uncompiled = rounds_.Advance();
     more = uncompiled.has_value();
     if (uncompiled) {
-      lock.unlock();
-      auto compiled =
-          Compile(std::move(uncompiled->request), uncompiled->earlier);
-      lock.lock();
+      auto compiled = mutex_.Unlocked([&] {
+        return Compile(std::move(uncompiled->request), uncompiled->earlier);
+      });
       rounds_.Install(std::move(compiled));
     }
     if (std::exchange(changes, rounds_.changes()) != rounds_.changes())
-      changed_.notify_all();
+      mutex_.NotifyAll();
     const LinkState links = rounds_.Describe();
     cluster_.Show(links);
-    lock.unlock();
     if (links.generation <= generation) continue;
     generation = links.generation;
     spdlog::info("generation {} of the links has formed", generation);
@@ -194,12 +201,10 @@ void Coordinator::LeadRounds(const std::stop_token& stop) {
 
 void Coordinator::KeepTime(const std::stop_token& stop) {
   Clock::time_point usage_due;
-  while (!stop.stop_requested()) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  while (SleepUnlessStopped(0.02, stop)) {
     cluster_.Tick();
     // Planning a large model must not hold up the next tick.
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock.owns_lock()) continue;
+    if (!mutex_.TryLock()) continue;
     if (Clock::now() >= usage_due) {
       usage_due = After(0.2);
       TendUsage();
@@ -208,14 +213,15 @@ void Coordinator::KeepTime(const std::stop_token& stop) {
       run.holdings().EndLeases(0);
       run.restorer().Tend();
     }
+    mutex_.Unlock();
   }
 }
 
 absl::StatusOr<std::unique_ptr<Coordinator::Rank>> Coordinator::Join(
     Joiner joiner) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::string name = joiner.run;
-  RunState* run = AwaitTurn(lock, name);
+  RunState* run = AwaitTurn(name);
   const uint64_t incarnation =
       run != nullptr ? run->record().incarnation : cluster_.IncarnationOf(name);
   if (joiner.resumed_epoch > 0 && joiner.resumed_epoch <= incarnation) {
@@ -231,7 +237,7 @@ absl::StatusOr<std::unique_ptr<Coordinator::Rank>> Coordinator::Join(
     if (incarnation > 0) statistics_.ForgetRun(name);
   }
   absl::StatusOr<Place> place = run->Join(std::move(joiner));
-  changed_.notify_all();
+  mutex_.NotifyAll();
   if (place.ok()) return std::make_unique<Rank>(*this, *run, *std::move(place));
   if (run->record().launches.empty() && run->record().definition == nullptr)
     runs_.erase(name);
@@ -275,31 +281,44 @@ void Coordinator::NoteIfGone(const std::string& run) {
   if (current.number() > 0) MarkHeld(current);
 }
 
-std::optional<v1::Lag> Coordinator::Lag(const std::string& run, uint64_t from,
-                                        Clock::time_point since) {
+std::optional<Coordinator::LagBasis> Coordinator::BasisOfLag(
+    const std::string& run, Clock::time_point since) {
   if (CurrentNumber(run) == 0) return std::nullopt;
+  return LagBasis{runs_.at(run).record().current,
+                  std::max(since, found_gone_[run])};
+}
+
+std::optional<v1::Lag> Coordinator::Lag(const std::optional<LagBasis>& basis,
+                                        uint64_t from) {
+  if (!basis) return std::nullopt;
+  const v1::Version& current = basis->current;
   absl::StatusOr<v1::Lag> lag =
-      MeasureLag(ledger_, runs_.at(run).record().current, from,
-                 std::max(since, found_gone_[run]));
+      MeasureLag(ledger_, current, from, basis->since);
   if (lag.ok()) return *std::move(lag);
-  spdlog::warn("a lag cannot be shown: {}", MessageOf(lag.status()));
+  // The run may just have been deleted.
+  if (CurrentVersion(current.run()) >= current.number())
+    spdlog::warn("a lag cannot be shown: {}", MessageOf(lag.status()));
   return std::nullopt;
 }
 
 std::optional<v1::Lag> Coordinator::LagOf(const std::string& run, uint64_t from,
                                           Clock::time_point since) {
-  const std::lock_guard lock(mutex_);
-  return Lag(run, from, since);
+  std::optional<LagBasis> basis;
+  {
+    const MutexLock lock(mutex_);
+    basis = BasisOfLag(run, since);
+  }
+  return Lag(basis, from);
 }
 
 uint64_t Coordinator::CurrentVersion(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return CurrentNumber(run);
 }
 
 void Coordinator::NoteEviction(const std::string& member,
                                const v1::Eviction& eviction) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto run = runs_.find(eviction.run());
   if (run == runs_.end()) return;
   Holdings& holdings = run->second.holdings();
@@ -310,35 +329,36 @@ void Coordinator::NoteEviction(const std::string& member,
 
 void Coordinator::TakeRestored(const std::string& member,
                                const v1::Restored& answer) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto run = runs_.find(answer.run());
   if (run == runs_.end()) return;
   run->second.restorer().Take(member, answer);
-  changed_.notify_all();
+  mutex_.NotifyAll();
 }
 
 void Coordinator::Remind(const std::string& member) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto& [name, run] : runs_) run.holdings().Remind(member);
 }
 
 bool Coordinator::AwaitCommit(const std::string& run, uint64_t after,
                               Clock::time_point deadline,
                               const Cancelled& cancelled) {
-  std::unique_lock lock(mutex_);
-  return Await(lock, changed_, deadline, cancelled, [&] {
-    if (runs_.contains(run)) runs_.at(run).usage().Touch();
-    return CurrentNumber(run) > after;
-  });
+  const MutexLock lock(mutex_);
+  return mutex_.Await(deadline, cancelled,
+                      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+                        if (runs_.contains(run)) runs_.at(run).usage().Touch();
+                        return CurrentNumber(run) > after;
+                      });
 }
 
 void Coordinator::Nudge() {
-  const std::lock_guard lock(mutex_);
-  changed_.notify_all();
+  const MutexLock lock(mutex_);
+  mutex_.NotifyAll();
 }
 
 absl::StatusOr<RunRecord> Coordinator::GetRun(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (CurrentNumber(run) == 0) return NoVersions(run);
   RunRecord record = runs_.at(run).record();
   MarkHeld(record.current);
@@ -347,22 +367,26 @@ absl::StatusOr<RunRecord> Coordinator::GetRun(const std::string& run) {
 
 absl::StatusOr<std::vector<v1::Version>> Coordinator::ListVersions(
     const std::string& run, std::optional<uint64_t> after, uint64_t limit) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t current = CurrentNumber(run);
   if (current == 0) return NoVersions(run);
-  ASSIGN_OR_RETURN(
-      std::vector<v1::Version> versions,
-      ledger_.ReadVersions(
-          run, after.value_or(current - std::min(current, limit)), limit));
-  std::erase_if(versions, [&](auto& one) { return one.number() > current; });
+  const uint64_t before = after.value_or(current - std::min(current, limit));
+  absl::StatusOr<std::vector<v1::Version>> read;
+  if (!ReadUnlocked(run,
+                    [&] { read = ledger_.ReadVersions(run, before, limit); }))
+    return NoVersions(run);
+  ASSIGN_OR_RETURN(std::vector<v1::Version> versions, std::move(read));
+  const uint64_t newest = CurrentNumber(run);
+  std::erase_if(versions, [&](auto& one) { return one.number() > newest; });
   for (v1::Version& version : versions) MarkHeld(version);
   return versions;
 }
 
 absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
     const std::string& run, const std::vector<v1::EngineStatus>& engines) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::map<std::string, v1::RunStatus> all;
+  std::vector<std::pair<v1::SubscriberStatus*, std::optional<LagBasis>>> lags;
   for (const auto& [name, state] : runs_) {
     v1::RunStatus status = state.Describe();
     if (status.has_current()) MarkHeld(*status.mutable_current());
@@ -381,13 +405,18 @@ absl::StatusOr<std::vector<v1::RunStatus>> Coordinator::Describe(
       continue;
     }
     subscriber.clear_report();
-    if (auto lag = Lag(name, subscriber.lag_from(), since);
-        lag && !subscriber.left() && !subscriber.by_number()) {
-      *subscriber.mutable_lag() = *std::move(lag);
-    }
     all[name].set_name(name);
-    *all[name].add_subscribers() = std::move(subscriber);
+    v1::SubscriberStatus& listed = *all[name].add_subscribers();
+    listed = std::move(subscriber);
+    if (!listed.left() && !listed.by_number())
+      lags.emplace_back(&listed, BasisOfLag(name, since));
   }
+  mutex_.Unlocked([&] {
+    for (const auto& [subscriber, basis] : lags) {
+      if (auto lag = Lag(basis, subscriber->lag_from()))
+        *subscriber->mutable_lag() = *std::move(lag);
+    }
+  });
   for (const v1::EngineStatus& engine : engines) {
     v1::RunStatus& status = all[engine.spec().run()];
     status.set_name(engine.spec().run());

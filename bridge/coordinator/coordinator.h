@@ -3,18 +3,17 @@
 #ifndef UNSTICK_BRIDGE_COORDINATOR_COORDINATOR_H_
 #define UNSTICK_BRIDGE_COORDINATOR_COORDINATOR_H_
 
-#include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "bridge/coordinator/disk_survey.h"
 #include "bridge/coordinator/run.h"
 #include "bridge/coordinator/subscribers.h"
@@ -42,12 +41,15 @@ class Coordinator {
   class Rank {
    public:
     Rank(Coordinator& coordinator, RunState& run, Place place)
-        : coordinator_(coordinator), run_(run), place_(std::move(place)) {}
+        : coordinator_(coordinator),
+          run_(run),
+          epoch_(place.launch->epoch()),
+          place_(std::move(place)) {}
     Rank(const Rank&) = delete;
     Rank& operator=(const Rank&) = delete;
     ~Rank();
 
-    uint64_t epoch() const { return place_.launch->epoch(); }
+    uint64_t epoch() const { return epoch_; }
     v1::Retain Retain() const;
 
     absl::StatusOr<Draft> Begin(Arrival arrival, double timeout,
@@ -56,13 +58,14 @@ class Coordinator {
                                        const Cancelled& cancelled);
 
    private:
-    absl::Status AwaitLeaving(std::unique_lock<std::mutex>& lock,
-                              RankConnection::State state, double timeout,
-                              const Cancelled& cancelled);
+    absl::Status AwaitLeaving(RankConnection::State state, double timeout,
+                              const Cancelled& cancelled)
+        ABSL_EXCLUSIVE_LOCKS_REQUIRED(coordinator_.mutex_);
 
     Coordinator& coordinator_;
-    RunState& run_;
-    Place place_;
+    RunState& run_ ABSL_GUARDED_BY(coordinator_.mutex_);
+    const uint64_t epoch_;
+    Place place_ ABSL_GUARDED_BY(coordinator_.mutex_);
   };
 
   // A version whose holders keep it until the lease ends.
@@ -157,13 +160,17 @@ class Coordinator {
       const std::string& run, const std::vector<v1::EngineStatus>& engines);
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   // A lease that ends with this. The run cannot be deleted until then.
   struct Kept {
     std::string run;
     Leased leased;
     std::shared_ptr<void> lease;
+  };
+
+  // What a lag is measured against.
+  struct LagBasis {
+    v1::Version current;
+    Clock::time_point since;
   };
 
   Coordinator(Ledger ledger, Deletions deletions, Statistics& statistics,
@@ -176,47 +183,68 @@ class Coordinator {
   absl::StatusOr<std::string> CheckNamed(const v1::VersionName& name);
   absl::StatusOr<Kept> Keep(const v1::VersionName& name, double timeout,
                             const Cancelled& cancelled);
+  std::optional<v1::Lag> Lag(const std::optional<LagBasis>& basis,
+                             uint64_t from) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // These need the lock.
-  RunState& AddRun(RunRecord record);
-  absl::Status Unlocked(const RunState::Work& work);
+  RunState& AddRun(RunRecord record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets go of the lock meanwhile, and then wakes all waits.
+  absl::Status WriteUnlocked(const RunState::Work& work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets go of the lock meanwhile. The run must have a version. Returns false
+  // if it has been deleted since.
+  bool ReadUnlocked(const std::string& run, const std::function<void()>& read)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until the run is not writing the ledger. Null if there is no such
   // run.
-  RunState* AwaitTurn(Lock& lock, const std::string& run);
-  Holdings* HoldingsOf(const std::string& run);
-  VersionLease* FindLease(const std::string& run, uint64_t lease);
-  void TendUsage();
+  RunState* AwaitTurn(const std::string& run)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Holdings* HoldingsOf(const std::string& run)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  VersionLease* FindLease(const std::string& run, uint64_t lease)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TendUsage() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::RunSummary SummaryOf(const RunState& run,
-                           const std::map<std::string, uint32_t>& subscribers);
-  uint64_t CurrentNumber(const std::string& run) const;
-  const HeldVersion* FindHeld(const std::string& run, uint64_t version) const;
+                           const std::map<std::string, uint32_t>& subscribers)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t CurrentNumber(const std::string& run) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  const HeldVersion* FindHeld(const std::string& run, uint64_t version) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The same, or else one of which the readers have copies.
   const HeldVersion* FindFor(const std::string& run, uint64_t version,
-                             const Readers& readers) const;
+                             const Readers& readers) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status NotCommitted(const std::string& run, const Wanted& wanted,
-                            double timeout) const;
-  void WakeRounds();
-  absl::Status NoVersions(const std::string& run) const;
-  absl::Status Gone(const std::string& run, uint64_t version) const;
-  absl::Status StillOnDisk(const std::string& run, uint64_t version) const;
-  void MarkHeld(v1::Version& version);
-  void NoteIfGone(const std::string& run);
-  std::optional<v1::Lag> Lag(const std::string& run, uint64_t from,
-                             Clock::time_point since);
+                            double timeout) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeRounds() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status NoVersions(const std::string& run) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Gone(const std::string& run, uint64_t version) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status StillOnDisk(const std::string& run, uint64_t version) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MarkHeld(v1::Version& version) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteIfGone(const std::string& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Nothing if the run has no version.
+  std::optional<LagBasis> BasisOfLag(const std::string& run,
+                                     Clock::time_point since)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  Mutex mutex_;
   Ledger ledger_;
   Statistics& statistics_;
   Cluster cluster_;
   const double idle_after_;
-  std::map<std::string, RunState> runs_;
-  std::set<std::string> deleting_;  // They have been taken out of `runs_`.
-  std::set<std::string> pinning_;   // Runs. Each has one pin made at a time.
+  std::map<std::string, RunState> runs_ ABSL_GUARDED_BY(mutex_);
+  // They have been taken out of `runs_`.
+  std::set<std::string> deleting_ ABSL_GUARDED_BY(mutex_);
+  // Runs. Each has one pin made at a time.
+  std::set<std::string> pinning_ ABSL_GUARDED_BY(mutex_);
   // When each run's current weights were last found to be gone.
-  std::map<std::string, Clock::time_point> found_gone_;
+  std::map<std::string, Clock::time_point> found_gone_ ABSL_GUARDED_BY(mutex_);
   Subscribers subscribers_;
-  Rounds rounds_;
+  Rounds rounds_ ABSL_GUARDED_BY(mutex_);
   std::jthread timekeeper_;
   std::jthread round_leader_;
   std::jthread disk_watcher_;

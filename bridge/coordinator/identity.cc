@@ -22,14 +22,16 @@ bool Coordinator::IsOwn(const std::string& run, uint64_t number,
   }
   if (identity.digest().empty()) return true;
   // A ledger that was put back from a copy has its old id, and other versions.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t current = CurrentNumber(run);
   if (number == 0 || number > current) return false;
   if (number == current) {
     return runs_.at(run).record().current.digest() == identity.digest();
   }
   // Of one that has left the history, only the ledger can be compared.
-  const auto record = ledger_.ReadVersion(run, number);
+  absl::StatusOr<v1::Version> record;
+  if (!ReadUnlocked(run, [&] { record = ledger_.ReadVersion(run, number); }))
+    return false;
   return record.ok() ? record->digest() == identity.digest()
                      : absl::IsNotFound(record.status());
 }

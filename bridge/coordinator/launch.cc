@@ -44,7 +44,7 @@ void Launch::TurnAwayLatecomers() {
   }
   for (const auto& [rank, connection] : connections_) {
     if (connection->arrival.step == newest) continue;
-    connection->state = State::kIdle;
+    connection->state.Apply(RankRules::kTurnAway);
     connection->draft =
         TimedOut("rank {} came too late for step {}: others are at step {}",
                  rank, connection->arrival.step, newest);
@@ -100,9 +100,8 @@ absl::StatusOr<std::shared_ptr<const Placed>> Launch::PlanStep(
 
 void Launch::RefuseArrivals(const absl::Status& reason) {
   for (const auto& [rank, connection] : connections_) {
-    if (connection->state != State::kArrived) continue;
-    connection->state = State::kIdle;
-    connection->draft = reason;
+    if (connection->state.Accept(RankRules::kTurnAway))
+      connection->draft = reason;
   }
 }
 
@@ -115,7 +114,7 @@ void Launch::Open(const Draft& draft) {
   draft_ = draft;
   under_way_ = true;
   for (const auto& [rank, connection] : connections_) {
-    connection->state = State::kSending;
+    connection->state.Apply(RankRules::kOpen);
     connection->draft = draft;
   }
 }
@@ -125,7 +124,7 @@ void Launch::Close(const absl::StatusOr<v1::Version>& verdict) {
   has_committed_ |= verdict.ok();
   for (const auto& [rank, connection] : connections_) {
     connection->verdict = verdict;
-    if (connection->state != State::kGone) connection->state = State::kIdle;
+    connection->state.Apply(RankRules::kClose);
   }
 }
 

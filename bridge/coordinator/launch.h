@@ -13,6 +13,7 @@
 
 #include "base/status.h"
 #include "bridge/coordinator/holdings.h"
+#include "bridge/coordinator/run_states.h"
 #include "kernels/core/pass.h"
 
 namespace unstick {
@@ -42,12 +43,12 @@ struct Report {
 
 // One connection of one rank, with the answers that it waits for.
 struct RankConnection {
-  enum class State : uint8_t { kIdle, kArrived, kSending, kReported, kGone };
+  using State = RankRules::State;
 
   uint32_t rank = 0;
   Settings settings;
   v1::Holder sidecar;
-  State state = State::kIdle;
+  StateMachine<RankRules> state;
   Arrival arrival;
   Report report;
   absl::StatusOr<Draft> draft;          // Set on leaving kArrived.

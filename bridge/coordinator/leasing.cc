@@ -77,15 +77,18 @@ const HeldVersion* Coordinator::FindFor(const std::string& run,
 absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
     const std::string& run, const Wanted& wanted, double timeout,
     double lease_seconds, const Cancelled& cancelled) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const Readers& readers = wanted.readers;
   uint64_t number = 0;
   bool exists = false;
   bool on_its_way = false;
   // The current version's weights can come back, with a sidecar or a trainer
   // that reconnects, and a pinned one's with a sidecar. Any other is given up
-  // once the disks at hand lack it.
-  const auto settled = [&] {
+  // once the disks at hand lack it. There is no answer while the restorer needs
+  // the ledger's record.
+  const auto look =
+      [&](const Restorer::Record* record)
+          ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> std::optional<bool> {
     const uint64_t current = CurrentNumber(run);
     if (current > 0) runs_.at(run).usage().Touch();
     number = wanted.version > 0 ? wanted.version : current;
@@ -93,28 +96,43 @@ absl::StatusOr<Coordinator::Leased> Coordinator::Lease(
     if (exists && FindHeld(run, number) == nullptr &&
         FindFor(run, number, readers) != nullptr)
       return true;
-    on_its_way = exists && runs_.at(run).restorer().Seek(number);
+    const Restorer::Search search =
+        exists ? runs_.at(run).restorer().Seek(number, record)
+               : Restorer::Search::kNotComing;
+    if (search == Restorer::Search::kNeedsRecord) return std::nullopt;
+    on_its_way = search == Restorer::Search::kOnItsWay;
     return exists && ((number < current && !on_its_way &&
                        !runs_.at(run).record().pins.contains(number)) ||
                       FindHeld(run, number) != nullptr);
   };
+  const auto settled = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::optional<bool> answer = look(nullptr);
+    while (!answer) {
+      Restorer::Record record;
+      const bool same =
+          ReadUnlocked(run, [&] { record = ledger_.ReadVersion(run, number); });
+      answer = look(same ? &record : nullptr);
+    }
+    return *answer;
+  };
   const Clock::time_point grace = After(kDiskGraceSeconds);
-  if (!Await(lock, changed_, After(timeout), cancelled, settled) &&
+  if (!mutex_.Await(After(timeout), cancelled, settled) &&
       timeout < kDiskGraceSeconds) {
-    Await(
-        lock, changed_, grace, [&] { return !on_its_way; }, settled);
+    mutex_.Await(
+        grace, [&] { return !on_its_way; }, settled);
   }
   if (!exists) return NotCommitted(run, wanted, timeout);
 
   if (wanted.version == 0 && !readers.subscriptions.empty()) {
     std::optional<uint64_t> in_step;
-    Await(lock, changed_, wanted.step_by, cancelled, [&] {
-      if (CurrentNumber(run) == 0) return true;  // It has been deleted.
-      in_step =
-          rounds_.InStep(run, readers.subscriptions,
-                         std::max(wanted.at_least, wanted.newer_than + 1));
-      return in_step.has_value();
-    });
+    mutex_.Await(
+        wanted.step_by, cancelled, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+          if (CurrentNumber(run) == 0) return true;  // It has been deleted.
+          in_step =
+              rounds_.InStep(run, readers.subscriptions,
+                             std::max(wanted.at_least, wanted.newer_than + 1));
+          return in_step.has_value();
+        });
     if (CurrentNumber(run) == 0) return NotCommitted(run, wanted, timeout);
     if (!in_step && Clock::now() < wanted.step_by)
       return absl::CancelledError("the wait for a round was broken off");
@@ -145,13 +163,13 @@ VersionLease* Coordinator::FindLease(const std::string& run, uint64_t lease) {
 
 void Coordinator::RenewLease(const std::string& run, uint64_t lease,
                              double seconds) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (VersionLease* found = FindLease(run, lease)) found->end = After(seconds);
 }
 
 void Coordinator::SetReaders(const std::string& run, uint64_t lease,
                              Readers readers) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   VersionLease* found = FindLease(run, lease);
   if (found == nullptr || !found->failure.ok()) return;
   found->readers = std::move(readers);
@@ -162,17 +180,19 @@ void Coordinator::SetReaders(const std::string& run, uint64_t lease,
 absl::Status Coordinator::AwaitCopies(const std::string& run,
                                       const Leased& leased, double timeout,
                                       const Cancelled& cancelled) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   absl::Status failure;
   std::vector<std::string> awaited;
-  const bool settled = Await(lock, changed_, After(timeout), cancelled, [&] {
-    const VersionLease* lease = FindLease(run, leased.lease);
-    failure = lease != nullptr ? lease->failure : TimedOut("its lease ran out");
-    if (failure.ok())
-      awaited = rounds_.Awaiting(run, lease->readers.subscriptions,
-                                 HoldingsOf(run)->held().at(leased.draft));
-    return !failure.ok() || awaited.empty();
-  });
+  const bool settled = mutex_.Await(
+      After(timeout), cancelled, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        const VersionLease* lease = FindLease(run, leased.lease);
+        failure =
+            lease != nullptr ? lease->failure : TimedOut("its lease ran out");
+        if (failure.ok())
+          awaited = rounds_.Awaiting(run, lease->readers.subscriptions,
+                                     HoldingsOf(run)->held().at(leased.draft));
+        return !failure.ok() || awaited.empty();
+      });
   if (settled) return failure;
   return TimedOut("waited {} s for it to reach sidecar {}", timeout,
                   JoinSome(awaited));
@@ -180,7 +200,7 @@ absl::Status Coordinator::AwaitCopies(const std::string& run,
 
 std::set<uint64_t> Coordinator::VersionsAtHand(const std::string& run,
                                                const Readers& readers) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::set<uint64_t> numbers;
   if (!runs_.contains(run)) return numbers;
   for (const auto& [draft, held] : runs_.at(run).holdings().held()) {
@@ -193,7 +213,7 @@ std::set<uint64_t> Coordinator::VersionsAtHand(const std::string& run,
 }
 
 void Coordinator::EndLease(const std::string& run, uint64_t lease) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (Holdings* holdings = HoldingsOf(run)) holdings->EndLeases(lease);
   WakeRounds();
 }

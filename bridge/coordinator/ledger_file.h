@@ -50,6 +50,7 @@ class LedgerFile {
   std::string log_path_;  // Of SQLite's write-ahead log.
   std::map<std::string, std::optional<FileId>> files_;  // As they were opened.
 
+  // These two give turns on a connection to the file.
   Mutex writing_;
   Database writer_ ABSL_GUARDED_BY(writing_);
   Mutex reading_;

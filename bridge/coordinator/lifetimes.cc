@@ -28,39 +28,36 @@ void Coordinator::TendUsage() {
 void Coordinator::WatchDisks(const std::stop_token& stop) {
   Clock::time_point probe_due;
   std::string last;  // Each run gets its turn.
-  std::unique_lock lock(mutex_);
-  std::condition_variable_any never;
-  for (bool more = false; !stop.stop_requested();) {
-    never.wait_for(lock, stop, Seconds(more ? 0 : 0.1), [] { return false; });
-    auto due = std::find_if(
-        runs_.upper_bound(last), runs_.end(),
-        [](auto& one) { return one.second.usage().TakeSurveyDue(); });
-    more = due != runs_.end();
-    last = more ? due->first : "";
-    lock.unlock();
+  for (bool more = false; SleepUnlessStopped(more ? 0 : 0.1, stop);) {
+    {
+      const MutexLock lock(mutex_);
+      auto due = std::find_if(
+          runs_.upper_bound(last), runs_.end(),
+          [](auto& one) { return one.second.usage().TakeSurveyDue(); });
+      more = due != runs_.end();
+      last = more ? due->first : "";
+    }
     if (more) CheckDisk(last);
     if (Clock::now() >= probe_due) {
       ledger_.file().Probe();
       probe_due = After(1);
     }
-    lock.lock();
   }
 }
 
 DiskSurvey Coordinator::CheckDisk(const std::string& run,
                                   const Pinning& pinning) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (CurrentNumber(run) == 0) return {};
   const RunRecord record = runs_.at(run).record();
   // Only their files were safe from being removed when the survey began.
   std::set<uint64_t> pinned;
   for (const auto& pin : runs_.at(run).holdings().retain().pins())
     pinned.insert(pin.label().number());
-  lock.unlock();
-  DiskSurvey survey = SurveyDisks(cluster_, ledger_, record, pinning);
+  DiskSurvey survey = mutex_.Unlocked(
+      [&] { return SurveyDisks(cluster_, ledger_, record, pinning); });
   std::erase_if(
       pinned, [&](uint64_t number) { return !survey.whole.contains(number); });
-  lock.lock();
   const auto same = runs_.find(run);
   if (same != runs_.end() &&
       same->second.record().incarnation == record.incarnation) {
@@ -86,7 +83,7 @@ v1::RunSummary Coordinator::SummaryOf(
 }
 
 std::vector<v1::RunSummary> Coordinator::ListRuns() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto subscribers = subscribers_.Connected();
   std::vector<v1::RunSummary> runs;
   runs.reserve(runs_.size());
@@ -96,14 +93,15 @@ std::vector<v1::RunSummary> Coordinator::ListRuns() {
 }
 
 absl::StatusOr<v1::RunSummary> Coordinator::DeleteRun(const std::string& run) {
-  std::unique_lock lock(mutex_);
-  const auto is_free = [&] {
+  const MutexLock lock(mutex_);
+  const auto is_free = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return !runs_.contains(run) || (runs_.at(run).ranks() == 0 &&
                                     !runs_.at(run).holdings().HasLeases());
   };
-  Await(
-      lock, changed_, After(kLeavingSeconds), [] { return false; }, is_free);
-  RunState* state = AwaitTurn(lock, run);
+  // The end of a lease wakes nobody, so this must be the wait that polls.
+  mutex_.Await(
+      After(kLeavingSeconds), [] { return false; }, is_free);
+  RunState* state = AwaitTurn(run);
   if (state == nullptr) return NotFound("there is no run {}", Quoted(run));
   if (!is_free()) {
     return Refused("run {} cannot be deleted while {}", Quoted(run),
@@ -119,7 +117,7 @@ absl::StatusOr<v1::RunSummary> Coordinator::DeleteRun(const std::string& run) {
   auto taken = runs_.extract(run);
   deleting_.insert(run);
   std::vector<std::string> forgotten;
-  absl::Status deleted = Unlocked([&]() -> absl::Status {
+  absl::Status deleted = WriteUnlocked([&]() -> absl::Status {
     ASSIGN_OR_RETURN(forgotten, ledger_.DeleteRun(run, next));
     FaultPoint("coordinator.deleted");
     return absl::OkStatus();

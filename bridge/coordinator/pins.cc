@@ -52,19 +52,20 @@ absl::StatusOr<v1::PinVersionResponse> Coordinator::Pin(
     if (leased.usable[i]) pinning.holders.push_back(leased.placed->holders[i]);
   }
 
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return pinning_.insert(kept.run).second; });
-  const absl::Cleanup next = [&] {
+  const MutexLock lock(mutex_);
+  mutex_.Await([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return pinning_.insert(kept.run).second;
+  });
+  const absl::Cleanup next = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     pinning_.erase(kept.run);
-    changed_.notify_all();
+    mutex_.NotifyAll();
   };
   RunState& run = runs_.at(kept.run);
   run.holdings().Pin(leased.record, leased.draft);
-  lock.unlock();
-  const DiskSurvey survey = CheckDisk(kept.run, pinning);
+  const DiskSurvey survey =
+      mutex_.Unlocked([&] { return CheckDisk(kept.run, pinning); });
   const auto keeping = cluster_.KeepingMembers();
-  lock.lock();
-  AwaitTurn(lock, kept.run);
+  AwaitTurn(kept.run);
   absl::Status outcome =
       survey.whole.contains(number) ? absl::OkStatus() : survey.room;
   if (outcome.ok())
@@ -85,16 +86,18 @@ absl::StatusOr<v1::PinVersionResponse> Coordinator::Pin(
 
 absl::StatusOr<v1::Version> Coordinator::Unpin(const v1::VersionName& name) {
   ASSIGN_OR_RETURN(const std::string named, CheckNamed(name));
-  std::unique_lock lock(mutex_);
+  absl::StatusOr<v1::Version> read = ledger_.ReadVersion(named, name.number());
+  const MutexLock lock(mutex_);
   RunState* run = nullptr;
-  while ((run = AwaitTurn(lock, named)) != nullptr && pinning_.contains(named))
-    changed_.wait(lock);
+  mutex_.Await([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    run = AwaitTurn(named);
+    return run == nullptr || !pinning_.contains(named);
+  });
   if (run == nullptr || !run->record().pins.contains(name.number())) {
     return NotFound("version {} of run {} is not pinned", name.number(),
                     Quoted(named));
   }
-  ASSIGN_OR_RETURN(v1::Version version,
-                   ledger_.ReadVersion(named, name.number()));
+  ASSIGN_OR_RETURN(v1::Version version, std::move(read));
   RETURN_IF_ERROR(run->ErasePin(name.number()));
   v1::ConnectMemberResponse order;
   v1::Prune& prune = *order.mutable_prune();
@@ -112,13 +115,12 @@ absl::StatusOr<v1::RollBackResponse> Coordinator::RollBack(
     const v1::VersionName& name, double timeout, const Cancelled& cancelled) {
   const Clock::time_point start = Clock::now();
   ASSIGN_OR_RETURN(const Kept kept, Keep(name, timeout, cancelled));
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   RunState& run = runs_.at(kept.run);
   // The sidecars compare a step with the version that was current at its start.
-  if (!Await(lock, changed_, After(timeout - SecondsSince(start)), cancelled,
-             [&] {
-               return !run.is_writing() && run.holdings().retain().open() == 0;
-             })) {
+  if (!mutex_.Await(After(timeout - SecondsSince(start)), cancelled, [&] {
+        return !run.is_writing() && run.holdings().retain().open() == 0;
+      })) {
     return TimedOut("waited {} s for a step of run {} to end", timeout,
                     Quoted(kept.run));
   }

@@ -219,21 +219,21 @@ void Restorer::Tend() {
   }
 }
 
-bool Restorer::Seek(uint64_t number) {
+Restorer::Search Restorer::Seek(uint64_t number, const Record* record) {
   Tend();
   const bool held = holdings_.Find(number) != nullptr;
   if (!held && number < run_.current.number() && Find(number) == nullptr) {
     // One at a time. Whoever waits for the other one gets a moment to lease it.
-    if (older_ && SecondsSince(older_wanted_) < 1) return true;
-    if (holdings_.cluster().KeepingMembers().empty()) return false;
-    const auto record = ledger_.ReadVersion(run_.name, number);
-    if (!record.ok()) {
-      if (!absl::IsNotFound(record.status()))
-        spdlog::warn("{}", MessageOf(record.status()));
-      return false;
+    if (older_ && SecondsSince(older_wanted_) < 1) return Search::kOnItsWay;
+    if (holdings_.cluster().KeepingMembers().empty()) return Search::kNotComing;
+    if (record == nullptr) return Search::kNeedsRecord;
+    if (!record->ok()) {
+      if (!absl::IsNotFound(record->status()))
+        spdlog::warn("{}", MessageOf(record->status()));
+      return Search::kNotComing;
     }
     End(older_);
-    older_.emplace(holdings_, *record, run_.DefinitionOf(number), false);
+    older_.emplace(holdings_, **record, run_.DefinitionOf(number), false);
     older_->Advance();
   }
   const Restoration* restoration = Find(number);
@@ -241,7 +241,7 @@ bool Restorer::Seek(uint64_t number) {
   if (older_ && older_->number() == number && (held || reading)) {
     older_wanted_ = Clock::now();
   }
-  return reading;
+  return reading ? Search::kOnItsWay : Search::kNotComing;
 }
 
 void Restorer::Take(const std::string& member, const v1::Restored& answer) {

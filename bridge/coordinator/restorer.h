@@ -71,13 +71,18 @@ class Restoration {
 
 class Restorer {
  public:
-  Restorer(const RunRecord& run, Ledger& ledger, Holdings& holdings)
-      : run_(run), ledger_(ledger), holdings_(holdings) {}
+  using Record = absl::StatusOr<v1::Version>;  // As the ledger gives it.
+  enum class Search : uint8_t { kNotComing, kOnItsWay, kNeedsRecord };
+
+  Restorer(const RunRecord& run, Holdings& holdings)
+      : run_(run), holdings_(holdings) {}
 
   // Call it many times a second.
   void Tend();
-  // Somebody wants this version. Returns whether it is on its way from disk.
-  bool Seek(uint64_t number);
+  // Somebody wants this version. Says whether it comes from disk. `record` is
+  // null until it is asked for, since the caller must let go of the lock to
+  // read it.
+  Search Seek(uint64_t number, const Record* record);
   void Take(const std::string& member, const v1::Restored& answer);
   // A step begins, and needs the buffers.
   void Yield() { End(current_); }
@@ -93,7 +98,6 @@ class Restorer {
   bool IsReading(const Restoration& restoration) const;
 
   const RunRecord& run_;
-  Ledger& ledger_;
   Holdings& holdings_;
   std::optional<Restoration> current_;
   std::optional<Restoration> older_;

@@ -92,7 +92,7 @@ RunState::RunState(RunRecord record, Ledger& ledger, Cluster& cluster,
       statistics_(statistics),
       unlocked_(std::move(unlocked)),
       holdings_(record_.name, record_.incarnation, cluster),
-      restorer_(record_, ledger, holdings_),
+      restorer_(record_, holdings_),
       usage_(record_, holdings_, restorer_) {
   v1::Version pinned;
   pinned.set_run(record_.name);
@@ -103,9 +103,9 @@ RunState::RunState(RunRecord record, Ledger& ledger, Cluster& cluster,
 }
 
 absl::Status RunState::Write(const Work& work) {
-  writing_ = true;
+  state_.Apply(RunRules::kWrite);
   absl::Status outcome = unlocked_(work);
-  writing_ = false;
+  state_.Apply(RunRules::kWritten);
   return outcome;
 }
 
@@ -198,7 +198,7 @@ absl::StatusOr<Place> RunState::Join(Joiner joiner) {
       earlier->second->state != State::kGone) {
     const absl::Status reason = Refused("rank {} connected again", joiner.rank);
     RefuseDraft(*launch, reason);
-    earlier->second->state = State::kGone;
+    earlier->second->state.Apply(RankRules::kLeave);
     earlier->second->draft = reason;
   }
   if (earlier != launch->connections().end()) {
@@ -224,7 +224,9 @@ void RunState::Leave(const Place& place) {
             : Refused("sidecar {} of rank {} was lost midway",
                       Quoted(connection.sidecar.name()), connection.rank));
   }
-  place.connection->state = State::kGone;
+  // A newer connection of the rank may have ended this one.
+  if (place.connection->state != State::kGone)
+    place.connection->state.Apply(RankRules::kLeave);
   // Its last verdict may not have reached its sidecar.
   holdings_.Remind(place.connection->sidecar.id());
   std::erase_if(launches_, [&](const auto& entry) {
@@ -236,11 +238,11 @@ void RunState::Leave(const Place& place) {
 void RunState::Arrive(const Place& place, Arrival arrival) {
   Launch& launch = *place.launch;
   RankConnection& connection = *place.connection;
-  if (connection.state == State::kGone || launch.epoch() < record_.epoch) {
+  if (launch.epoch() < record_.epoch ||
+      !connection.state.Accept(RankRules::kArrive)) {
     connection.draft = ShutOutError();
     return;
   }
-  connection.state = State::kArrived;
   connection.arrival = std::move(arrival);
   if (launch.AllAre(State::kArrived)) launch.TurnAwayLatecomers();
   OpenNextDraft();
@@ -269,6 +271,7 @@ absl::Status RunState::OpenDraft(Launch& launch, uint64_t step) {
     RefuseDraft(*older, Unavailable("a newer launch has begun to publish"));
   }
 
+  state_.Apply(RunRules::kOpen);
   restorer_.Yield();
   draft_opened_ = Clock::now();
   launch.Open({holdings_.OpenDraft(placed), step, placed, takes_over});
@@ -292,8 +295,8 @@ void RunState::ShutOutOlderLaunches() {
 void RunState::TakeReport(const Place& place, Report report) {
   Launch& launch = *place.launch;
   RankConnection& connection = *place.connection;
-  if (connection.state != State::kSending) return;  // Refused meanwhile.
-  connection.state = State::kReported;
+  // The draft may have been refused meanwhile.
+  if (!connection.state.Accept(RankRules::kReport)) return;
   connection.report = std::move(report);
   if (!connection.report.error.ok()) {
     RefuseDraft(launch, WithContext(fmt::format("rank {}", connection.rank),
@@ -306,6 +309,7 @@ void RunState::TakeReport(const Place& place, Report report) {
       last_refusal_.clear();
       refusals_ = 0;
       disagreement_.clear();
+      state_.Apply(RunRules::kCommit);
       launch.Close(version);
       ShutOutOlderLaunches();
     } else {
@@ -472,6 +476,7 @@ void RunState::TimeOut(const Place& place, double seconds) {
 
 void RunState::RefuseDraft(Launch& launch, const absl::Status& reason) {
   if (launch.draft() == nullptr) return;
+  state_.Apply(RunRules::kRefuse);
   holdings_.DiscardDraft();
   launch.Close(NoteRefusal(launch.draft()->step, reason));
 }

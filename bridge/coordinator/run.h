@@ -1,7 +1,7 @@
 // One run: which launch may publish, and the commit of its versions.
 // The coordinator's lock guards it, but is let go while it writes the ledger.
 // Whoever would change its launches or its record must first wait until it is
-// not writing.
+// not writing. run_states.h lists its transitions and those of its ranks.
 //
 // A launch shuts out the older ones only by committing, so one with bad input
 // changes nothing. Until then it merely has the first turn.
@@ -58,7 +58,10 @@ class RunState {
   bool HasPublishers() const { return !launches_.empty(); }
   // That are connected, also if they are shut out.
   uint32_t ranks() const { return ranks_; }
-  bool is_writing() const { return writing_; }
+  bool is_writing() const {
+    return state_ == RunRules::kWritingBetweenSteps ||
+           state_ == RunRules::kWritingInStep;
+  }
   // The highest epoch that it has given out, or else its incarnation.
   uint64_t NewestEpoch() const;
   v1::RunStatus Describe() const;
@@ -100,7 +103,7 @@ class RunState {
   Holdings holdings_;
   Restorer restorer_;
   Usage usage_;
-  bool writing_ = false;
+  StateMachine<RunRules> state_;
   uint32_t ranks_ = 0;
   std::map<uint64_t, std::shared_ptr<Launch>> launches_;  // By epoch.
 

@@ -34,7 +34,7 @@ uint64_t Subscribers::Add(const std::string& run,
                           const v1::SubscriberStatus& status) {
   uint64_t id = 0;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(rows_, [&](const auto& item) {
       const v1::SubscriberStatus& old = item.second.status;
       return !old.connected() && IsNamed(item.second, run, status.name()) &&
@@ -50,7 +50,7 @@ uint64_t Subscribers::Add(const std::string& run,
 
 void Subscribers::Update(uint64_t id, const v1::SubscriberStatus& status,
                          Readers readers) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Row& row = rows_.at(id);
   if (row.status.waiting()) row.since = Clock::now();
   row.status = status;
@@ -60,7 +60,7 @@ void Subscribers::Update(uint64_t id, const v1::SubscriberStatus& status,
 }
 
 void Subscribers::Leave(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Row& leaving = rows_.at(id);
   leaving.status.set_connected(false);
   leaving.status.set_waiting(false);
@@ -78,7 +78,7 @@ void Subscribers::Leave(uint64_t id) {
 }
 
 void Subscribers::Dismiss(const std::string& run, const std::string& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(rows_, [&](const auto& item) {
     return IsNamed(item.second, run, name) && !item.second.status.connected();
   });
@@ -88,7 +88,7 @@ void Subscribers::Dismiss(const std::string& run, const std::string& name) {
 }
 
 void Subscribers::ForgetRun(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(rows_, [&](const auto& item) {
     return item.second.run == run && !item.second.status.connected();
   });
@@ -100,7 +100,7 @@ void Subscribers::ForgetRun(const std::string& run) {
 }
 
 std::map<std::string, uint32_t> Subscribers::Connected() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::map<std::string, uint32_t> counts;
   for (const auto& [id, row] : rows_) {
     if (row.status.connected()) ++counts[row.run];
@@ -109,7 +109,7 @@ std::map<std::string, uint32_t> Subscribers::Connected() const {
 }
 
 std::vector<Subscribers::Row> Subscribers::Snapshot() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Row> rows;
   rows.reserve(rows_.size());
   for (const auto& [id, row] : rows_) rows.push_back(row);
@@ -120,7 +120,7 @@ std::vector<Subscribers::Row> Subscribers::Snapshot() const {
 
 std::vector<Subscribers::Entry> Subscribers::Named(
     const std::string& run, const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Entry> entries;
   for (const auto& [id, row] : rows_) {
     if (IsNamed(row, run, name)) entries.emplace_back(row.run, row.status);
@@ -130,7 +130,7 @@ std::vector<Subscribers::Entry> Subscribers::Named(
 
 Readers Subscribers::ReadersOf(const std::string& run,
                                const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Readers all = {.copies_suffice = true};
   for (const auto& [id, row] : rows_) {
     if (!IsNamed(row, run, name) || !row.status.connected()) continue;
@@ -143,7 +143,7 @@ Readers Subscribers::ReadersOf(const std::string& run,
 
 std::vector<std::string> Subscribers::LoadingBelow(const std::string& run,
                                                    uint64_t version) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::set<std::string> names;
   for (const auto& [id, row] : rows_) {
     if (row.run != run || row.status.loading() == 0 ||

@@ -4,13 +4,12 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "bridge/coordinator/readers.h"
 #include "unstick/v1/control.pb.h"
 
@@ -57,10 +56,10 @@ class Subscribers {
                                         uint64_t version) const;
 
  private:
-  mutable std::mutex mutex_;
-  uint64_t last_id_ = 0;
-  std::map<uint64_t, Row> rows_;
-  std::set<uint64_t> dismissed_;
+  mutable Mutex mutex_;
+  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, Row> rows_ ABSL_GUARDED_BY(mutex_);
+  std::set<uint64_t> dismissed_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace unstick

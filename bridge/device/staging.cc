@@ -12,19 +12,25 @@ namespace unstick {
 constexpr double kIdleStagingSeconds = 3;
 constexpr uint64_t kLeastStaging = 256 << 10;
 
-Staging::Area::Area(Staging& staging, Use use) : staging_(staging), use_(use) {
-  const std::lock_guard lock(staging_.mutex_);
-  staging_.areas_.insert(this);
+Staging::Area::Area(Staging& staging, Use use) : staging_(staging) {
+  const MutexLock lock(staging_.mutex_);
+  staging_.areas_[this].use = use;
 }
 
 Staging::Area::~Area() {
-  const std::lock_guard lock(staging_.mutex_);
+  std::shared_ptr<SharedBuffer> freed;  // After the lock.
+  const MutexLock lock(staging_.mutex_);
+  freed = std::move(staging_.areas_.at(this).kept);
   staging_.areas_.erase(this);
 }
 
 absl::StatusOr<std::shared_ptr<SharedBuffer>> Staging::Area::Get(
     uint64_t size, Location location) {
-  std::shared_ptr<SharedBuffer> buffer = buffer_.lock();
+  std::shared_ptr<SharedBuffer> buffer;
+  {
+    const MutexLock lock(staging_.mutex_);
+    buffer = staging_.areas_.at(this).buffer.lock();
+  }
   if (buffer == nullptr || buffer->size() < size ||
       buffer->location() != location) {
     buffer = nullptr;
@@ -32,23 +38,24 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> Staging::Area::Get(
     ASSIGN_OR_RETURN(buffer, staging_.device_.Allocate(
                                  size, location, ClientAccess::kWritable));
   }
-  const std::lock_guard lock(staging_.mutex_);
-  buffer_ = buffer;
-  used_ = Clock::now();
-  if (!staging_.released_ || location == Location::kHost) kept_ = buffer;
+  const MutexLock lock(staging_.mutex_);
+  Content& content = staging_.areas_.at(this);
+  content.buffer = buffer;
+  content.used = Clock::now();
+  if (!staging_.released_ || location == Location::kHost) content.kept = buffer;
   return buffer;
 }
 
 absl::StatusOr<std::shared_ptr<SharedBuffer>> Staging::Area::GetUpTo(
     uint64_t size, Location location) {
-  const std::lock_guard one_at_a_time(staging_.sizing_);
+  const MutexLock one_at_a_time(staging_.sizing_);
   uint64_t left = staging_.budget_(location);
   {
-    const std::lock_guard lock(staging_.mutex_);
-    for (const Area* area : staging_.areas_) {
-      const auto buffer = area->buffer_.lock();
-      if (area != this && area->use_ == Use::kSubscriber && buffer != nullptr &&
-          buffer->location() == location) {
+    const MutexLock lock(staging_.mutex_);
+    for (const auto& [area, content] : staging_.areas_) {
+      const auto buffer = content.buffer.lock();
+      if (area != this && content.use == Use::kSubscriber &&
+          buffer != nullptr && buffer->location() == location) {
         left -= std::min(left, buffer->size());
       }
     }
@@ -59,17 +66,19 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> Staging::Area::GetUpTo(
 }
 
 void Staging::Area::Forget() {
-  const std::lock_guard lock(staging_.mutex_);
-  buffer_.reset();
-  kept_ = nullptr;
+  const MutexLock lock(staging_.mutex_);
+  Content& content = staging_.areas_.at(this);
+  content.buffer.reset();
+  content.kept = nullptr;
 }
 
 void Staging::SetReleased(bool released) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   released_ = released;
-  for (Area* area : areas_) {
-    if (released && area->kept_ && area->kept_->location() == Location::kGpu) {
-      area->kept_ = nullptr;
+  for (auto& [area, content] : areas_) {
+    if (released && content.kept &&
+        content.kept->location() == Location::kGpu) {
+      content.kept = nullptr;
     }
   }
 }
@@ -77,12 +86,12 @@ void Staging::SetReleased(bool released) {
 void Staging::FreeIdle() {
   std::vector<std::shared_ptr<SharedBuffer>> idle;
   {
-    const std::lock_guard lock(mutex_);
-    for (Area* area : areas_) {
-      if (area->use_ != Use::kSubscriber || area->kept_ == nullptr) continue;
-      if (area->kept_.use_count() > 1) area->used_ = Clock::now();
-      if (SecondsSince(area->used_) < kIdleStagingSeconds) continue;
-      idle.push_back(std::move(area->kept_));
+    const MutexLock lock(mutex_);
+    for (auto& [area, content] : areas_) {
+      if (content.use != Use::kSubscriber || content.kept == nullptr) continue;
+      if (content.kept.use_count() > 1) content.used = Clock::now();
+      if (SecondsSince(content.used) < kIdleStagingSeconds) continue;
+      idle.push_back(std::move(content.kept));
     }
   }
   // Streamed weights have also passed through the heap.
@@ -90,15 +99,15 @@ void Staging::FreeIdle() {
 }
 
 bool Staging::released() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return released_;
 }
 
 uint64_t Staging::BytesInUse() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   uint64_t bytes = 0;
-  for (const Area* area : areas_) {
-    if (const auto buffer = area->buffer_.lock()) bytes += buffer->size();
+  for (const auto& [area, content] : areas_) {
+    if (const auto buffer = content.buffer.lock()) bytes += buffer->size();
   }
   return bytes;
 }

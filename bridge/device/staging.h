@@ -5,12 +5,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
-#include <mutex>
-#include <set>
 #include <utility>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "bridge/device/device.h"
 
 namespace unstick {
@@ -41,12 +40,7 @@ class Staging {
     void Forget();
 
    private:
-    friend Staging;
     Staging& staging_;
-    const Use use_;
-    std::weak_ptr<SharedBuffer> buffer_;
-    std::shared_ptr<SharedBuffer> kept_;
-    Clock::time_point used_;
   };
 
   Staging(Device& device, Budget budget)
@@ -59,12 +53,20 @@ class Staging {
   void FreeIdle();
 
  private:
+  // What an area has.
+  struct Content {
+    Use use = Use::kFixed;
+    std::weak_ptr<SharedBuffer> buffer = {};
+    std::shared_ptr<SharedBuffer> kept = {};
+    Clock::time_point used = {};
+  };
+
   Device& device_;
   const Budget budget_;
-  std::mutex sizing_;  // One GetUpTo at a time, so that each sees the others.
-  mutable std::mutex mutex_;
-  std::set<Area*> areas_;
-  bool released_ = false;
+  Mutex sizing_;  // One GetUpTo at a time, so that each sees the others.
+  mutable Mutex mutex_;
+  std::map<const Area*, Content> areas_ ABSL_GUARDED_BY(mutex_);
+  bool released_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace unstick

@@ -150,6 +150,7 @@ void DiskStore::StartWrites(bool last) {
   std::set<std::string> owed;
   for (const WeightStore::Unsaved& version : store_.ListUnsaved())
     owed.insert(version.label.run());
+  std::vector<std::shared_ptr<const void>> released;  // Closed after the lock.
   const MutexLock lock(mutex_);
   for (const std::string& run : owed) {
     const bool is_due = Clock::now() >= runs_[run].setback.retry_at;
@@ -161,7 +162,7 @@ void DiskStore::StartWrites(bool last) {
     if (owed.contains(run->first) || !queues_.IsIdle(run->first)) continue;
     run->second.setback = {};
     if (store_.Knows(run->first)) continue;
-    directory_->Release(run->first);
+    released.push_back(directory_->Release(run->first));
     runs_.erase(run);
   }
 }

@@ -121,13 +121,16 @@ fs::path WeightsDir::OwnFile(const v1::WeightsLabel& label) {
 }
 
 void WeightsDir::TakePart(const std::string& run, Claim claim) {
+  // The earlier one's file is closed after the lock.
+  auto other = std::make_shared<Claim>(std::move(claim));
   const MutexLock lock(mutex_);
-  claims_[run] = std::make_shared<Claim>(std::move(claim));
+  claims_[run].swap(other);
 }
 
-void WeightsDir::Release(const std::string& run) {
+std::shared_ptr<const void> WeightsDir::Release(const std::string& run) {
   const MutexLock lock(mutex_);
-  claims_.erase(run);
+  const auto claim = claims_.extract(run);
+  return claim ? claim.mapped() : nullptr;
 }
 
 absl::StatusOr<fs::path> WeightsDir::ClaimPart(const v1::WeightsLabel& label,

@@ -47,8 +47,8 @@ class WeightsDir {
       const std::function<absl::Status(const std::filesystem::path&)>& read);
   // Where this sidecar's part has or would have it. Empty if it has no part.
   std::filesystem::path OwnFile(const v1::WeightsLabel& label);
-  // Lets other sidecars have its part of that run.
-  void Release(const std::string& run);
+  // Lets other sidecars have its part of that run, once the result has gone.
+  std::shared_ptr<const void> Release(const std::string& run);
 
   // Adds the files of the label's run to `answer`.
   void Survey(v1::WeightsLabel label, v1::Surveyed& answer);

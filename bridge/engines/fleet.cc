@@ -77,7 +77,7 @@ absl::StatusOr<std::shared_ptr<Driver>> Fleet::MakeDriver(
 
 absl::Status Fleet::Start(std::string address, std::string nccl,
                           const std::vector<v1::EngineSpec>& configured) {
-  const std::lock_guard changes(changes_);
+  const MutexLock turn(changing_);
   setting_.address = std::move(address);
   setting_.nccl = std::move(nccl);
   ASSIGN_OR_RETURN(std::vector<v1::EngineSpec> specs,
@@ -93,11 +93,11 @@ absl::Status Fleet::Start(std::string address, std::string nccl,
     ASSIGN_OR_RETURN(const auto driver, MakeDriver(specs[i]));
     const std::string& name = driver->spec().name();
     absl::Status free = CheckFree(driver->spec());
-    if (drivers_.contains(name)) {
+    if (Named(name) != nullptr) {
       free = Invalid("two engines have the name {}", Quoted(name));
     }
     if (free.ok()) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       drivers_[name] = driver;
       continue;
     }
@@ -105,20 +105,26 @@ absl::Status Fleet::Start(std::string address, std::string nccl,
     spdlog::warn("the config file overrides the engine {} that was added",
                  Quoted(name));
   }
-  for (const auto& [name, driver] : drivers_) driver->Start();
+  for (const auto& driver : DriversOf("")) driver->Start();
   running_ = true;
   return absl::OkStatus();
 }
 
 void Fleet::Stop() {
-  const std::lock_guard changes(changes_);
+  const MutexLock turn(changing_);
   running_ = false;
   const Clock::time_point deadline = After(kShutdownGrace);
-  for (const auto& [name, driver] : drivers_) driver->AskToStop();
-  for (const auto& [name, driver] : drivers_) driver->Stop(deadline);
+  for (const auto& driver : DriversOf("")) driver->AskToStop();
+  for (const auto& driver : DriversOf("")) driver->Stop(deadline);
+}
+
+std::shared_ptr<Driver> Fleet::Named(const std::string& name) const {
+  const MutexLock lock(mutex_);
+  return drivers_.contains(name) ? drivers_.at(name) : nullptr;
 }
 
 absl::Status Fleet::CheckFree(const v1::EngineSpec& spec) const {
+  const MutexLock lock(mutex_);
   for (const auto& [name, driver] : drivers_) {
     const v1::EngineSpec& other = driver->spec();
     if ((name == spec.name()) != (other.url() == spec.url()) ||
@@ -134,11 +140,8 @@ absl::StatusOr<v1::EngineStatus> Fleet::Add(const v1::EngineSpec& given,
                                             const Cancelled& cancelled) {
   ASSIGN_OR_RETURN(const auto driver, MakeDriver(given));
   const v1::EngineSpec& spec = driver->spec();
-  {
-    // A dry run would disturb the workers of an engine that another drives.
-    const std::lock_guard lock(mutex_);
-    RETURN_IF_ERROR(CheckFree(spec));
-  }
+  // A dry run would disturb the workers of an engine that another drives.
+  RETURN_IF_ERROR(CheckFree(spec));
   std::future<absl::Status> pending =
       std::async(std::launch::async, [&] { return driver->Introduce(); });
   while (pending.wait_for(Seconds(0.05)) != std::future_status::ready) {
@@ -149,7 +152,7 @@ absl::StatusOr<v1::EngineStatus> Fleet::Add(const v1::EngineSpec& given,
     return Refused("cannot drive {}: {}", spec.url(), MessageOf(found));
   }
 
-  const std::lock_guard changes(changes_);
+  const MutexLock turn(changing_);
   if (!running_ || cancelled()) {
     return Refused("the coordinator is starting or stopping");
   }
@@ -158,46 +161,50 @@ absl::StatusOr<v1::EngineStatus> Fleet::Add(const v1::EngineSpec& given,
   stored.set_api_key_file(given.api_key_file());
   RETURN_IF_ERROR(
       StoreEngine(setting_.coordinator.ledger(), std::move(stored)));
-  if (const auto old = drivers_.find(spec.name()); old != drivers_.end()) {
-    if (old->second->spec().SerializeAsString() == spec.SerializeAsString()) {
-      return old->second->status();
+  const std::shared_ptr<Driver> old = Named(spec.name());
+  if (old != nullptr) {
+    if (old->spec().SerializeAsString() == spec.SerializeAsString()) {
+      return old->status();
     }
-    old->second->Stop(After(kRemovalGrace));
+    old->Stop(After(kRemovalGrace));
   }
-  const std::lock_guard lock(mutex_);
-  drivers_[spec.name()] = driver;
-  driver->Start();
+  {
+    const MutexLock lock(mutex_);
+    drivers_[spec.name()] = driver;
+    driver->Start();
+  }
   return driver->status();
 }
 
 absl::StatusOr<v1::EngineStatus> Fleet::Remove(const std::string& name_or_url) {
-  const std::lock_guard changes(changes_);
+  const MutexLock turn(changing_);
   const absl::StatusOr<Url> url = ParseUrl(name_or_url);
-  auto found = drivers_.find(name_or_url);
+  std::shared_ptr<Driver> driver = Named(name_or_url);
   std::vector<std::string> names;
-  for (auto entry = drivers_.begin(); entry != drivers_.end(); ++entry) {
-    names.push_back(Quoted(entry->first));
-    if (found == drivers_.end() && url.ok() &&
-        entry->second->spec().url() == url->ToString()) {
-      found = entry;
+  for (const auto& one : DriversOf("")) {
+    names.push_back(Quoted(one->spec().name()));
+    if (driver == nullptr && url.ok() && one->spec().url() == url->ToString()) {
+      driver = one;
     }
   }
-  if (found == drivers_.end()) {
+  if (driver == nullptr) {
     return NotFound("there is no engine {}{}", Quoted(name_or_url),
                     names.empty() ? "" : "; there are: " + JoinSome(names));
   }
-  RETURN_IF_ERROR(EraseEngine(setting_.coordinator.ledger(), found->first));
-  const std::shared_ptr<Driver> driver = found->second;
+  RETURN_IF_ERROR(
+      EraseEngine(setting_.coordinator.ledger(), driver->spec().name()));
   driver->Stop(After(kRemovalGrace));
   setting_.coordinator.subscribers().Dismiss(driver->spec().run(),
                                              driver->spec().name());
-  const std::lock_guard lock(mutex_);
-  drivers_.erase(found);
+  {
+    const MutexLock lock(mutex_);
+    drivers_.erase(driver->spec().name());
+  }
   return driver->status();
 }
 
 Fleet::Drivers Fleet::DriversOf(const std::string& run) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Drivers drivers;
   for (const auto& [name, driver] : drivers_) {
     if (run.empty() || driver->spec().run() == run) drivers.push_back(driver);

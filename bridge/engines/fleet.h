@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "bridge/engines/driver.h"
 
 namespace unstick {
@@ -41,15 +41,19 @@ class Fleet {
   absl::StatusOr<std::shared_ptr<Driver>> MakeDriver(
       const v1::EngineSpec& given);
   Drivers DriversOf(const std::string& run) const;
-  // It needs `changes_` or `mutex_`.
+  // Null if there is none of that name.
+  std::shared_ptr<Driver> Named(const std::string& name) const;
   absl::Status CheckFree(const v1::EngineSpec& spec) const;
 
   EngineSetting setting_;
   Turns turns_;
-  std::mutex changes_;  // Held while a driver is stopped, which takes time.
-  bool running_ = false;
-  mutable std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Driver>> drivers_;  // By name.
+  // Turns at adding, removing and stopping engines, which write the ledger and
+  // wait for drivers. Nothing else waits for it.
+  Mutex changing_ ABSL_ACQUIRED_BEFORE(mutex_);
+  bool running_ ABSL_GUARDED_BY(changing_) = false;
+  mutable Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Driver>> drivers_
+      ABSL_GUARDED_BY(mutex_);  // By name.
 };
 
 }  // namespace unstick

@@ -21,7 +21,7 @@ StatusBoard::StatusBoard(const v1::EngineSpec& spec) {
 }
 
 v1::EngineStatus StatusBoard::Read() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   v1::EngineStatus status = status_;
   if (status.serving() == 0) {
     status.set_verification(v1::VERIFICATION_UNVERIFIED);
@@ -33,30 +33,30 @@ v1::EngineStatus StatusBoard::Read() const {
 }
 
 Clock::time_point StatusBoard::since() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return since_;
 }
 
 void StatusBoard::NoteAnswer() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!status_.has_last_seen()) since_ = Clock::now();
   *status_.mutable_last_seen() = TimestampNow();
 }
 
 void StatusBoard::NoteQuantizing(const std::string& method) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   status_.set_quantizes(Printable(method));
 }
 
 void StatusBoard::NoteEmpty(uint64_t current) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(placed_, true) && status_.lag_from() < current) return;
   status_.set_lag_from(BeforeCurrent(current));
   since_ = Clock::now();
 }
 
 void StatusBoard::Identify(const Identity& identity, v1::EngineRoute route) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   status_.set_kind(identity.kind);
   status_.set_release(Printable(identity.release));
   status_.set_ranks(identity.ranks);
@@ -66,7 +66,7 @@ void StatusBoard::Identify(const Identity& identity, v1::EngineRoute route) {
 
 void StatusBoard::Show(v1::EngineState state, uint64_t serving,
                        const std::string& error) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (status_.state() == v1::ENGINE_STATE_ASLEEP) since_ = Clock::now();
   status_.set_state(state);
   status_.set_serving(serving);
@@ -74,7 +74,7 @@ void StatusBoard::Show(v1::EngineState state, uint64_t serving,
 }
 
 void StatusBoard::NoteFault(const std::string& fault, bool wrong_weights) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   status_.set_last_fault(Printable(fault));
   status_.set_last_fault_is_wrong_weights(wrong_weights);
   if (wrong_weights) status_.set_wrong_weights(status_.last_fault());
@@ -85,7 +85,7 @@ void StatusBoard::NoteFault(const std::string& fault, bool wrong_weights) {
 
 void StatusBoard::NoteSpacing(double seconds) {
   using google::protobuf::util::TimeUtil;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   *status_.mutable_spaced_until() =
       TimestampNow() +
       TimeUtil::MillisecondsToDuration(static_cast<int64_t>(1000 * seconds));
@@ -93,7 +93,7 @@ void StatusBoard::NoteSpacing(double seconds) {
 
 void StatusBoard::NoteLoad(uint64_t version, const Proof& proof,
                            double pause_seconds) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   logged_.clear();
   status_.set_lag_from(version);
   status_.clear_error();

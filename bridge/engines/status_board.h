@@ -3,9 +3,9 @@
 #define UNSTICK_BRIDGE_ENGINES_STATUS_BOARD_H_
 
 #include <cstdint>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "bridge/engines/policy.h"
 #include "bridge/engines/route.h"
 
@@ -33,12 +33,13 @@ class StatusBoard {
   void NoteSpacing(double seconds);
 
  private:
-  mutable std::mutex mutex_;
-  v1::EngineStatus status_;
-  std::string logged_;
+  mutable Mutex mutex_;
+  v1::EngineStatus status_ ABSL_GUARDED_BY(mutex_);
+  std::string logged_ ABSL_GUARDED_BY(mutex_);
   // When it first answered, lost its version or was last asleep.
-  Clock::time_point since_ = Clock::now();
-  bool placed_ = false;  // Whether `lag_from` has been set.
+  Clock::time_point since_ ABSL_GUARDED_BY(mutex_) = Clock::now();
+  bool placed_ ABSL_GUARDED_BY(mutex_) =
+      false;  // Whether `lag_from` has been set.
 };
 
 }  // namespace unstick

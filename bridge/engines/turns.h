@@ -2,12 +2,10 @@
 #ifndef UNSTICK_BRIDGE_ENGINES_TURNS_H_
 #define UNSTICK_BRIDGE_ENGINES_TURNS_H_
 
-#include <condition_variable>
 #include <list>
-#include <mutex>
 #include <string>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "bridge/engines/policy.h"
 
 namespace unstick {
@@ -37,13 +35,12 @@ class Turns {
 
    private:
     Turns& turns_;
-    std::list<Entry>::iterator entry_;
+    std::list<Entry>::iterator entry_ ABSL_GUARDED_BY(turns_.mutex_);
   };
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::list<Entry> entries_;
+  Mutex mutex_;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace unstick

@@ -90,18 +90,19 @@ void Subscriptions::Share::ForgetFailures() {
 absl::StatusOr<std::shared_ptr<const Copy>> Subscriptions::Share::Await(
     uint64_t draft, Clock::time_point deadline) {
   const MutexLock lock(all_.mutex_);
-  while (true) {
-    if (std::shared_ptr<Copy> copy = LastWhole(entry_->copies, draft))
-      return copy;
-    RETURN_IF_ERROR(entry_->ended);
+  std::shared_ptr<const Copy> copy;
+  absl::Status failure;
+  all_.mutex_.Await(deadline, [&] {
+    copy = LastWhole(entry_->copies, draft);
+    if (copy != nullptr) return true;
+    failure = entry_->ended;
     const auto failed = entry_->failed.find(draft);
-    if (failed != entry_->failed.end() &&
-        failed->second.first > failures_seen_) {
-      return failed->second.second;
-    }
-    if (Clock::now() >= deadline) return nullptr;
-    all_.mutex_.Wait(deadline);
-  }
+    if (failed != entry_->failed.end() && failed->second.first > failures_seen_)
+      failure.Update(failed->second.second);
+    return !failure.ok();
+  });
+  RETURN_IF_ERROR(failure);
+  return copy;
 }
 
 std::shared_ptr<Subscriptions::Entry> Subscriptions::NewEntry(

@@ -51,11 +51,11 @@ grpc::Status CallGuard::LongCall(grpc::ServerContext* context, Right right,
                                  const Handler& handler) {
   // Before its check, so that no change of the tokens falls in between.
   if (std::optional<Pass> pass = PassOf(*context, right)) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     staying_.emplace(context, *std::move(pass));
   }
   const absl::Cleanup forget = [&] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     staying_.erase(context);
   };
   // Apart, so that those who only look cannot crowd out training.
@@ -90,7 +90,7 @@ absl::Status CallGuard::Health() const {
 }
 
 void CallGuard::Recheck() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   size_t ended = 0;
   for (const auto& [context, pass] : staying_) {
     if (Check(pass).ok()) continue;

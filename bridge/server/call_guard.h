@@ -5,10 +5,10 @@
 #include <atomic>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "base/mutex.h"
 #include "bridge/access/gate.h"
 #include "bridge/server/grpc_status.h"
 
@@ -48,8 +48,8 @@ class CallGuard {
   absl::Status CheckRoom(uint64_t count, uint64_t connections) const;
 
   Gate& gate_;
-  std::mutex mutex_;
-  std::map<grpc::ServerContext*, Pass> staying_;
+  Mutex mutex_;
+  std::map<grpc::ServerContext*, Pass> staying_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> clients_ = 0;
   std::atomic<uint64_t> watchers_ = 0;
   // Those of both that cost descriptors: a member's streams share a connection.

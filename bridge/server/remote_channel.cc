@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/mailbox.h"
+#include "base/mutex.h"
 #include "bridge/stats/api.h"
 #include "proto/grpc_channel.h"
 #include "unstick/v1/cluster.grpc.pb.h"
@@ -159,7 +160,7 @@ std::jthread Watchdog(grpc::ClientContext& context,
                       const Cancelled& cancelled) {
   return std::jthread([&](const std::stop_token& stop) {
     while (!stop.stop_requested() && !cancelled()) {
-      std::this_thread::sleep_for(Seconds(kPollSeconds));
+      SleepUnlessStopped(kPollSeconds, stop);
     }
     context.TryCancel();
   });
@@ -187,9 +188,12 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
     line->peer = Name();
     line->address = address_;
     line->passport = passport_;
-    const std::lock_guard lock(mutex_);
-    channel_ = MakeChannel(address_, passport_);
-    line->stub = v1::ClusterService::NewStub(channel_);
+    std::shared_ptr<grpc::Channel> channel = MakeChannel(address_, passport_);
+    line->stub = v1::ClusterService::NewStub(channel);
+    {
+      const MutexLock lock(mutex_);
+      channel_.swap(channel);
+    }
     return std::make_shared<RemoteMemberConnection>(line);
   }
   StatsApi& stats() override { return *this; }
@@ -287,7 +291,7 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
 
   template <typename Service = ControlStub>
   std::unique_ptr<Service> Stub() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::make_unique<Service>(channel_);
   }
 
@@ -327,8 +331,8 @@ class RemoteChannel final : public CoordinatorChannel, private StatsApi {
 
   const Address address_;
   const Passport passport_;
-  std::mutex mutex_;
-  std::shared_ptr<grpc::Channel> channel_;
+  Mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -34,15 +34,18 @@ BufferServer::~BufferServer() {
 }
 
 Descriptor BufferServer::Collect(const Ticket& ticket) {
-  const std::lock_guard lock(mutex_);
-  return std::move(offers_.at(*ticket));
+  const MutexLock lock(mutex_);
+  return std::move(offers_.at(*ticket).received);
 }
 
 BufferServer::Ticket BufferServer::Enter(Descriptor descriptor) {
-  const std::lock_guard lock(mutex_);
-  const auto offer = offers_.emplace(RandomId(), std::move(descriptor)).first;
+  Entry entry;
+  if (descriptor.valid())
+    entry.offered = std::make_shared<const Descriptor>(std::move(descriptor));
+  const MutexLock lock(mutex_);
+  const auto offer = offers_.emplace(RandomId(), std::move(entry)).first;
   return Ticket(&offer->first, [this, offer](const std::string*) {
-    const std::lock_guard erasing(mutex_);
+    const MutexLock erasing(mutex_);
     offers_.erase(offer);
   });
 }
@@ -95,18 +98,23 @@ void BufferServer::Answer(int client) {
     const Packet loan = lend_(request->text.substr(kLoanPrefix.size()), client);
     return SendPacket(client, loan.text, loan.attached.get()).IgnoreError();
   }
-  const std::lock_guard lock(mutex_);
-  const auto offer = offers_.find(request->text);
-  // A client that has gone needs no answer.
-  if (offer != offers_.end() && !offer->second.valid()) {
-    offer->second = std::move(request->attached);
-    SendPacket(client, "ok").IgnoreError();
-  } else if (offer != offers_.end()) {
-    SendPacket(client, "ok", offer->second.get()).IgnoreError();
-  } else {
-    SendPacket(client, request->text == sidecar_id_ ? "ok" : "unknown ticket")
-        .IgnoreError();
+  bool known = request->text == sidecar_id_;
+  std::shared_ptr<const Descriptor> offered;
+  {
+    const MutexLock lock(mutex_);
+    if (const auto offer = offers_.find(request->text);
+        offer != offers_.end()) {
+      Entry& entry = offer->second;
+      known = true;
+      offered = entry.offered;
+      if (offered == nullptr && !entry.received.valid())
+        entry.received = std::move(request->attached);
+    }
   }
+  // A client that has gone needs no answer.
+  SendPacket(client, known ? "ok" : "unknown ticket",
+             offered ? offered->get() : -1)
+      .IgnoreError();
 }
 
 }  // namespace unstick

@@ -7,13 +7,13 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "base/file.h"
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/unix_socket.h"
 
@@ -43,6 +43,13 @@ class BufferServer {
   Descriptor Collect(const Ticket& ticket);
 
  private:
+  // What stands behind a ticket.
+  struct Entry {
+    // Shared, so that it can be sent without the lock. Null for Expect.
+    std::shared_ptr<const Descriptor> offered;
+    Descriptor received = {};
+  };
+
   Ticket Enter(Descriptor descriptor);
   void Serve(const std::stop_token& stop);
   void Answer(int client);
@@ -50,8 +57,8 @@ class BufferServer {
   const std::string sidecar_id_;
   const std::vector<Descriptor> listeners_;
   const Lend lend_;
-  std::mutex mutex_;
-  std::map<std::string, Descriptor> offers_;
+  Mutex mutex_;
+  std::map<std::string, Entry> offers_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

@@ -31,7 +31,9 @@ absl::Status Descriptions::Fill(Lease& lease, bool with_files, const Ask& ask) {
   {
     const MutexLock lock(mutex_);
     // Whoever asks is answered, or loses the coordinator.
-    while (asking_.contains(lease.run)) mutex_.Wait(After(1));
+    mutex_.Await([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return !asking_.contains(lease.run);
+    });
     lease.definition =
         definitions_[{lease.definition_number, with_files}].lock();
     lease.tensor_digests = digests_[lease.draft].lock();

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <condition_variable>
 #include <utility>
 
 #include "base/text.h"
@@ -40,12 +39,12 @@ void Membership::Start(v1::Hello hello, Figures figures) {
 }
 
 absl::Status Membership::State() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return state_;
 }
 
 v1::Welcome Membership::welcome() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return welcome_;
 }
 
@@ -54,10 +53,12 @@ absl::Status Membership::Engage(
     const Cancelled& cancelled) {
   absl::Status status;
   Poll(After(kEngageSeconds), [&] {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<MemberConnection> connection = connection_;
-    status = state_;
-    lock.unlock();
+    std::shared_ptr<MemberConnection> connection;
+    {
+      const MutexLock lock(mutex_);
+      connection = connection_;
+      status = state_;
+    }
     if (connection != nullptr) status = attempt(*connection);
     return !absl::IsUnavailable(status) || cancelled();
   });
@@ -65,9 +66,11 @@ absl::Status Membership::Engage(
 }
 
 void Membership::Tell(v1::ConnectMemberRequest request) {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<MemberConnection> connection = connection_;
-  lock.unlock();
+  std::shared_ptr<MemberConnection> connection;
+  {
+    const MutexLock lock(mutex_);
+    connection = connection_;
+  }
   if (connection != nullptr) connection->Send(std::move(request));
 }
 
@@ -76,15 +79,18 @@ void Membership::Run(const std::stop_token& stop) {
     const std::shared_ptr<MemberConnection> connection =
         channel_.ConnectMember();
     const absl::Status ended = Serve(connection, stop);
-    std::unique_lock lock(mutex_);
-    const bool was_member = std::exchange(connection_, nullptr) != nullptr;
-    const bool is_news = std::exchange(state_, ended) != ended;
-    lock.unlock();
+    bool was_member = false;
+    bool is_news = false;
+    {
+      const MutexLock lock(mutex_);
+      was_member = std::exchange(connection_, nullptr) != nullptr;
+      is_news = std::exchange(state_, ended) != ended;
+    }
     connection->Close();
     relay_.Suspend(ended);
     if (stop.stop_requested() || !absl::IsUnavailable(ended)) return;
     if (is_news) spdlog::warn("{}; trying again", MessageOf(ended));
-    if (!was_member) Poll(After(0.2), [&] { return stop.stop_requested(); });
+    if (!was_member) SleepUnlessStopped(0.2, stop);
   }
 }
 
@@ -157,7 +163,7 @@ absl::Status Membership::Serve(
     tell(std::move(news));
   }
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     state_ = absl::OkStatus();
     welcome_ = welcome;
     welcome_.clear_deletions();
@@ -172,11 +178,7 @@ absl::Status Membership::Serve(
   // since closing a link can take seconds.
   std::atomic<int> unanswered = 0;
   const std::jthread heart([&](const std::stop_token& done) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any never;
-    while (!never.wait_for(lock, done, Seconds(interval),
-                           [&] { return done.stop_requested(); })) {
+    while (SleepUnlessStopped(interval, done)) {
       v1::ConnectMemberRequest request;
       *request.mutable_heartbeat() = figures_();
       for (v1::Progress& one : relay_.Progress())

@@ -6,10 +6,10 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 
+#include "base/mutex.h"
 #include "bridge/coordinator/channel.h"
 #include "bridge/relay/relay.h"
 #include "bridge/sidecar/weight_store.h"
@@ -68,10 +68,12 @@ class Membership {
   Figures figures_;
   std::atomic<bool> in_order_ = false;
 
-  mutable std::mutex mutex_;
-  absl::Status state_ = Unavailable("this sidecar has not joined yet");
-  v1::Welcome welcome_;
-  std::shared_ptr<MemberConnection> connection_;  // Null unless it is a member.
+  mutable Mutex mutex_;
+  absl::Status state_ ABSL_GUARDED_BY(mutex_) =
+      Unavailable("this sidecar has not joined yet");
+  v1::Welcome welcome_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<MemberConnection> connection_
+      ABSL_GUARDED_BY(mutex_);  // Null unless it is a member.
   std::jthread thread_;
 };
 

@@ -29,16 +29,16 @@ absl::Status ErrorFromClient(const std::string& error) {
 
 absl::Status PublishSession::Handle(const v1::PublishRequest& request) {
   v1::PublishResponse response;
-  if (request.has_join() && connection_ == nullptr) {
+  if (request.has_join() && state_.Accept(PublishRules::kJoin)) {
     RETURN_IF_ERROR(Join(request.join(), response));
-  } else if (request.has_begin() && connection_ != nullptr && !step_) {
+  } else if (request.has_begin() && state_.Accept(PublishRules::kBegin)) {
     RETURN_IF_ERROR(Begin(request.begin(), response));
-  } else if (request.has_chunk() && step_) {
-    RETURN_IF_ERROR(TakeChunk(request.chunk(), *step_));
+  } else if (request.has_chunk() && state_.Accept(PublishRules::kChunk)) {
+    RETURN_IF_ERROR(TakeChunk(request.chunk(), step_));
     response.mutable_chunk_taken();
-  } else if (request.has_finish() && step_) {
-    RETURN_IF_ERROR(Finish(request.finish(), std::move(*step_), response));
-    step_.reset();
+  } else if (request.has_finish() && state_.Accept(PublishRules::kFinish)) {
+    RETURN_IF_ERROR(
+        Finish(request.finish(), std::exchange(step_, {}), response));
   } else {
     return Invalid("out of order: send Join, then Begin, Chunk and Finish");
   }
@@ -70,6 +70,7 @@ absl::Status PublishSession::Join(const v1::Join& join,
         return absl::OkStatus();
       },
       cancelled_);
+  state_.Apply(status.ok() ? PublishRules::kGranted : PublishRules::kRefused);
   if (!absl::IsUnavailable(status)) return status;
   *response.mutable_failure() = ToProto(status);
   return absl::OkStatus();
@@ -123,6 +124,7 @@ absl::Status PublishSession::Begin(const v1::Begin& begin,
   *request.mutable_begin() = begin;
   ASSIGN_OR_RETURN(const auto opened, Ask(std::move(request), error));
   if (!opened.has_draft()) {
+    state_.Apply(PublishRules::kRefused);
     layout_ = nullptr;
     *response.mutable_failure() = opened.failure();
     return absl::OkStatus();
@@ -135,9 +137,11 @@ absl::Status PublishSession::Begin(const v1::Begin& begin,
                        After((timeout - SecondsSince(start)) / 2), step,
                        *response.mutable_ready());
   if (!step.error.ok()) {
+    state_.Apply(PublishRules::kRefused);
     layout_ = nullptr;
     return Finish({}, std::move(step), response);
   }
+  state_.Apply(PublishRules::kGranted);
   step_ = std::move(step);
   return absl::OkStatus();
 }

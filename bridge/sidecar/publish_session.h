@@ -1,4 +1,5 @@
-// The sidecar's side of one Publish stream.
+// The sidecar's side of one Publish stream. session_states.h lists its
+// transitions.
 #ifndef UNSTICK_BRIDGE_SIDECAR_PUBLISH_SESSION_H_
 #define UNSTICK_BRIDGE_SIDECAR_PUBLISH_SESSION_H_
 
@@ -13,6 +14,7 @@
 
 #include "bridge/sidecar/master_file.h"
 #include "bridge/sidecar/scale_writer.h"
+#include "bridge/sidecar/session_states.h"
 #include "bridge/sidecar/sidecar.h"
 #include "unstick/v1/weights.pb.h"
 
@@ -87,6 +89,7 @@ class PublishSession {
   const Send send_;
   const Cancelled cancelled_;
 
+  StateMachine<PublishRules> state_;
   std::string run_;
   std::vector<std::string> warnings_;  // That its client is yet to get.
   bool shared_ = false;
@@ -101,7 +104,7 @@ class PublishSession {
   Staging::Area ring_;
   std::vector<uint64_t> file_offsets_;
   std::optional<MasterFile> file_;  // From the first chunk on.
-  std::optional<Step> step_;
+  Step step_;                       // Empty outside of kInStep.
 };
 
 }  // namespace unstick

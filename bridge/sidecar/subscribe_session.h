@@ -1,4 +1,5 @@
-// The sidecar's side of one Subscribe stream.
+// The sidecar's side of one Subscribe stream. session_states.h lists its
+// transitions.
 #ifndef UNSTICK_BRIDGE_SIDECAR_SUBSCRIBE_SESSION_H_
 #define UNSTICK_BRIDGE_SIDECAR_SUBSCRIBE_SESSION_H_
 
@@ -12,6 +13,8 @@
 
 #include "bridge/sidecar/delivery.h"
 #include "bridge/sidecar/inbox.h"
+#include "bridge/sidecar/load_timer.h"
+#include "bridge/sidecar/session_states.h"
 #include "bridge/sidecar/stored_slices.h"
 #include "unstick/v1/weights.pb.h"
 
@@ -28,39 +31,41 @@ class SubscribeSession {
   absl::Status Run();
 
  private:
-  // What the subscriber must send next.
-  enum class Due : uint8_t { kOpen, kLoad, kBatchTaken, kAcknowledge };
-
+  // The protocol: subscribe_session.cc.
   absl::Status Handle(const v1::SubscribeRequest& request);
   absl::Status Open(const v1::Open& open);
-  absl::Status Load(const v1::Load& load);
-  absl::Status Select(const v1::Load& load);
-  absl::Status TakeLease(const v1::Load& load);
-  bool Continues(const v1::Load& load) const;
-  absl::Status RenewLease();
-  void BeginLoad();
-  absl::Status SendOffer(bool continues);
-  void EndParts();
   absl::Status Declare(const v1::Layout& message);
-  absl::Status SubscribeAhead();
-  absl::Status UpdateStored();
-  absl::Status Deliver(const std::vector<bool>& needed);
-  absl::Status SendBatches();
-  absl::Status Acknowledge(const v1::Acknowledge& acknowledge);
   absl::Status TakeReport(const v1::LoadReport& report);
-  absl::Status EndLoad(const absl::Status& outcome);
-  void NoteStages(double verify_seconds, Clock::time_point acknowledged);
-
+  absl::Status Answer(const absl::Status& outcome);
+  void ForgetParts();
   void Tend();
   void Hear(bool leaving);
   // For work that takes long. Passes heartbeats on, and fails on a goodbye.
   absl::Status Listen();
 
+  // The coordinator and its leases: subscribe_leases.cc.
   absl::StatusOr<v1::ConnectSubscriberResponse> Ask(
       const v1::ConnectSubscriberRequest& request);
   absl::Status ConnectToCoordinator();
   void NameSubscription(v1::ConnectSubscriberRequest& request) const;
   absl::Status SendStatus(double lease_seconds = 0);
+  absl::Status TakeLease(const v1::Load& load);
+  // Whether the lease of the last part will do for this load.
+  bool Continues(const v1::Load& load) const;
+  absl::Status RenewLease();
+  absl::Status SubscribeAhead();
+  absl::Status UpdateStored();
+
+  // One load, from its offer to its digests: subscribe_load.cc.
+  absl::Status Load(const v1::Load& load, bool after_part);
+  absl::Status Select(const v1::Load& load);
+  void BeginLoad();
+  absl::Status SendOffer(bool continues);
+  absl::Status Deliver(const std::vector<bool>& needed);
+  absl::Status SendBatches();
+  absl::Status Acknowledge(const v1::Acknowledge& acknowledge);
+  void NoteLoaded(const v1::Acknowledge& acknowledge,
+                  Clock::time_point acknowledged);
 
   const Sidecar& sidecar_;
   Inbox& inbox_;
@@ -68,7 +73,7 @@ class SubscribeSession {
   const Cancelled cancelled_;
   const Cancelled listening_;  // The same, but it listens meanwhile.
 
-  Due due_ = Due::kOpen;
+  StateMachine<SubscribeRules> state_;
   std::unique_ptr<SubscriberDialogue> coordinator_;
   absl::Status coordinator_lost_;
   std::string ledger_;
@@ -76,11 +81,9 @@ class SubscribeSession {
   v1::SubscriberStatus status_;
 
   bool part_ = false;
-  bool between_parts_ = false;  // Their lease goes on.
-  Clock::time_point renewed_;   // At the coordinator.
+  Clock::time_point renewed_;  // At the coordinator.
   // The version of the last part, or 0 if that failed.
   std::optional<uint64_t> version_of_parts_;
-  v1::Stages stages_;        // So far, of the load or of its earlier parts.
   uint64_t last_whole_ = 0;  // The last version that it held in full.
 
   bool whole_model_ = false;
@@ -94,7 +97,7 @@ class SubscribeSession {
   Delivery::Client client_;
   DeltaSource deltas_;
   Delivery delivery_;
-  Clock::time_point offered_;
+  LoadTimer timer_;
 };
 
 absl::Status ServeSubscriber(const Sidecar& sidecar, Inbox::Read read,

@@ -61,7 +61,7 @@ absl::Status WeightStore::CheckFits(const std::string& run, const Pool& pool,
 }
 
 absl::Status WeightStore::CheckBudget(const std::string& run, uint64_t size) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return CheckFits(run, *PoolOf(run), size, 1);
 }
 
@@ -86,7 +86,7 @@ absl::Status WeightStore::Secure(const std::string& run, Slab& slab) {
 }
 
 absl::Status WeightStore::SecurePinned(const std::string& run, uint64_t draft) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::shared_ptr<Slab> slab = PoolOf(run)->Find(draft);
   if (slab == nullptr) return NotFound("a step has just taken its buffer");
   // Its files may have been found to be enough.
@@ -97,7 +97,7 @@ absl::Status WeightStore::SecurePinned(const std::string& run, uint64_t draft) {
 std::vector<v1::Eviction> WeightStore::MakeRoom(const std::string& run,
                                                 uint64_t size) {
   Pool::Slabs freed;  // After the lock.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Pool& own = *PoolOf(run);
   const uint64_t needed = Needed(own, size, own.publishers);
   if ((own.retain.unused() && own.publishers == 0) ||
@@ -142,7 +142,7 @@ std::vector<v1::Eviction> WeightStore::MakeRoom(const std::string& run,
 }
 
 std::vector<v1::Eviction> WeightStore::UnconfirmedEvictions() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<v1::Eviction> all;
   for (const auto& [run, pool] : pools_) {
     if (const auto& one = pool->gave_way) all.push_back(*one);

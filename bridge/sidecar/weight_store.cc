@@ -47,14 +47,14 @@ WeightStore::Pin WeightStore::PinSlab(const std::shared_ptr<Slab>& slab) {
   return {new Pinned{slab->buffer, slab->storage},
           [this, slab](const Pinned* pinned) {
             delete pinned;
-            const std::lock_guard lock(mutex_);
+            const MutexLock lock(mutex_);
             --slab->pins;
-            changed_.notify_all();
+            mutex_.NotifyAll();
           }};
 }
 
 uint64_t WeightStore::BytesInUse() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   uint64_t bytes = 0;
   for (const auto& [run, pool] : pools_) {
     for (const auto& slab : pool->slabs) bytes += slab->size();
@@ -64,7 +64,7 @@ uint64_t WeightStore::BytesInUse() {
 }
 
 uint64_t WeightStore::BytesOnGpu(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!pools_.contains(run)) return 0;
   uint64_t bytes = 0;
   for (const auto& slab : pools_.at(run)->slabs) {
@@ -87,7 +87,7 @@ uint64_t WeightStore::BudgetLeft(Location location) const {
 }
 
 uint64_t WeightStore::SpareBytes(Location location) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t left = BudgetLeft(location);
   return location == Location::kHost
              ? left - std::min<uint64_t>(left, set_aside_)
@@ -101,19 +101,19 @@ std::shared_ptr<const void> WeightStore::TakeFromBudget(uint64_t bytes) {
 }
 
 std::shared_ptr<const void> WeightStore::SetAside(uint64_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return TakeFromBudget(bytes);
 }
 
 bool WeightStore::IsOverdrawn() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return set_aside_ > BudgetLeft(Location::kHost);
 }
 
 void WeightStore::FreeIdle() {
   constexpr double kIdleSeconds = 30;
   Pool::Slabs idle;  // Freed after the lock.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& entry : pools_) {
     Pool& pool = *entry.second;
     if (pool.retain.idle() && pool.publishers == 0) pool.Shrink(idle);
@@ -134,7 +134,7 @@ void WeightStore::FreeIdle() {
 }
 
 void WeightStore::StartTerm(uint32_t term) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(term_, term) == term) return;
   for (const auto& [run, pool] : pools_) {
     pool->retain.Clear();
@@ -142,7 +142,7 @@ void WeightStore::StartTerm(uint32_t term) {
     for (const auto& slab : pool->slabs) slab->secured = false;
     pool->Trim(location_);
   }
-  changed_.notify_all();
+  mutex_.NotifyAll();
 }
 
 void WeightStore::TakePins(Pool& pool) {
@@ -162,7 +162,7 @@ void WeightStore::TakePins(Pool& pool) {
 }
 
 void WeightStore::Apply(const v1::Retain& retain) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Pool& pool = *PoolOf(retain.run());
   if (retain.revision() >> 32 != term_ ||
       retain.revision() <= pool.retain.revision()) {
@@ -181,11 +181,11 @@ void WeightStore::Apply(const v1::Retain& retain) {
   pool.retain = retain;
   TakePins(pool);
   pool.Trim(location_);
-  changed_.notify_all();
+  mutex_.NotifyAll();
 }
 
 void WeightStore::Forget(const v1::Deletion& deletion) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!pools_.contains(deletion.run())) return;
   Pool& pool = *pools_.at(deletion.run());
   if (pool.unsaved &&
@@ -205,21 +205,21 @@ void WeightStore::Forget(const v1::Deletion& deletion) {
 }
 
 bool WeightStore::Knows(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return pools_.contains(run);
 }
 
 bool WeightStore::IsPinned(const std::string& run, uint64_t version) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return PoolOf(run)->pinned.contains(version);
 }
 
 std::shared_ptr<const void> WeightStore::AddPublisher(const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::shared_ptr<Pool>& pool = PoolOf(run);
   ++pool->publishers;
   return {pool.get(), [this, pool](Pool*) {
-            const std::lock_guard leaving(mutex_);
+            const MutexLock leaving(mutex_);
             if (--pool->publishers == 0) pool->reserved = 0;
             pool->Trim(location_);
           }};
@@ -227,21 +227,21 @@ std::shared_ptr<const void> WeightStore::AddPublisher(const std::string& run) {
 
 std::shared_ptr<const void> WeightStore::Spare(const std::string& run,
                                                uint64_t draft) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::shared_ptr<Pool>& pool = PoolOf(run);
   return {pool.get(), [this, pool, entry = pool->spared.insert(draft)](Pool*) {
-            const std::lock_guard ending(mutex_);
+            const MutexLock ending(mutex_);
             pool->spared.erase(entry);
           }};
 }
 
 void WeightStore::TrackUnsaved() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   tracks_unsaved_ = true;
 }
 
 std::vector<WeightStore::Unsaved> WeightStore::ListUnsaved() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Unsaved> all;
   for (const auto& [run, pool] : pools_)
     std::ranges::move(pool->ListUnsaved(), std::back_inserter(all));
@@ -250,18 +250,18 @@ std::vector<WeightStore::Unsaved> WeightStore::ListUnsaved() {
 
 std::shared_ptr<const void> WeightStore::Saving(const std::string& run,
                                                 uint64_t draft) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::shared_ptr<Pool>& pool = PoolOf(run);
   pool->saving = draft;
   return {pool.get(), [this, pool](Pool*) {
-            const std::lock_guard ending(mutex_);
+            const MutexLock ending(mutex_);
             pool->saving = 0;
             pool->Trim(location_);
           }};
 }
 
 void WeightStore::Settle(const Unsaved& version) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Pool& pool = *PoolOf(version.label.run());
   const uint64_t number = version.label.number();
   if (version.for_pin) {
@@ -276,7 +276,7 @@ void WeightStore::Settle(const Unsaved& version) {
 absl::Status WeightStore::BeginRestore(
     const std::string& run, uint64_t draft,
     const std::shared_ptr<const Storage>& storage) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Pool& pool = *PoolOf(run);
   if (!pool.IsKept({draft, nullptr, nullptr})) return NoLongerWanted();
   RETURN_IF_ERROR(Reserve(run, storage->holding.size));
@@ -285,12 +285,12 @@ absl::Status WeightStore::BeginRestore(
   if (taken == nullptr) return Unavailable("all its buffers are in use");
   taken->draft = pool.restoring = draft;
   taken->storage = storage;
-  return GiveBuffer(lock, pool, taken);
+  return GiveBuffer(pool, taken);
 }
 
 absl::StatusOr<WeightStore::Pin> WeightStore::AccessRestore(
     const std::string& run) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab = pool.Find(pool.restoring);
   if (slab == nullptr || !pool.IsKept(*slab)) return NoLongerWanted();
@@ -298,28 +298,27 @@ absl::StatusOr<WeightStore::Pin> WeightStore::AccessRestore(
 }
 
 void WeightStore::EndRestore(const std::string& run, bool whole) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab =
       pool.Find(std::exchange(pool.restoring, 0));
   if (slab != nullptr && !whole) slab->draft = 0;
   pool.Trim(location_);
-  changed_.notify_all();
+  mutex_.NotifyAll();
 }
 
 absl::StatusOr<double> WeightStore::PrepareDraft(
     const std::string& run, uint64_t draft,
     const std::shared_ptr<const Storage>& storage, Clock::time_point patience,
     const Cancelled& cancelled, const OnEviction& on_eviction) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   RETURN_IF_ERROR(Reserve(run, storage->holding.size));
   const std::shared_ptr<Pool> through_the_wait = PoolOf(run);
   Pool& pool = *through_the_wait;
   std::shared_ptr<Slab> taken;
   const Clock::time_point start = Clock::now();
   bool held_up = false;
-  // Past `patience` this waits only for the sidecar's own passes.
-  while (!Await(lock, changed_, After(1), cancelled, [&] {
+  const auto settled = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (pool.retain.open() != draft) return true;
     if (const auto slab = pool.Find(draft)) return slab->buffer != nullptr;
     taken = pool.Take(*storage, location_);
@@ -336,7 +335,9 @@ absl::StatusOr<double> WeightStore::PrepareDraft(
       taken = pool.Take(*storage, location_);
     }
     return taken != nullptr;
-  })) {
+  };
+  // Past `patience` this waits only for the sidecar's own passes.
+  while (!mutex_.Await(After(1), cancelled, settled)) {
     if (cancelled()) return absl::CancelledError("the publisher has gone");
   }
   const double waited = held_up ? SecondsSince(start) : 0;
@@ -347,12 +348,11 @@ absl::StatusOr<double> WeightStore::PrepareDraft(
   taken->storage = storage;
   taken->comparable = current && current->draft != pool.restoring &&
                       current->storage->IsLaidOutLike(*storage);
-  RETURN_IF_ERROR(GiveBuffer(lock, pool, taken));
+  RETURN_IF_ERROR(GiveBuffer(pool, taken));
   return waited;
 }
 
-absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
-                                     Pool& pool,
+absl::Status WeightStore::GiveBuffer(Pool& pool,
                                      const std::shared_ptr<Slab>& taken) {
   taken->used = Clock::now();
   if (taken->buffer != nullptr) return absl::OkStatus();
@@ -360,15 +360,15 @@ absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
   // Allocation takes long, and readers must not wait for it.
   ++taken->pins;
   const Location location = taken->is_extra() ? Location::kHost : location_;
-  lock.unlock();
   // An extra one is not sealed, so that its pages can be freed under idle
   // clients.
-  auto buffer = device_.Allocate(
-      taken->size(), location,
-      taken->is_extra() ? ClientAccess::kWritable : ClientAccess::kReadOnly);
-  lock.lock();
+  auto buffer = mutex_.Unlocked([&] {
+    return device_.Allocate(
+        taken->size(), location,
+        taken->is_extra() ? ClientAccess::kWritable : ClientAccess::kReadOnly);
+  });
   --taken->pins;
-  changed_.notify_all();
+  mutex_.NotifyAll();
   if (buffer.ok()) {
     taken->buffer = *std::move(buffer);
     return absl::OkStatus();
@@ -379,7 +379,7 @@ absl::Status WeightStore::GiveBuffer(std::unique_lock<std::mutex>& lock,
 
 absl::StatusOr<WeightStore::DraftAccess> WeightStore::AccessDraft(
     const std::string& run, uint64_t draft) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab = pool.Find(draft);
   if (pool.retain.open() != draft || !slab || slab->buffer == nullptr) {
@@ -392,7 +392,7 @@ absl::StatusOr<WeightStore::DraftAccess> WeightStore::AccessDraft(
 
 absl::StatusOr<WeightStore::Pin> WeightStore::Access(const std::string& run,
                                                      uint64_t draft) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Pool& pool = *PoolOf(run);
   const std::shared_ptr<Slab> slab = pool.Find(draft);
   if (slab != nullptr && slab->buffer != nullptr && draft != pool.restoring) {
@@ -404,10 +404,10 @@ absl::StatusOr<WeightStore::Pin> WeightStore::Access(const std::string& run,
 }
 
 absl::Status WeightStore::MoveTo(Location location) {
-  const std::lock_guard one_at_a_time(moving_);
+  const MutexLock one_at_a_time(moving_);
   std::vector<std::tuple<Pool*, std::shared_ptr<Slab>, Pin>> misplaced;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     location_ = location;
     for (const auto& [run, pool] : pools_) {
       pool->Trim(location);
@@ -421,9 +421,11 @@ absl::Status WeightStore::MoveTo(Location location) {
     }
   }
   for (const auto& [pool, slab, pin] : misplaced) {
-    std::unique_lock lock(mutex_);
-    std::shared_ptr<SharedBuffer> to = std::exchange(pool->parked, nullptr);
-    lock.unlock();
+    std::shared_ptr<SharedBuffer> to;
+    {
+      const MutexLock lock(mutex_);
+      to = std::exchange(pool->parked, nullptr);
+    }
     // A load that began before it was parked may still be reading it.
     if (to.use_count() != 1 || to->size() != slab->size() ||
         to->location() != location) {
@@ -431,7 +433,7 @@ absl::Status WeightStore::MoveTo(Location location) {
                                             ClientAccess::kReadOnly));
     }
     RETURN_IF_ERROR(CopyBuffer(device_, *pin->buffer, *to, slab->size()));
-    lock.lock();
+    const MutexLock lock(mutex_);
     std::swap(slab->buffer, to);
     if (to->location() == Location::kHost) pool->parked = to;
   }

@@ -10,16 +10,14 @@
 #define UNSTICK_BRIDGE_SIDECAR_WEIGHT_STORE_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "bridge/device/device.h"
 #include "bridge/sidecar/storage.h"
 
@@ -142,33 +140,42 @@ class WeightStore {
     uint64_t runs = 0;
   };
 
-  // These need the lock.
-  const std::shared_ptr<Pool>& PoolOf(const std::string& run);
-  void TakePins(Pool& pool);
-  Pin PinSlab(const std::shared_ptr<Slab>& slab);
-  uint64_t BudgetLeft(Location location) const;  // Before what is set aside.
-  std::shared_ptr<const void> TakeFromBudget(uint64_t bytes);
-  Share ShareOfOthers(const std::string& run) const;
-  uint64_t Needed(const Pool& pool, uint64_t size, uint64_t publishers) const;
-  bool Fits(const Pool& pool, uint64_t needed, Share others) const;
+  const std::shared_ptr<Pool>& PoolOf(const std::string& run)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TakePins(Pool& pool) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Pin PinSlab(const std::shared_ptr<Slab>& slab)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Before what is set aside.
+  uint64_t BudgetLeft(Location location) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<const void> TakeFromBudget(uint64_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Share ShareOfOthers(const std::string& run) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t Needed(const Pool& pool, uint64_t size, uint64_t publishers) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Fits(const Pool& pool, uint64_t needed, Share others) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckFits(const std::string& run, const Pool& pool,
-                         uint64_t size, uint64_t publishers) const;
-  absl::Status Secure(const std::string& run, Slab& slab);
-  absl::Status Reserve(const std::string& run, uint64_t size);
-  absl::Status GiveBuffer(std::unique_lock<std::mutex>& lock, Pool& pool,
-                          const std::shared_ptr<Slab>& taken);
+                         uint64_t size, uint64_t publishers) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Secure(const std::string& run, Slab& slab)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Reserve(const std::string& run, uint64_t size)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status GiveBuffer(Pool& pool, const std::shared_ptr<Slab>& taken)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Device& device_;
   const Settings settings_;
-  std::mutex moving_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  Location location_;
-  uint32_t term_ = 0;
-  bool tracks_unsaved_ = false;
+  Mutex moving_ ABSL_ACQUIRED_BEFORE(mutex_);  // One MoveTo at a time.
+  Mutex mutex_;
+  Location location_ ABSL_GUARDED_BY(mutex_);
+  uint32_t term_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool tracks_unsaved_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<uint64_t> set_aside_ = 0;
   // One that is empty goes, unless somebody else has a pointer to it.
-  std::map<std::string, std::shared_ptr<Pool>> pools_;
+  std::map<std::string, std::shared_ptr<Pool>> pools_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace unstick

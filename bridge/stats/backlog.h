@@ -2,14 +2,12 @@
 #ifndef UNSTICK_BRIDGE_STATS_BACKLOG_H_
 #define UNSTICK_BRIDGE_STATS_BACKLOG_H_
 
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 
 namespace unstick {
 
@@ -27,11 +25,10 @@ class Backlog {
  private:
   void Work(const std::stop_token& stop);
 
-  std::mutex mutex_;
-  std::condition_variable_any changed_;
-  std::deque<std::function<void()>> tasks_;
-  uint64_t posted_ = 0;
-  uint64_t done_ = 0;
+  Mutex mutex_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  uint64_t posted_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t done_ ABSL_GUARDED_BY(mutex_) = 0;
   std::jthread thread_;
 };
 

@@ -88,15 +88,15 @@ absl::StatusOr<v1::ReportMismatchResponse> MismatchRecorder::Add(
   }
   if (added.sums().empty()) return response;
 
-  const auto store = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const bool is_new, Remember(records_, run, report));
+  const auto store = [&](Records& records) -> absl::Status {
+    ASSIGN_OR_RETURN(const bool is_new, Remember(records, run, report));
     response.set_repeated(!is_new);
     if (!is_new) return absl::OkStatus();
     const uint64_t version = report.trainer_version();
-    ASSIGN_OR_RETURN(v1::MismatchRecord pooled, Load(records_, run, version));
+    ASSIGN_OR_RETURN(v1::MismatchRecord pooled, Load(records, run, version));
     Merge(added, pooled);
-    RETURN_IF_ERROR(Store(records_, run, version, pooled));
-    return AddToRecent(records_, run, version, added);
+    RETURN_IF_ERROR(Store(records, run, version, pooled));
+    return AddToRecent(records, run, version, added);
   };
   RETURN_IF_ERROR(records_.Transact(store));
   return response;

@@ -59,22 +59,23 @@ absl::StatusOr<std::unique_ptr<Records>> Records::Open(
         path.native(), *format, kFormat);
   }
   RETURN_IF_ERROR(Prepare(database, ledger_id));
-  return std::unique_ptr<Records>(new Records(std::move(database)));
+  return std::unique_ptr<Records>(
+      new Records(std::make_shared<Database>(std::move(database))));
 }
 
 absl::Status Records::Put(const std::string& run, RecordKind kind,
                           uint64_t number, std::string_view bytes) {
-  const std::lock_guard lock(mutex_);
-  return database_.Run("REPLACE INTO records VALUES (?, ?, ?, ?)",
-                       {run, NumberOf(kind), number, Database::Blob{bytes}});
+  const MutexLock turn(using_);
+  return database_->Run("REPLACE INTO records VALUES (?, ?, ?, ?)",
+                        {run, NumberOf(kind), number, Database::Blob{bytes}});
 }
 
 absl::StatusOr<std::optional<std::string>> Records::Get(const std::string& run,
                                                         RecordKind kind,
                                                         uint64_t number) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock turn(using_);
   std::optional<std::string> bytes;
-  RETURN_IF_ERROR(database_.Run(
+  RETURN_IF_ERROR(database_->Run(
       "SELECT record FROM records WHERE run = ? AND kind = ? AND number = ?",
       {run, NumberOf(kind), number}, [&](const Database::Row& row) {
         bytes = row.Bytes(0);
@@ -85,24 +86,24 @@ absl::StatusOr<std::optional<std::string>> Records::Get(const std::string& run,
 
 absl::Status Records::Erase(const std::string& run, RecordKind kind,
                             uint64_t first, uint64_t last) {
-  const std::lock_guard lock(mutex_);
-  return database_.Run(
+  const MutexLock turn(using_);
+  return database_->Run(
       "DELETE FROM records WHERE run = ? AND kind = ? AND number BETWEEN ? AND "
       "?",
       {run, NumberOf(kind), first, last});
 }
 
 absl::Status Records::EraseAll(const std::string& run) {
-  const std::lock_guard lock(mutex_);
-  return database_.Run("DELETE FROM records WHERE run = ?", {run});
+  const MutexLock turn(using_);
+  return database_->Run("DELETE FROM records WHERE run = ?", {run});
 }
 
 absl::StatusOr<std::vector<uint64_t>> Records::Newest(const std::string& run,
                                                       RecordKind kind,
                                                       uint64_t count) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock turn(using_);
   std::vector<uint64_t> numbers;
-  RETURN_IF_ERROR(database_.Run(
+  RETURN_IF_ERROR(database_->Run(
       "SELECT number FROM records WHERE run = ? AND kind = ? ORDER BY number "
       "DESC LIMIT ?",
       {run, NumberOf(kind), count}, [&](const Database::Row& row) {
@@ -112,9 +113,11 @@ absl::StatusOr<std::vector<uint64_t>> Records::Newest(const std::string& run,
   return numbers;
 }
 
-absl::Status Records::Transact(const std::function<absl::Status()>& body) {
-  const std::lock_guard lock(mutex_);
-  return database_.Transact(body);
+absl::Status Records::Transact(
+    const std::function<absl::Status(Records&)>& body) {
+  const MutexLock turn(using_);
+  Records within(database_);
+  return database_->Transact([&] { return body(within); });
 }
 
 }  // namespace unstick

@@ -8,12 +8,12 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "bridge/coordinator/sqlite.h"
 
@@ -56,14 +56,17 @@ class Records {
   absl::StatusOr<std::vector<uint64_t>> Newest(const std::string& run,
                                                RecordKind kind, uint64_t count);
 
-  // All of the calls in `body` or none, with no other thread's in between.
-  absl::Status Transact(const std::function<absl::Status()>& body);
+  // All of the calls in `body` or none, with no other thread's in between. It
+  // must make them on the records that it is given: these wait until it is
+  // done.
+  absl::Status Transact(const std::function<absl::Status(Records&)>& body);
 
  private:
-  explicit Records(Database database) : database_(std::move(database)) {}
+  explicit Records(std::shared_ptr<Database> database)
+      : database_(std::move(database)) {}
 
-  std::recursive_mutex mutex_;
-  Database database_;
+  Mutex using_;  // Turns on the connection to the file.
+  const std::shared_ptr<Database> database_ ABSL_PT_GUARDED_BY(using_);
 };
 
 }  // namespace unstick

@@ -22,10 +22,10 @@ void EraseRun(Records& records, const std::string& run) {
 void EraseBefore(Records& records, const std::string& run, uint64_t version,
                  const AlarmLimits& limits) {
   const uint64_t last = version - std::min(version, limits.versions + 1);
-  WarnIfLeft(run, records.Transact([&]() -> absl::Status {
+  WarnIfLeft(run, records.Transact([&](Records& within) -> absl::Status {
     for (const RecordKind kind : {RecordKind::kTotals, RecordKind::kTensors,
                                   RecordKind::kStages, RecordKind::kMismatch}) {
-      RETURN_IF_ERROR(records.Erase(run, kind, 1, last));
+      RETURN_IF_ERROR(within.Erase(run, kind, 1, last));
     }
     return absl::OkStatus();
   }));

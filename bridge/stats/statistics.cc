@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "bridge/stats/backlog.h"
 #include "bridge/stats/mismatch_recorder.h"
 #include "bridge/stats/retention.h"
@@ -74,7 +74,7 @@ class StoredStatistics final : public Statistics {
   const StatsSettings& settings() const override { return settings_; }
 
   void NoteCommit(ObservedVersion observed) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Run& run = runs_[observed.version.run()];
     const bool may_be_base =
         std::exchange(run.definition, observed.plan->definition) !=
@@ -100,15 +100,17 @@ class StoredStatistics final : public Statistics {
   }
 
   void CatchUp(const std::string& run, Clock::time_point deadline) override {
-    std::unique_lock lock(mutex_);
-    const uint64_t task = runs_[run].awaited;
-    lock.unlock();
+    uint64_t task = 0;
+    {
+      const MutexLock lock(mutex_);
+      task = runs_[run].awaited;
+    }
     backlog_.Await(task, deadline);
   }
 
   void NoteStages(const std::string& run, uint64_t version,
                   const v1::Stages& stages) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stages_.empty()) backlog_.Post([this] { StoreStages(); });
     KeepLongest(stages, stages_[{run, version}]);
   }
@@ -123,7 +125,7 @@ class StoredStatistics final : public Statistics {
     backlog_.Post([this, run] {
       sticking_.Forget(run);
       EraseRun(*records_, run);
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (runs_[run].waiting == 0) runs_.erase(run);
     });
   }
@@ -158,7 +160,7 @@ class StoredStatistics final : public Statistics {
                  v1::GetAlarmsResponse& response) override {
     backlog_.Await();
     absl::Status outcome = AddStoredAlarms(current, response);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     outcome.Update(runs_[current.run()].outcome);
     if (!outcome.ok()) *response.add_alarms() = Failing(current.run(), outcome);
   }
@@ -183,7 +185,7 @@ class StoredStatistics final : public Statistics {
       outcome.Update(mismatch_.ForgetRecent(run));
     }
     NoteOutcome(run, outcome);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     --runs_[run].waiting;
   }
 
@@ -201,7 +203,7 @@ class StoredStatistics final : public Statistics {
   }
 
   void NoteOutcome(const std::string& run, const absl::Status& outcome) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (std::exchange(runs_[run].outcome, outcome) != outcome &&
         !outcome.ok()) {
       spdlog::warn("run {}: no statistics: {}", Quoted(run),
@@ -210,9 +212,11 @@ class StoredStatistics final : public Statistics {
   }
 
   void StoreStages() {
-    std::unique_lock lock(mutex_);
-    const auto noted = std::exchange(stages_, {});
-    lock.unlock();
+    decltype(stages_) noted;
+    {
+      const MutexLock lock(mutex_);
+      noted.swap(stages_);
+    }
     for (const auto& [key, more] : noted) {
       const auto& [run, version] = key;
       v1::Stages stages;
@@ -230,10 +234,11 @@ class StoredStatistics final : public Statistics {
   StickingRecorder sticking_;
   MismatchRecorder mismatch_;
 
-  std::mutex mutex_;
-  std::map<std::string, Run> runs_;
-  std::map<std::pair<std::string, uint64_t>, v1::Stages> stages_;  // Unstored.
-  Backlog backlog_;  // Last, since its tasks use the rest.
+  Mutex mutex_;
+  std::map<std::string, Run> runs_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<std::string, uint64_t>, v1::Stages> stages_
+      ABSL_GUARDED_BY(mutex_);  // Unstored.
+  Backlog backlog_;             // Last, since its tasks use the rest.
 };
 
 }  // namespace

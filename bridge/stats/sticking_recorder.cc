@@ -27,6 +27,45 @@ v1::Sticking ExactFigures(const v1::Counts& counts) {
   return total.Figures();
 }
 
+absl::Status StoreBase(Records& records, const v1::Version& version,
+                       const Tracker& tracker, std::span<const float> masters) {
+  const std::string& run = version.run();
+  v1::BaseRecord base;
+  base.set_fingerprint(tracker.fingerprint());
+  base.set_version(version.number());
+  base.set_step(version.step());
+  RETURN_IF_ERROR(records.Erase(run, RecordKind::kBase, 0, UINT64_MAX));
+  if (masters.empty()) return absl::OkStatus();
+  while (!masters.empty()) {
+    const auto part = masters.first(std::min(masters.size(), kBasePart));
+    masters = masters.subspan(part.size());
+    base.set_parts(base.parts() + 1);
+    RETURN_IF_ERROR(records.Put(
+        run, RecordKind::kBase, base.parts(),
+        {reinterpret_cast<const char*>(part.data()), part.size_bytes()}));
+  }
+  return records.Put(run, RecordKind::kBase, 0, base.SerializeAsString());
+}
+
+absl::Status StoreFigures(Records& records, const v1::Version& version,
+                          const Summed& summed) {
+  const std::string& run = version.run();
+  const uint64_t current = version.number();
+  // A step that is published again keeps the figures that it has.
+  ASSIGN_OR_RETURN(const auto known,
+                   records.Get(run, RecordKind::kTotals, current));
+  if (known) return absl::OkStatus();
+  RETURN_IF_ERROR(records.Put(run, RecordKind::kTotals, current,
+                              summed.totals.SerializeAsString()));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> detailed,
+                   records.Newest(run, RecordKind::kTensors, UINT64_MAX));
+  for (const uint64_t old : detailed) {
+    if (KeepsDetail(old, current, summed.detail.tensors())) continue;
+    RETURN_IF_ERROR(records.Erase(run, RecordKind::kTensors, old, old));
+  }
+  return records.Put(run, RecordKind::kTensors, current, summed.detail.bytes());
+}
+
 }  // namespace
 
 StickingRecorder::RunRecord& StickingRecorder::RecordOf(
@@ -103,47 +142,6 @@ absl::StatusOr<bool> StickingRecorder::WasUnrelated(const std::string& run,
   return totals.unrelated();
 }
 
-absl::Status StickingRecorder::StoreBase(const v1::Version& version,
-                                         const Tracker& tracker,
-                                         std::span<const float> masters) {
-  const std::string& run = version.run();
-  v1::BaseRecord base;
-  base.set_fingerprint(tracker.fingerprint());
-  base.set_version(version.number());
-  base.set_step(version.step());
-  RETURN_IF_ERROR(records_.Erase(run, RecordKind::kBase, 0, UINT64_MAX));
-  if (masters.empty()) return absl::OkStatus();
-  while (!masters.empty()) {
-    const auto part = masters.first(std::min(masters.size(), kBasePart));
-    masters = masters.subspan(part.size());
-    base.set_parts(base.parts() + 1);
-    RETURN_IF_ERROR(records_.Put(
-        run, RecordKind::kBase, base.parts(),
-        {reinterpret_cast<const char*>(part.data()), part.size_bytes()}));
-  }
-  return records_.Put(run, RecordKind::kBase, 0, base.SerializeAsString());
-}
-
-absl::Status StickingRecorder::Store(const v1::Version& version,
-                                     const Summed& summed) {
-  const std::string& run = version.run();
-  const uint64_t current = version.number();
-  // A step that is published again keeps the figures that it has.
-  ASSIGN_OR_RETURN(const auto known,
-                   records_.Get(run, RecordKind::kTotals, current));
-  if (known) return absl::OkStatus();
-  RETURN_IF_ERROR(records_.Put(run, RecordKind::kTotals, current,
-                               summed.totals.SerializeAsString()));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> detailed,
-                   records_.Newest(run, RecordKind::kTensors, UINT64_MAX));
-  for (const uint64_t old : detailed) {
-    if (KeepsDetail(old, current, summed.detail.tensors())) continue;
-    RETURN_IF_ERROR(records_.Erase(run, RecordKind::kTensors, old, old));
-  }
-  return records_.Put(run, RecordKind::kTensors, current,
-                      summed.detail.bytes());
-}
-
 absl::StatusOr<bool> StickingRecorder::Take(ObservedVersion observed) {
   const v1::Version& version = observed.version;
   RunRecord& run = RecordOf(observed);
@@ -160,15 +158,18 @@ absl::StatusOr<bool> StickingRecorder::Take(ObservedVersion observed) {
   if (!run.has_base || unrelated) {
     // With the sample turned off, a stored base waits for its return.
     if (!masters.empty() || observed.afresh) {
-      RETURN_IF_ERROR(records_.Transact(
-          [&] { return StoreBase(version, tracker, masters); }));
+      RETURN_IF_ERROR(records_.Transact([&](Records& records) {
+        return StoreBase(records, version, tracker, masters);
+      }));
     }
     tracker.SetBase(version.number(), version.step(), masters);
     run.has_base = true;
   }
   Summed summed = tracker.Advance(observed, std::move(masters));
   summed.totals.set_unrelated(unrelated);
-  RETURN_IF_ERROR(records_.Transact([&] { return Store(version, summed); }));
+  RETURN_IF_ERROR(records_.Transact([&](Records& records) {
+    return StoreFigures(records, version, summed);
+  }));
   return unrelated;
 }
 

@@ -46,9 +46,6 @@ class StickingRecorder {
   absl::StatusOr<bool> AreUnrelated(const v1::Version& version,
                                     const Tracker& tracker,
                                     std::span<const float> masters);
-  absl::Status StoreBase(const v1::Version& version, const Tracker& tracker,
-                         std::span<const float> masters);
-  absl::Status Store(const v1::Version& version, const Summed& summed);
 
   Records& records_;
   const std::optional<uint64_t> sample_every_;

@@ -8,10 +8,10 @@
 #include <grpcpp/support/async_stream.h>
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 
+#include "base/mutex.h"
 #include "clients/cpp/connection.h"
 #include "proto/grpc_channel.h"
 
@@ -28,10 +28,10 @@ class GrpcSession final : public Session<Request, Response> {
   ~GrpcSession() override {
     // Waits for the sidecar to end the stream, so that whatever this process
     // does next finds the rank gone.
-    if (std::unique_lock lock(mutex_); started_ && MayWrite(lock, 1).ok()) {
+    if (const MutexLock lock(mutex_); started_ && MayWrite(1).ok()) {
       call_->WritesDone(this);
-      Complete(lock, 1).IgnoreError();
-      if (!ended_) End(lock, 1).IgnoreError();
+      Complete(1).IgnoreError();
+      if (!ended_) End(1).IgnoreError();
     }
     if (posting_) context_.TryCancel();
     queue_.Shutdown();
@@ -41,29 +41,29 @@ class GrpcSession final : public Session<Request, Response> {
   }
 
   absl::Status Send(const Request& request, double timeout) override {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!std::exchange(started_, true)) {
       call_->StartCall(this);
-      RETURN_IF_ERROR(Complete(lock, timeout));
+      RETURN_IF_ERROR(Complete(timeout));
     }
-    RETURN_IF_ERROR(MayWrite(lock, timeout));
+    RETURN_IF_ERROR(MayWrite(timeout));
     call_->Write(request, this);
-    return Complete(lock, timeout);
+    return Complete(timeout);
   }
 
   absl::StatusOr<Response> Receive(double timeout) override {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     Response response;
     call_->Read(&response, this);
     reading_ = true;
-    const absl::Status status = Complete(lock, timeout);
+    const absl::Status status = Complete(timeout);
     reading_ = false;
     RETURN_IF_ERROR(status);
     return response;
   }
 
   void Post(const Request& request) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!started_ || ended_ || broken_ || (awaiting_ && !reading_)) return;
     // While the owner waits, it is the one that takes events from the queue.
     if (posting_ && !awaiting_) {
@@ -77,27 +77,27 @@ class GrpcSession final : public Session<Request, Response> {
   }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
   static constexpr auto kEvent = grpc::CompletionQueue::GOT_EVENT;
 
-  void Posted(bool ok) {
+  void Posted(bool ok) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     posting_ = false;
     broken_ = !ok;
   }
 
   // Waits for the operation with that tag. False if it had to be cancelled.
-  bool Await(Lock& lock, const void* wanted, double timeout, bool& ok) {
+  bool Await(const void* wanted, double timeout, bool& ok)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto deadline = GrpcDeadline(timeout);
     bool in_time = true;
     awaiting_ = true;
     for (void* tag = nullptr; tag != wanted;) {
-      lock.unlock();
-      in_time = in_time && queue_.AsyncNext(&tag, &ok, deadline) == kEvent;
-      if (!in_time) {
-        context_.TryCancel();
-        queue_.Next(&tag, &ok);
-      }
-      lock.lock();
+      mutex_.Unlocked([&] {
+        in_time = in_time && queue_.AsyncNext(&tag, &ok, deadline) == kEvent;
+        if (!in_time) {
+          context_.TryCancel();
+          queue_.Next(&tag, &ok);
+        }
+      });
       ended_ |= !in_time;
       if (tag == &posting_) Posted(ok);
     }
@@ -106,28 +106,28 @@ class GrpcSession final : public Session<Request, Response> {
   }
 
   // gRPC takes one write at a time, and none after one has failed.
-  absl::Status MayWrite(Lock& lock, double timeout) {
+  absl::Status MayWrite(double timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (ended_) return FromGrpc(grpc::Status::CANCELLED, peer_);
-    if (bool ok = false; posting_ && !Await(lock, &posting_, timeout, ok)) {
+    if (bool ok = false; posting_ && !Await(&posting_, timeout, ok)) {
       return TimedOut("waited {} s for {}", timeout, peer_);
     }
-    return broken_ ? End(lock, timeout) : absl::OkStatus();
+    return broken_ ? End(timeout) : absl::OkStatus();
   }
 
-  absl::Status Complete(Lock& lock, double timeout) {
+  absl::Status Complete(double timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     bool ok = false;
-    if (!Await(lock, this, timeout, ok)) {
+    if (!Await(this, timeout, ok)) {
       return TimedOut("waited {} s for {}", timeout, peer_);
     }
-    return ok ? absl::OkStatus() : End(lock, timeout);
+    return ok ? absl::OkStatus() : End(timeout);
   }
 
-  absl::Status End(Lock& lock, double timeout) {
+  absl::Status End(double timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ended_ = true;
     grpc::Status status;
     call_->Finish(&status, this);
     bool ok = false;
-    Await(lock, this, timeout, ok);
+    Await(this, timeout, ok);
     return FromGrpc(status.ok() ? grpc::Status::CANCELLED : status, peer_);
   }
 
@@ -136,13 +136,16 @@ class GrpcSession final : public Session<Request, Response> {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<Request, Response>> call_;
 
-  std::mutex mutex_;
-  bool started_ = false;
-  bool ended_ = false;
-  bool awaiting_ = false;  // The owner waits on the queue.
-  bool reading_ = false;   // What it waits for is no write.
-  bool posting_ = false;   // A posted write is in flight. Also that one's tag.
-  bool broken_ = false;    // A posted write has failed.
+  Mutex mutex_;
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
+  bool awaiting_ ABSL_GUARDED_BY(mutex_) =
+      false;  // The owner waits on the queue.
+  bool reading_ ABSL_GUARDED_BY(mutex_) =
+      false;  // What it waits for is no write.
+  bool posting_ ABSL_GUARDED_BY(mutex_) =
+      false;  // A posted write is in flight. Also that one's tag.
+  bool broken_ ABSL_GUARDED_BY(mutex_) = false;  // A posted write has failed.
 };
 
 }  // namespace unstick

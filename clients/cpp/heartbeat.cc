@@ -1,9 +1,6 @@
 #include "clients/cpp/heartbeat.h"
 
-#include <condition_variable>
-#include <mutex>
-
-#include "base/wait.h"
+#include "base/mutex.h"
 #include "proto/sync_words.h"
 
 namespace unstick {
@@ -20,11 +17,7 @@ v1::SubscribeRequest Beat(bool leaving) {
 Heartbeat::Heartbeat(SubscribeStream& stream) : stream_(stream) {
   stream_.Post(Beat(/*leaving=*/false));  // Before any load.
   thread_ = std::jthread([this](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any stopped;
-    while (!stopped.wait_until(lock, stop, After(kSubscriberHeartbeatSeconds),
-                               [&] { return stop.stop_requested(); })) {
+    while (SleepUnlessStopped(kSubscriberHeartbeatSeconds, stop)) {
       stream_.Post(Beat(/*leaving=*/false));
     }
   });

@@ -7,25 +7,26 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <mutex>
 #include <thread>
 #include <utility>
+
+#include "base/mutex.h"
 
 namespace unstick {
 namespace {
 
-std::mutex exiting;
-std::function<void()> work_before_exit;
+Mutex exiting;
+std::function<void()> work_before_exit ABSL_GUARDED_BY(exiting);
 
 }  // namespace
 
 void BeforeChildExits(std::function<void()> last_work) {
-  const std::lock_guard lock(exiting);
+  const MutexLock lock(exiting);
   work_before_exit = std::move(last_work);
 }
 
 void ExitChild(int code) {
-  exiting.lock();  // Any other thread that would exit waits here.
+  exiting.LockForGood();  // Any other thread that would exit waits here.
   alarm(kLastWorkSeconds);
   if (work_before_exit) work_before_exit();
   _exit(code);

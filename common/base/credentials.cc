@@ -3,9 +3,9 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include "base/file.h"
+#include "base/mutex.h"
 #include "base/text.h"
 
 namespace unstick {
@@ -68,12 +68,16 @@ class Passport::TokenFile {
         last_good_(std::move(token)) {}
 
   std::string Read() {
-    std::unique_lock lock(mutex_);
     const absl::StatusOr<std::string> read = TokenIn(path_);
-    if (read.ok()) last_good_ = *read;
-    const bool news = std::exchange(problem_, read.status()) != read.status();
-    std::string token = last_good_;
-    lock.unlock();  // `warn_` is the user's, and may make calls of its own.
+    bool news = false;
+    std::string token;
+    {
+      const MutexLock lock(mutex_);
+      if (read.ok()) last_good_ = *read;
+      news = std::exchange(problem_, read.status()) != read.status();
+      token = last_good_;
+    }
+    // `warn_` is the user's, and may make calls of its own.
     if (news && !read.ok() && warn_) {
       warn_("the earlier token stays in use: " + MessageOf(read.status()));
     }
@@ -83,9 +87,9 @@ class Passport::TokenFile {
  private:
   const std::string path_;
   const Warn warn_;
-  std::mutex mutex_;
-  std::string last_good_;
-  absl::Status problem_;
+  Mutex mutex_;
+  std::string last_good_ ABSL_GUARDED_BY(mutex_);
+  absl::Status problem_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::StatusOr<Passport> Passport::For(const Address& address,

@@ -2,13 +2,11 @@
 #ifndef UNSTICK_BASE_MAILBOX_H_
 #define UNSTICK_BASE_MAILBOX_H_
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <optional>
 #include <utility>
 
-#include "base/wait.h"
+#include "base/mutex.h"
 
 namespace unstick {
 
@@ -17,23 +15,24 @@ class Mailbox {
  public:
   // Once it is closed, this drops the item.
   void Push(T item) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (closed_.ok()) items_.push_back(std::move(item));
-    changed_.notify_one();
+    mutex_.NotifyAll();
   }
 
   // Pop gives the first such error, after the items that are left.
   void Close(const absl::Status& reason) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_.Update(reason);
-    changed_.notify_all();
+    mutex_.NotifyAll();
   }
 
   // Nothing, if the deadline comes first.
   absl::StatusOr<std::optional<T>> Pop(Clock::time_point deadline) {
-    std::unique_lock lock(mutex_);
-    changed_.wait_until(lock, deadline,
-                        [&] { return !items_.empty() || !closed_.ok(); });
+    const MutexLock lock(mutex_);
+    mutex_.Await(deadline, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return !items_.empty() || !closed_.ok();
+    });
     std::optional<T> item;
     if (items_.empty()) {
       RETURN_IF_ERROR(closed_);
@@ -54,10 +53,9 @@ class Mailbox {
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<T> items_;
-  absl::Status closed_;
+  Mutex mutex_;
+  std::deque<T> items_ ABSL_GUARDED_BY(mutex_);
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace unstick

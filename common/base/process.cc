@@ -32,7 +32,7 @@ absl::StatusOr<std::unique_ptr<Process>> Process::Start(
 }
 
 void Process::Signal(int signal) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!outcome_) kill(pid_, signal);
 }
 
@@ -47,7 +47,7 @@ void Process::KillAfter(double seconds) {
 }
 
 std::optional<std::string> Process::Outcome() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   int status = 0;
   if (!outcome_ && waitpid(pid_, &status, WNOHANG) != 0) {
     outcome_ = WIFSIGNALED(status)

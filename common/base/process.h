@@ -5,11 +5,11 @@
 #include <sys/types.h>
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/status.h"
 
 namespace unstick {
@@ -36,8 +36,8 @@ class Process {
   explicit Process(pid_t pid) : pid_(pid) {}
 
   const pid_t pid_;
-  std::mutex mutex_;
-  std::optional<std::string> outcome_;
+  Mutex mutex_;
+  std::optional<std::string> outcome_ ABSL_GUARDED_BY(mutex_);
 };
 
 // False too for one that has ended and not been waited for.

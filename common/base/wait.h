@@ -4,9 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <string_view>
 #include <thread>
 
@@ -50,19 +48,6 @@ bool Poll(Clock::time_point deadline, const Done& done) {
 }
 
 using Cancelled = std::function<bool()>;
-
-// Returns done(). gRPC's blocking API cannot announce a cancellation, so
-// `cancelled` is polled.
-template <typename Done>
-bool Await(std::unique_lock<std::mutex>& lock, std::condition_variable& changed,
-           Clock::time_point deadline, const Cancelled& cancelled,
-           const Done& done) {
-  while (!done()) {
-    if (Clock::now() >= deadline || cancelled()) return false;
-    changed.wait_until(lock, std::min(deadline, After(0.05)));
-  }
-  return true;
-}
 
 }  // namespace unstick
 

@@ -6,11 +6,11 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 #include <set>
 #include <string>
 
 #include "base/file.h"
+#include "base/mutex.h"
 
 namespace unstick {
 namespace {
@@ -18,8 +18,10 @@ namespace {
 namespace fs = std::filesystem;
 
 struct Unfinished {
-  std::mutex mutex;
-  std::set<fs::path> directories;
+  // Turns at making, moving and removing them, so that an interrupt finds each
+  // either unfinished or in its place.
+  Mutex changing;
+  std::set<fs::path> directories ABSL_GUARDED_BY(changing);
 };
 
 Unfinished& AllUnfinished() {
@@ -53,7 +55,7 @@ absl::StatusOr<std::unique_ptr<StagedOutput>> StagedOutput::Create(
     parent = parent.parent_path();
   }
   std::string staging = parent / ".unstick-partial-XXXXXX";
-  const std::lock_guard lock(AllUnfinished().mutex);
+  const MutexLock lock(AllUnfinished().changing);
   if (mkdtemp(staging.data()) == nullptr) {
     return SystemError("cannot write in", parent.native());
   }
@@ -64,14 +66,14 @@ absl::StatusOr<std::unique_ptr<StagedOutput>> StagedOutput::Create(
 
 StagedOutput::~StagedOutput() {
   if (staging_.empty()) return;
-  const std::lock_guard lock(AllUnfinished().mutex);
+  const MutexLock lock(AllUnfinished().changing);
   std::error_code ignored;
   fs::remove_all(staging_, ignored);
   AllUnfinished().directories.erase(staging_);
 }
 
 absl::Status StagedOutput::Commit() {
-  const std::lock_guard lock(AllUnfinished().mutex);
+  const MutexLock lock(AllUnfinished().changing);
   const fs::path from = path();
   const char* to = destination_.c_str();
   // What was private stays private.
@@ -100,7 +102,7 @@ absl::Status StagedOutput::Commit() {
 }
 
 void StagedOutput::AbandonAll() {
-  AllUnfinished().mutex.lock();
+  AllUnfinished().changing.LockForGood();
   for (const fs::path& directory : AllUnfinished().directories) {
     // The writer may add a file meanwhile, but not once its folder has gone.
     std::error_code error;

@@ -3,18 +3,17 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <mutex>
 
 #include "base/address.h"
 #include "base/library.h"
+#include "base/mutex.h"
 #include "base/text.h"
-#include "base/wait.h"
 
 namespace unstick::gpu {
 namespace {
 
 // Abort frees the communicator, so no call may go on beside it.
-std::mutex calling;
+Mutex calling;
 
 std::string NcclPath(const std::string& given) {
   for (const std::string& path : {given, Environment("UNSTICK_NCCL"),
@@ -86,14 +85,14 @@ absl::Status Nccl::StatusOf(const char* call, Result result) const {
 }
 
 Nccl::Result Nccl::StateOf(Comm comm) const {
-  const std::lock_guard lock(calling);
+  const MutexLock lock(calling);
   Result state = kSuccess;
   const Result asked = comm_get_async_error(comm, &state);
   return asked != kSuccess ? asked : state;
 }
 
 void Nccl::Abort(const Comm& comm) const {
-  calling.lock();
+  calling.LockForGood();
   if (comm != nullptr) comm_abort(comm);
 }
 
@@ -103,9 +102,11 @@ absl::Status Nccl::Run(Gpu& gpu, const char* name, const Comm& comm,
                        double timeout) const {
   absl::Status started;
   const auto enqueue = [&](Stream stream) {
-    std::unique_lock lock(calling);
-    Result result = call(stream);
-    lock.unlock();
+    Result result = kSuccess;
+    {
+      const MutexLock lock(calling);
+      result = call(stream);
+    }
     const bool settled = Poll(After(timeout), [&] {
       if (result == kInProgress) result = StateOf(comm);
       return result != kInProgress;

@@ -32,7 +32,7 @@ class Log {
   Log(int pipe, bool shows_all) : pipe_(pipe), shows_all_(shows_all) {}
 
   NcclNetwork Read() {
-    const MutexLock lock(mutex_);
+    const MutexLock lock(reading_);
     char bytes[4096];
     for (ssize_t size = 0; (size = read(pipe_, bytes, sizeof(bytes))) > 0;)
       unread_.append(bytes, size);
@@ -48,7 +48,7 @@ class Log {
   }
 
  private:
-  void Take(const std::string& line) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void Take(const std::string& line) ABSL_EXCLUSIVE_LOCKS_REQUIRED(reading_) {
     if (shows_all_ || line.find(" NCCL WARN ") != std::string::npos)
       std::fputs(line.c_str(), stderr);
     if (network_.name.empty())
@@ -59,9 +59,9 @@ class Log {
 
   const int pipe_;
   const bool shows_all_;
-  Mutex mutex_;
-  std::string unread_ ABSL_GUARDED_BY(mutex_);
-  NcclNetwork network_ ABSL_GUARDED_BY(mutex_);
+  Mutex reading_;  // Turns on the pipe, so that its lines stay in order.
+  std::string unread_ ABSL_GUARDED_BY(reading_);
+  NcclNetwork network_ ABSL_GUARDED_BY(reading_);
 };
 
 // NCCL's threads write to it until the process ends.

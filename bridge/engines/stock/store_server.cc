@@ -50,7 +50,7 @@ absl::Status StoreServer::Listen() {
 void StoreServer::StopListening() { shutdown(listener_.get(), SHUT_RDWR); }
 
 absl::Status StoreServer::Complaint() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return complaint_;
 }
 
@@ -89,7 +89,7 @@ bool StoreServer::ConnectMember(Client& client) {
   const absl::StatusOr<std::string> answer =
       client.session.Take({bytes, static_cast<size_t>(size)}, store_);
   if (!answer.ok()) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!absl::IsInvalidArgument(answer.status()))
       complaint_.Update(answer.status());
     return false;

@@ -6,11 +6,11 @@
 #include <cstdint>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 
 #include "base/file.h"
+#include "base/mutex.h"
 #include "bridge/engines/stock/store_protocol.h"
 
 namespace unstick {
@@ -57,8 +57,8 @@ class StoreServer {
   const size_t most_clients_;
   std::list<Client> clients_;
 
-  mutable std::mutex mutex_;
-  absl::Status complaint_;
+  mutable Mutex mutex_;
+  absl::Status complaint_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

@@ -1,10 +1,9 @@
 // gpu::Gpu over the CUDA driver: one stream, and waits with deadlines.
 #include <map>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/text.h"
-#include "base/wait.h"
 #include "gpu/cuda/launcher.h"
 #include "gpu/readiness.h"
 #include "kernels/core/self_check.h"
@@ -27,15 +26,16 @@ class CudaGpu final : public Gpu {
     RETURN_IF_ERROR(CUDA_CALL(cuDeviceGet, &context_.device, card_.ordinal));
     RETURN_IF_ERROR(
         CUDA_CALL(cuDevicePrimaryCtxRetain, &context_.handle, context_.device));
-    return Within([&] {
-      return CUDA_CALL(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
-    });
+    const MutexLock lock(stream_mutex_);
+    const Entered entered(context_);
+    RETURN_IF_ERROR(entered.status());
+    return CUDA_CALL(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
   }
 
   const Card& card() const override { return card_; }
 
   absl::Status Health() const override {
-    const std::lock_guard lock(health_mutex_);
+    const MutexLock lock(health_mutex_);
     return health_;
   }
 
@@ -61,11 +61,8 @@ class CudaGpu final : public Gpu {
   }
 
   absl::Status LoadKernels(double timeout) override {
-    const std::lock_guard lock(stream_mutex_);
-    if (launcher_ != nullptr) return absl::OkStatus();
-    const absl::Status loaded = Within([&] { return LoadAndCheck(timeout); });
-    if (!loaded.ok()) launcher_ = nullptr;
-    return loaded;
+    const MutexLock lock(stream_mutex_);
+    return LoadOnce(timeout);
   }
 
   absl::StatusOr<std::vector<Tally>> RunPass(std::span<const PassJob> jobs,
@@ -77,27 +74,24 @@ class CudaGpu final : public Gpu {
   absl::StatusOr<std::vector<Tally>> RunPassAndGather(
       std::span<const PassJob> jobs, Draw draw, const std::byte* chunk,
       std::span<uint32_t> picks, double timeout) override {
-    const std::lock_guard lock(stream_mutex_);
-    RETURN_IF_ERROR(LoadKernels(timeout));
-    const auto enqueue = [&](Stream) {
-      return launcher_->EnqueuePass(jobs, draw, chunk, picks, stream_);
-    };
-    RETURN_IF_ERROR(Run(enqueue, {}, timeout));
-    return launcher_->Results(jobs.size(), picks);
+    const MutexLock lock(stream_mutex_);
+    RETURN_IF_ERROR(LoadOnce(timeout));
+    return PassOnStream(jobs, draw, chunk, picks, timeout);
   }
 
   absl::Status Copy(std::span<const CopyJob> jobs, Direction direction,
                     double timeout) override {
     if (direction == Direction::kOnGpu) RETURN_IF_ERROR(LoadKernels(timeout));
-    const auto enqueue = [&](Stream) {
-      if (direction == Direction::kOnGpu) {
-        return launcher_->EnqueueCopy(jobs, stream_);
-      }
-      for (const CopyJob& job : jobs) {
-        RETURN_IF_ERROR(EnqueueTransfer(job, direction, stream_));
-      }
-      return absl::OkStatus();
-    };
+    const auto enqueue =
+        [&](Stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(stream_mutex_) {
+          if (direction == Direction::kOnGpu) {
+            return launcher_->EnqueueCopy(jobs, stream_);
+          }
+          for (const CopyJob& job : jobs) {
+            RETURN_IF_ERROR(EnqueueTransfer(job, direction, stream_));
+          }
+          return absl::OkStatus();
+        };
     return Run(enqueue, {}, timeout);
   }
 
@@ -108,21 +102,8 @@ class CudaGpu final : public Gpu {
 
   absl::Status Run(const Enqueue& enqueue, const Check& check,
                    double timeout) override {
-    const std::lock_guard lock(stream_mutex_);
-    RETURN_IF_ERROR(Health());
-    return Within([&] {
-      absl::Status status = enqueue(stream_);
-      // Also after a failure, since some of the work may be on the stream.
-      const absl::Status finished = Await(stream_, check, timeout, "its work");
-      if (!finished.ok()) {
-        // That work may yet write anywhere, so nothing more can be trusted.
-        const std::lock_guard marking(health_mutex_);
-        health_ = finished;
-        context_.stuck = true;
-      }
-      status.Update(finished);
-      return status;
-    });
+    const MutexLock lock(stream_mutex_);
+    return RunOnStream(enqueue, check, timeout);
   }
 
  private:
@@ -155,7 +136,51 @@ class CudaGpu final : public Gpu {
                     card_.ordinal, what);
   }
 
-  absl::Status LoadAndCheck(double timeout) {
+  absl::Status RunOnStream(const Enqueue& enqueue, const Check& check,
+                           double timeout)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(stream_mutex_) {
+    RETURN_IF_ERROR(Health());
+    const Entered entered(context_);
+    RETURN_IF_ERROR(entered.status());
+    absl::Status status = enqueue(stream_);
+    // Also after a failure, since some of the work may be on the stream.
+    const absl::Status finished = Await(stream_, check, timeout, "its work");
+    if (!finished.ok()) {
+      // That work may yet write anywhere, so nothing more can be trusted.
+      const MutexLock marking(health_mutex_);
+      health_ = finished;
+      context_.stuck = true;
+    }
+    status.Update(finished);
+    return status;
+  }
+
+  absl::StatusOr<std::vector<Tally>> PassOnStream(std::span<const PassJob> jobs,
+                                                  Draw draw,
+                                                  const std::byte* chunk,
+                                                  std::span<uint32_t> picks,
+                                                  double timeout)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(stream_mutex_) {
+    const auto enqueue =
+        [&](Stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(stream_mutex_) {
+          return launcher_->EnqueuePass(jobs, draw, chunk, picks, stream_);
+        };
+    RETURN_IF_ERROR(RunOnStream(enqueue, {}, timeout));
+    return launcher_->Results(jobs.size(), picks);
+  }
+
+  absl::Status LoadOnce(double timeout)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(stream_mutex_) {
+    if (launcher_ != nullptr) return absl::OkStatus();
+    absl::Status loaded = LoadAndCheck(timeout);
+    if (!loaded.ok()) launcher_ = nullptr;
+    return loaded;
+  }
+
+  absl::Status LoadAndCheck(double timeout)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(stream_mutex_) {
+    const Entered entered(context_);
+    RETURN_IF_ERROR(entered.status());
     RETURN_IF_ERROR(CheckArchitecture(card_));
     ASSIGN_OR_RETURN(const int driver, DriverVersion());
     RETURN_IF_ERROR(CheckDriver(driver, BuildVersion()));
@@ -166,8 +191,10 @@ class CudaGpu final : public Gpu {
     absl::Status failure;
     const bool agrees = AgreesWithReference(
         sample->host.bytes().data(), sample->pinned->data(), kGpuSelfCheckCount,
-        [&](const PassJob& job, Draw draw) -> std::optional<Tally> {
-          const auto tallies = RunPass({&job, 1}, draw, timeout);
+        [&](const PassJob& job, Draw draw) ABSL_EXCLUSIVE_LOCKS_REQUIRED(
+            stream_mutex_) -> std::optional<Tally> {
+          const auto tallies =
+              PassOnStream({&job, 1}, draw, nullptr, {}, timeout);
           failure = tallies.status();
           return tallies.ok() ? std::optional(tallies->front()) : std::nullopt;
         });
@@ -179,28 +206,32 @@ class CudaGpu final : public Gpu {
   const Card card_;
   Context context_;
 
-  std::recursive_mutex stream_mutex_;
-  CUstream stream_ = nullptr;
-  std::unique_ptr<Launcher> launcher_;
+  Mutex stream_mutex_;
+  CUstream stream_ ABSL_GUARDED_BY(stream_mutex_) = nullptr;
+  std::unique_ptr<Launcher> launcher_ ABSL_GUARDED_BY(stream_mutex_);
 
-  mutable std::mutex health_mutex_;
-  absl::Status health_;
+  mutable Mutex health_mutex_;
+  absl::Status health_ ABSL_GUARDED_BY(health_mutex_);
+};
+
+struct OpenGpus {
+  Mutex mutex;
+  std::map<int, std::unique_ptr<CudaGpu>> by_ordinal ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace
 
 absl::StatusOr<Gpu*> Gpu::Get(int ordinal) {
   // Never destroyed: at exit the driver may have shut down already.
-  static auto* const open = new std::map<int, std::unique_ptr<CudaGpu>>;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  if (!open->contains(ordinal)) {
+  static auto* const open = new OpenGpus;
+  const MutexLock lock(open->mutex);
+  if (!open->by_ordinal.contains(ordinal)) {
     ASSIGN_OR_RETURN(Card card, CardOf(ordinal));
     auto gpu = std::make_unique<CudaGpu>(std::move(card));
     RETURN_IF_ERROR(gpu->Open());
-    open->emplace(ordinal, std::move(gpu));
+    open->by_ordinal.emplace(ordinal, std::move(gpu));
   }
-  return open->at(ordinal).get();
+  return open->by_ordinal.at(ordinal).get();
 }
 
 absl::StatusOr<uint64_t> FreeMemory(Gpu& gpu, double timeout) {
