@@ -19,8 +19,8 @@ struct Transition {
 template <typename Rules>
 class StateMachine {
  public:
-  using State = typename Rules::State;
-  using Event = typename Rules::Event;
+  using State = Rules::State;
+  using Event = Rules::Event;
 
   State get() const { return state_; }
   bool operator==(State state) const { return state_ == state; }
