@@ -90,7 +90,8 @@ class GrpcSession final : public Session<Request, Response> {
     const auto deadline = GrpcDeadline(timeout);
     bool in_time = true;
     awaiting_ = true;
-    for (void* tag = nullptr; tag != wanted;) {
+    void* tag = nullptr;
+    while (tag != wanted) {
       mutex_.Unlocked([&] {
         in_time = in_time && queue_.AsyncNext(&tag, &ok, deadline) == kEvent;
         if (!in_time) {

@@ -4,7 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include <filesystem>
-#include <optional>
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -56,7 +56,8 @@ class RunTest : public ::testing::Test {
  protected:
   void SetUp() override {
     spdlog::set_level(spdlog::level::off);
-    ledger_ = Ledger::Open(directory_, /*history=*/0).value();
+    ledger_ = std::make_unique<Ledger>(
+        Ledger::Open(directory_, /*history=*/0).value());
     statistics_ = Statistics::Open(directory_, ledger_->id(), {0, {}}).value();
     Start();
   }
@@ -76,11 +77,12 @@ class RunTest : public ::testing::Test {
 
   // From what the ledger has, as after a crash.
   void Start() {
-    run_.emplace(Stored(), *ledger_, cluster_, *statistics_,
-                 [this](const RunState::Work& work) {
-                   EXPECT_TRUE(run_->is_writing());
-                   return disk_full_ ? Exhausted("the disk is full") : work();
-                 });
+    run_ = std::make_unique<RunState>(
+        Stored(), *ledger_, cluster_, *statistics_,
+        [this](const RunState::Work& work) {
+          EXPECT_TRUE(run_->is_writing());
+          return disk_full_ ? Exhausted("the disk is full") : work();
+        });
   }
 
   absl::StatusOr<Place> Join(uint32_t rank, const std::string& launch,
@@ -109,11 +111,11 @@ class RunTest : public ::testing::Test {
 
   const std::filesystem::path directory_ =
       ::testing::TempDir() + "unstick-run-" + RandomId();
-  std::optional<Ledger> ledger_;
+  std::unique_ptr<Ledger> ledger_;
   std::unique_ptr<Statistics> statistics_;
   Cluster cluster_{"ledger", 10, {}};
   bool disk_full_ = false;
-  std::optional<RunState> run_;
+  std::unique_ptr<RunState> run_;
 };
 
 TEST_F(RunTest, AVersionIsCommittedOnceAllHaveArrivedAndReported) {
@@ -187,13 +189,13 @@ TEST_F(RunTest, NoOrderOfCallsBreaksItsRules) {
     }
     const auto chosen = places.begin() + static_cast<ptrdiff_t>(random.Between(
                                              0, places.size() - 1));
-    const Place place = *chosen;
+    const Place& place = *chosen;
     const RankRules::State state = place.connection->state.get();
     const bool is_over = state == RankRules::kGone ||
                          place.launch->epoch() < run_->record().epoch;
     if (random.OneIn(is_over || places.size() > 6 ? 3 : 40)) {
-      places.erase(chosen);
       run_->Leave(place);
+      places.erase(chosen);
     } else if (random.OneIn(40)) {
       join(place.connection->rank, place.launch->name(), place.launch->epoch());
     } else if (state == RankRules::kArrived || state == RankRules::kReported) {
