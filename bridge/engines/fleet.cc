@@ -237,11 +237,12 @@ absl::StatusOr<std::vector<v1::EngineStatus>> Fleet::Await(
     late.clear();
     drivers = DriversOf(run);
     for (const auto& driver : drivers) {
-      if (begun) driver->Hurry(version);
       if (!asked.contains(driver)) asked[driver] = driver->AskToLook();
       const bool fresh = driver->HasLooked(asked[driver]);
       std::string why = Shortfall(
           engines.emplace_back(driver->status_without_lag()), version);
+      // Only now, or a quick update would hide that it was waited for.
+      if (begun) driver->Hurry(version);
       if (begun && !why.empty()) {
         behind.push_back("engine " + driver->spec().name());
       }
