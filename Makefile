@@ -124,6 +124,8 @@ lint: all .venv/.lint
 	@tools/install-packages lint
 	$(FILES) '*.cc' '*.h' '*.cu' '*.proto' | xargs clang-format-16 --dry-run --Werror
 	tools/check-layers
+	@# clang checks only the locks of base/mutex.h.
+	! git grep -nE 'std::\w*mutex' -- '*.cc' '*.h' ':!tests' ':!common/base/mutex.h'
 	$(BIN)/buf lint proto
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -102,7 +102,7 @@ def test_a_stopped_sidecar_is_a_deadline_and_the_step_can_be_retried(serve):
     def stall(client, sidecar):
         with client.Publisher(sidecar.address, timeout=0.1) as trainer:
             trainer.publish({"w": W}, 1)
-            freeze(sidecar.process.pid)
+            sidecar.process.send_signal(signal.SIGSTOP)
             os.waitpid(sidecar.process.pid, os.WUNTRACED)
             try:
                 with pytest.raises(unstick.DeadlineError, match=f"sidecar at {sidecar.address}"):
