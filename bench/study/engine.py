@@ -24,7 +24,7 @@ def load_fp8(subscriber: unstick.Subscriber, model: nn.Module) -> unstick.Versio
     }
     codes = {name: _fp8.bytes_within(weight.data) for name, weight in weights.items()}
     version = subscriber.load_into(dict(model.named_parameters()) | codes | scales)
-    exponents = (int(math.log2(scale.unique().item())) for scale in scales.values())
+    exponents = (int(math.log2(torch.unique(scale).item())) for scale in scales.values())
     _fp8.widen(list(zip(weights.values(), exponents, strict=True)))
     return version
 

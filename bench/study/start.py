@@ -51,7 +51,7 @@ def trainer_for(plan: Plan, dtype: torch.dtype, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     rank = plan.lora_rank
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
-    return peft.get_peft_model(model, config)  # type: ignore[arg-type]
+    return peft.get_peft_model(model, config)
 
 
 def masters_of(trainer: nn.Module) -> Iterator[Tensor]:
