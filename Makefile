@@ -34,7 +34,7 @@ configure:
 # One stamp for each of pyproject.toml's extras.
 .venv/.%: pyproject.toml | configure
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@echo "Installing Python packages for $*. With PyTorch, that is about 3 minutes and 6 GB."
+	@echo "Installing Python packages for $*. The first time, PyTorch takes about 3 minutes and 6 GB."
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
 

@@ -66,7 +66,7 @@ class Records {
       : database_(std::move(database)) {}
 
   Mutex using_;  // Turns on the connection to the file.
-  const std::shared_ptr<Database> database_ ABSL_PT_GUARDED_BY(using_);
+  const std::shared_ptr<Database> database_ ABSL_GUARDED_BY(using_);
 };
 
 }  // namespace unstick

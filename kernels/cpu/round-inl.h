@@ -19,17 +19,19 @@ namespace unstick::cpu::HWY_NAMESPACE {
 // Each has a loop of its own.
 enum class Rule : uint8_t { kDrawn, kNearest, kFp16, kFp8Drawn, kFp8Nearest };
 
+constexpr bool IsDrawn(Rule rule) {
+  return rule == Rule::kDrawn || rule == Rule::kFp8Drawn;
+}
+constexpr bool IsFp8(Rule rule) {
+  return rule == Rule::kFp8Drawn || rule == Rule::kFp8Nearest;
+}
 template <Rule kRule>
-constexpr bool kIsDrawn = kRule == Rule::kDrawn || kRule == Rule::kFp8Drawn;
-template <Rule kRule>
-constexpr bool kIsFp8 = kRule == Rule::kFp8Drawn || kRule == Rule::kFp8Nearest;
-template <Rule kRule>
-using ServedBits = std::conditional_t<kIsFp8<kRule>, uint8_t, uint16_t>;
+using ServedBits = std::conditional_t<IsFp8(kRule), uint8_t, uint16_t>;
 
 #if UNSTICK_VECTORS
 template <Rule kRule>
 HWY_INLINE V16 AddDither(V32 bits, const uint16_t* dithers, size_t at) {
-  if constexpr (!kIsDrawn<kRule>) {
+  if constexpr (!IsDrawn(kRule)) {
     const V32 odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(D32(), 1));
     return hn::BitCast(D16(), bits + odd + hn::Set(D32(), 0x7FFF));
   } else {
@@ -81,7 +83,7 @@ HWY_INLINE V32 InFp8Steps(V32 bits, uint32_t smallest_normal) {
   dropped = hn::Min(dropped, all(31));  // From AVX2 on, a longer shift gives 0.
 #endif
   V32 steps = exact >> dropped;
-  if constexpr (!kIsDrawn<kRule>) {
+  if constexpr (!IsDrawn(kRule)) {
     steps |= hn::Min(exact - (steps << dropped), all(1));
   }
   return steps | hn::ShiftRight<8>(bits ^ magnitude);
@@ -94,7 +96,7 @@ HWY_INLINE V16 RoundPair(V32 a, V32 b, const uint16_t* dithers, size_t at,
   if constexpr (kRule == Rule::kFp16) {
     return RoundToFp16(a, b);
   } else {
-    if constexpr (kIsFp8<kRule>) {
+    if constexpr (IsFp8(kRule)) {
       a = InFp8Steps<kRule>(a, smallest_normal);
       b = InFp8Steps<kRule>(b, smallest_normal);
     }
@@ -163,7 +165,7 @@ HWY_INLINE size_t RoundVectors(const Run tile, const uint16_t* dithers,
       }
     }
   }
-  const V32 limit = hn::Set(D32(), kIsFp8<kRule> ? LargestOrdinaryFp8(exponent)
+  const V32 limit = hn::Set(D32(), IsFp8(kRule) ? LargestOrdinaryFp8(exponent)
                                    : kRule == Rule::kFp16 ? kLargestOrdinaryFp16
                                                           : kLargestOrdinary);
   if (!hn::AllFalse(D32(), hn::Gt(largest, limit))) return 0;
@@ -186,7 +188,7 @@ HWY_INLINE void RoundTile(const PassJob& job, const Run& tile,
 #if UNSTICK_VECTORS
   at = RoundVectors<kRule, kTally>(tile, dithers, job.exponent, tally);
 #endif
-  constexpr Draw kDraw = {.nearest = !kIsDrawn<kRule>,
+  constexpr Draw kDraw = {.nearest = !IsDrawn(kRule),
                           .fp16 = kRule == Rule::kFp16};
   for (; at < tile.length; ++at) {
     RoundElement(job, tile, at, kDraw, kDraw.nearest ? 0 : dithers[at], tally);

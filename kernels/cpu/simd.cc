@@ -40,7 +40,7 @@ Tally RoundJob(const PassJob& job, uint64_t tick) {
   ForEachTile(job, [&](Run tile) HWY_ATTR {
     if (tile.served == nullptr) tile.served = unstored;
     RoundTile<kRule, kTally>(
-        job, tile, kIsDrawn<kRule> ? dithers.For<sizeof(Bits)>(tile) : nullptr,
+        job, tile, IsDrawn(kRule) ? dithers.For<sizeof(Bits)>(tile) : nullptr,
         tally);
     if constexpr (kTally) {
       tally.digest.Add(DigestTile<Bits>(tile.served, tile.first, tile.length));
