@@ -33,17 +33,18 @@ BufferServer::~BufferServer() {
   }
 }
 
-Descriptor BufferServer::Collect(const Ticket& ticket) {
+BufferServer::SharedDescriptor BufferServer::Collect(const Ticket& ticket) {
   const MutexLock lock(mutex_);
-  return std::move(offers_.at(*ticket).received);
+  return std::exchange(offers_.at(*ticket), std::make_shared<Descriptor>());
 }
 
 BufferServer::Ticket BufferServer::Enter(Descriptor descriptor) {
-  Entry entry;
-  if (descriptor.valid())
-    entry.offered = std::make_shared<const Descriptor>(std::move(descriptor));
   const MutexLock lock(mutex_);
-  const auto offer = offers_.emplace(RandomId(), std::move(entry)).first;
+  const auto offer =
+      offers_
+          .emplace(RandomId(),
+                   std::make_shared<Descriptor>(std::move(descriptor)))
+          .first;
   return Ticket(&offer->first, [this, offer](const std::string*) {
     const MutexLock erasing(mutex_);
     offers_.erase(offer);
@@ -99,16 +100,16 @@ void BufferServer::Answer(int client) {
     return SendPacket(client, loan.text, loan.attached.get()).IgnoreError();
   }
   bool known = request->text == sidecar_id_;
-  std::shared_ptr<const Descriptor> offered;
+  SharedDescriptor offered;
   {
     const MutexLock lock(mutex_);
     if (const auto offer = offers_.find(request->text);
         offer != offers_.end()) {
-      Entry& entry = offer->second;
       known = true;
-      offered = entry.offered;
-      if (offered == nullptr && !entry.received.valid())
-        entry.received = std::move(request->attached);
+      offered = offer->second;
+      if (!offered->valid())
+        offer->second =
+            std::make_shared<Descriptor>(std::move(request->attached));
     }
   }
   // A client that has gone needs no answer.

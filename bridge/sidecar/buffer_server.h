@@ -27,6 +27,8 @@ class BufferServer {
  public:
   // Valid until the last copy is destroyed.
   using Ticket = std::shared_ptr<const std::string>;
+  // Never null. It is shared, so that it can be sent without the lock.
+  using SharedDescriptor = std::shared_ptr<const Descriptor>;
   // Answers a LoanRequest, and does not wait.
   using Lend = std::function<Packet(std::string_view request, int client)>;
 
@@ -40,16 +42,9 @@ class BufferServer {
   // A ticket with which a client hands over a descriptor of its own.
   Ticket Expect() { return Enter(Descriptor()); }
   // Not valid if none has come.
-  Descriptor Collect(const Ticket& ticket);
+  SharedDescriptor Collect(const Ticket& ticket);
 
  private:
-  // What stands behind a ticket.
-  struct Entry {
-    // Shared, so that it can be sent without the lock. Null for Expect.
-    std::shared_ptr<const Descriptor> offered;
-    Descriptor received = {};
-  };
-
   Ticket Enter(Descriptor descriptor);
   void Serve(const std::stop_token& stop);
   void Answer(int client);
@@ -58,7 +53,7 @@ class BufferServer {
   const std::vector<Descriptor> listeners_;
   const Lend lend_;
   Mutex mutex_;
-  std::map<std::string, Entry> offers_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, SharedDescriptor> offers_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

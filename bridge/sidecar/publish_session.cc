@@ -242,7 +242,7 @@ absl::Status PublishSession::TakeChunk(const v1::Chunk& chunk, Step& step) {
 absl::Status PublishSession::ReadFile(Step& step) {
   if (step.ticket != nullptr) {
     ASSIGN_OR_RETURN(file_,
-                     MasterFile::Map(sidecar_.buffers.Collect(step.ticket),
+                     MasterFile::Map(*sidecar_.buffers.Collect(step.ticket),
                                      file_offsets_, stream_));
   }
   if (!file_) return Invalid("the masters' file was not handed over");

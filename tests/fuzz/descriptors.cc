@@ -160,7 +160,9 @@ class Scene {
   // A file that is accepted can be read, whatever its owner does next.
   void Read(Entry& entry, Input& input) {
     const Descriptor own = std::move(entry.file);
-    const Descriptor file = server_.Collect(entry.ticket);
+    const BufferServer::SharedDescriptor collected =
+        server_.Collect(entry.ticket);
+    const Descriptor& file = *collected;
     REQUIRE(Identity(file) == Identity(own));
     std::vector<uint64_t> offsets(input.Take() % 3);
     for (uint64_t& offset : offsets) offset = input.Take<uint64_t>();
