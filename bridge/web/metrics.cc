@@ -226,16 +226,24 @@ size_t AddMismatch(const v1::GetStatsResponse& recent, const Labels& labels,
   return left_out.size();
 }
 
+bool IsOfAServer(v1::AlarmKind kind) {
+  return kind == v1::ALARM_KIND_SIDECAR_LOST ||
+         kind == v1::ALARM_KIND_CANNOT_SERVE ||
+         kind == v1::ALARM_KIND_DISK_FAILING;
+}
+
 // Each kind has a series even at 0, so that a rule can tell none from no data.
 // An empty `run` gives the kinds that are of none.
 void AddAlarms(const v1::GetAlarmsResponse& all, const std::string& run,
                const Labels& labels, Families& out) {
   for (int number = 1; number <= v1::AlarmKind_MAX; ++number) {
     const auto kind = static_cast<v1::AlarmKind>(number);
-    if (run.empty() != (kind == v1::ALARM_KIND_SIDECAR_LOST)) continue;
     const auto matches = [&](const v1::Alarm& alarm) {
       return alarm.kind() == kind && alarm.run() == run;
     };
+    if (run.empty() != IsOfAServer(kind) &&
+        std::ranges::none_of(all.alarms(), matches))
+      continue;
     const Labels of_kind = With(labels, "kind", AlarmName(kind));
     out.Add("alarms", "Alarms that stand.", of_kind,
             std::ranges::count_if(all.alarms(), matches));

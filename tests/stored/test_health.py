@@ -123,6 +123,7 @@ def test_no_commit_is_acknowledged_once_the_ledger_has_been_removed(serve, name)
     assert healthz(sidecar) == 503
     assert "has been removed" in fails("ping", "--address", sidecar.tcp)
     eventually(lambda: "ALARM cannot_serve" in run("doctor", "--address", sidecar.tcp).stdout)
+    assert web.Metrics(sidecar)("alarms", kind="cannot_serve") == 1
     assert "(cannot_serve" in run("status", "--address", sidecar.tcp).stdout
     assert loads(sidecar.tcp, 1)
 

@@ -157,6 +157,7 @@ def test_a_full_disk_fails_no_commit_and_is_tried_again(serve, small_disk, log):
     assert " is full" in eventually(lambda: sidecar.member("a")["disk_failure"])
     assert "sidecar 'a': run 'default': version 2 is NOT on disk" in sidecar.cli("status")
     assert web.Metrics(sidecar)("sidecar_disk_failing") == 1
+    assert web.Metrics(sidecar)("alarms", kind="disk_failing") == 1
     assert "1 alarm (disk_failing): see `unstick doctor`" in sidecar.cli("status")
     small_disk.clear()
     eventually(lambda: versions_in(small_disk.outside) == [1, 2])
