@@ -213,7 +213,7 @@ def test_checkpoints_that_cannot_be_examined(saved, tmp_path):
     for path, cause in [
         (tmp_path / "none", "does not exist"),
         (tmp_path / "cut.safetensors", "truncated"),
-        (saved({"w": np.arange(4)}), "has no float32, bfloat16 or float16 weights"),
+        (saved({"w": np.arange(4)}), "has no float32, bfloat16, float16 or block-fp8 weights"),
         (saved({"w": w * np.nan}), "NaN or an infinity"),
     ]:
         assert cause in fails("doctor", path, "--lr", "5e-7")

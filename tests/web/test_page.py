@@ -164,11 +164,11 @@ def test_it_follows_a_run_from_nothing(page, server):
         versions = stats.stats(server, first=2, detail="DETAIL_LAYERS")
         assert page.chart("delivered") == {
             "Served": [None, *(one.model.update_delivered for one in versions)],
-            "Nearest bf16": [None, *(one.model.update_delivered_nearest for one in versions)],
+            "Nearest rounding": [None, *(one.model.update_delivered_nearest for one in versions)],
         }
         assert page.chart("layers") == {
             "Served": [layer.sticking.stuck for layer in versions[-1].layers],
-            "Nearest bf16": [layer.sticking.stuck_nearest for layer in versions[-1].layers],
+            "Nearest rounding": [layer.sticking.stuck_nearest for layer in versions[-1].layers],
         }
         assert page.chart("stages")["Ingest"][1:] == [one.stages.ingest for one in versions]
         page.browser.find_element("css selector", "#delivered summary").click()
