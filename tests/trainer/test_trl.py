@@ -153,6 +153,7 @@ def train_with_vllm(folder, out, address, mode):
         self.vllm_client.update_named_params = update_named_params
         runner = self.llm.llm_engine.model_executor.driver_worker.model_runner
         runner.model.load_weights = engine.update
+        runner.reload_weights = lambda weights_iterator, **_: engine.update(weights_iterator)
 
     def generate(self, prompts, **_):
         at_generation.append(dict(engine))
@@ -179,6 +180,45 @@ def train_with_vllm(folder, out, address, mode):
         for held, expected in zip(at_generation, expectations.values(), strict=True):
             del expected["lm_head.weight"]
             training.assert_same(held, expected)
+
+
+def attach_beside_trls_own_senders(folder, out, address):
+    import peft
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    from unstick.integrations.trl import attach
+
+    def trainer_with(**state):
+        def start(self):
+            self.vllm_client = mock.MagicMock()
+            vars(self).update(state)
+
+        VLLMGeneration._init_vllm = start
+        return grpo(folder, out, use_vllm=True, vllm_mode="server")
+
+    trainer = trainer_with(_weight_transfer_engine=object())
+    with pytest.raises(unstick.RefusedError, match="attach before the first evaluation"):
+        attach(trainer, address=address)
+
+    # A sender that an evaluation makes after `attach` keeps the function that it finds then.
+    trainer = trainer_with()
+    attach(trainer, address=address)
+    kept = trainer.vllm_generation._iter_named_params
+    assert {tensor.dtype for _, tensor in kept()} == {torch.float32}
+    trainer.vllm_generation.sync_weights = mock.Mock(side_effect=InterruptedError)
+    with pytest.raises(InterruptedError):
+        trainer.train()
+    assert {tensor.dtype for _, tensor in kept()} == {torch.bfloat16}
+
+    trainer = trainer_with(lora_sync=True)
+    trainer.model = trainer.model_wrapped = peft.get_peft_model(trainer.model, peft.LoraConfig())
+    attach(trainer, address=address, run="merged", lora="merged")
+    with pytest.raises(unstick.RefusedError, match="would send it the masters' adapter"):
+        trainer.train()
+
+
+def test_no_sender_of_trls_goes_round_the_served_bits(folder, sidecar, tmp_path):
+    run_job(None, attach_beside_trls_own_senders, folder, tmp_path, sidecar.address)
 
 
 @pytest.mark.parametrize("mode", ["server", "colocate"])

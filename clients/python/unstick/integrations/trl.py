@@ -36,6 +36,20 @@ def _colocated_dtype(trainer: "Trainer") -> object:
 class UnstickCallback(AttachCallback):
     """For the trainers that generate, such as GRPO's and RLOO's."""
 
+    def __init__(self, trainer: "Trainer", keywords: Keywords) -> None:
+        super().__init__(trainer, keywords)
+        if trainer.use_vllm:
+            # TRL's sender keeps the function that it finds at its first sync, which may be
+            # that of an evaluation before training.
+            generation = trainer.vllm_generation
+            if getattr(generation, "_weight_transfer_engine", None) is not None:
+                raise RefusedError(
+                    "TRL has already sent its masters to vLLM, and would go on doing so: "
+                    "attach before the first evaluation or training"
+                )
+            self._weights: Callable[[], Weights] = generation._iter_named_params
+            generation._iter_named_params = lambda: self._weights()
+
     def _problem(self, mode: str | None) -> str | None:
         trainer = self._trainer
         fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
@@ -72,6 +86,11 @@ class UnstickCallback(AttachCallback):
                 "TRL starts its own vLLM from the trainer's checkpoint, which cannot take the "
                 "format fp8: use a vLLM server that was started from an fp8 folder"
             )
+        if options.lora == "merged" and getattr(generation, "lora_sync", False):
+            raise RefusedError(
+                "its vLLM server takes adapters, so TRL would send it the masters' adapter: "
+                'use lora="adapter", or start the server without --enable-lora'
+            )
         if options.lora == "adapter" or bridge.format == "fp8":
             drive_server(
                 generation, bridge, options.credentials, as_adapter=options.lora == "adapter"
@@ -96,22 +115,37 @@ class UnstickCallback(AttachCallback):
         ]
         # Not generators: a refusal must come before the server starts to wait for weights.
         if generation.mode == "server":
-            generation._iter_named_params = lambda: as_saved(
+            self._weights = lambda: as_saved(
                 bridge.whole_tensors(_FEEDER, device, only_first=True), layout
             )
         else:
             reloading = _reloader(generation.llm, tensors)
-            generation._iter_named_params = lambda: reloading(
+            self._weights = lambda: reloading(
                 as_saved(bridge.beside_engine(_FEEDER, device), layout)
             )
 
 
 def _reloader(llm: Any, tensors: Mapping[str, torch.Tensor]) -> Callable[[Weights], Weights]:  # noqa: ANN401
-    """TRL calls only the model's loader. Experts and latent attention need what vLLM does after."""
+    """Experts and latent attention need more than TRL's call of the model's loader."""
     from unstick.engines.vllm import rank
 
     worker = llm.llm_engine.model_executor.driver_worker.worker
+    if getattr(worker.vllm_config, "weight_transfer_config", None) is not None:
+        raise RefusedError(
+            "TRL sends its own vLLM weights by a transfer engine, which Unstick has not met: "
+            "install a vLLM that this TRL lists, such as 0.35, or use a vLLM server"
+        )
     rank.check_reloadable(worker, tensors)
+    reload = worker.model_runner.reload_weights
+
+    def load(weights_iterator: Weights | None = None, **options: object) -> None:
+        """TRL 1.21 calls vLLM's own reload, which on the CPU leaves experts as they were."""
+        if weights_iterator is None:
+            reload(**options)
+        else:
+            worker.get_model().load_weights(weights_iterator)
+
+    worker.model_runner.reload_weights = load
 
     def reloading(weights: Weights) -> Weights:
         with rank.reloading(worker):
@@ -127,7 +161,8 @@ def attach(trainer: "Trainer", **keywords: "Unpack[Keywords]") -> AttachCallback
     The mismatch between rollouts and training is reported as it goes.
     """
     if merges_by_itself(trainer) and keywords.get("lora") is None:
-        keywords["lora"] = "merged"
+        as_adapter = getattr(trainer.vllm_generation, "lora_sync", False)  # As TRL would.
+        keywords["lora"] = "adapter" if as_adapter else "merged"
     kind = UnstickCallback if hasattr(trainer, "use_vllm") else AttachCallback
     callback = (AsyncCallback if hasattr(trainer, "weight_transfer") else kind)(trainer, keywords)
     trainer.add_callback(callback)
