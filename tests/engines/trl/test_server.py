@@ -92,7 +92,7 @@ def grpo(model, server, folder, monkeypatch):
 def async_grpo(model, server, folder, monkeypatch, peft_config=None):
     from trl.trainer import async_grpo_trainer as module
 
-    monkeypatch.setattr(module, "_flash_attn", lambda: FlashAttention)
+    monkeypatch.setattr(module, "_flash_attn", lambda *_: FlashAttention)
     monkeypatch.setattr(module, "get_peak_flops_per_device", lambda *_: None)
     arguments = module.AsyncGRPOConfig(
         vllm_server_base_url=server.url,
