@@ -52,12 +52,12 @@ def test_the_benchmarks_of_many_tensors_and_of_a_slow_link():
 
 
 def test_the_benchmarks_reach_their_verdicts():
-    for words in [
-        ["kernel_speed.py", "--weights", 100_000, "--rounds", 3],
-        ["sidecar_memory.py", "--layers", 1, "--steps", 3],
-        ["statistics_cost.py", "--layers", 0, "--rounds", 2],
-        ["trainer_overhead.py", "--layers", 1, "--words", 512, "--tokens", 32, "--rounds", 2],
+    for count, *words in [
+        [3, "kernel_speed.py", "--weights", 100_000, "--rounds", 3],
+        [2, "sidecar_memory.py", "--layers", 1, "--steps", 3],
+        [2, "statistics_cost.py", "--layers", 0, "--rounds", 2],
+        [3, "trainer_overhead.py", "--layers", 1, "--words", 512, "--tokens", 32, "--rounds", 2],
     ]:
         result = python(ROOT / "bench" / words[0], *words[1:])
         verdicts = re.findall(r" (met|MISSED)$", result.stdout, re.MULTILINE)
-        assert len(verdicts) == (3 if words[0] == "trainer_overhead.py" else 2), result.stderr
+        assert len(verdicts) == count, result.stderr

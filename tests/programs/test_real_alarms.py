@@ -18,6 +18,7 @@ from support.weights import publish_together
 
 with mock.patch.object(sys, "path", [*sys.path, str(ROOT), str(ROOT / "examples/grpo")]):
     from bench.study import grpo, task
+    from bench.study.plan import Plan
     from bench.study.policy import load_model, log_probabilities
 
     from policy import multiply_in_fp32
@@ -51,7 +52,7 @@ class Grpo:
     """The study's training. The two sides have different attention kernels."""
 
     def __init__(self, folder):
-        self.problems, _ = task.training_and_held_out(folder, 40)
+        self.problems, *_ = task.problems_of(Plan(model=folder))
         self.trainer = load_model(folder, torch.float32, "sdpa")
         self.engine = load_model(folder, torch.bfloat16, "eager").requires_grad_(False)
         self.optimizer = torch.optim.AdamW(
@@ -61,14 +62,14 @@ class Grpo:
 
     def step(self, temperature=1.0):
         """Both sides' log-probabilities of 192 tokens. Only the engine knows the temperature."""
-        prompts, answers = self.problems.draw(12, self.random)
-        offered = (log_probabilities(self.engine, prompts) / temperature).log_softmax(-1)
+        problems = self.problems.draw(12, self.random)
+        offered = (log_probabilities(self.engine, problems) / temperature).log_softmax(-1)
         tokens = grpo.sample(offered, 16, self.random)
-        scores = log_probabilities(self.trainer, prompts).gather(1, tokens)
-        grpo.loss(scores, (tokens == answers).double()).backward()
+        scores = log_probabilities(self.trainer, problems).gather(2, tokens)[:, 0]
+        grpo.loss(scores, grpo.judge(tokens, problems.answers)[0]).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return scores, offered.gather(1, tokens)
+        return scores, offered.gather(2, tokens)[:, 0]
 
 
 def test_a_healthy_run_is_quiet_until_each_fault_of_its_engine(sidecar, folder):
@@ -133,7 +134,7 @@ def test_rounding_for_the_rollouts_only(sidecar, folder):
 def test_bf16_masters_and_the_usual_cast_beside_their_sound_twins(serve, folder):
     """Each run trains a layer of its own, and publishes that."""
     sidecar = serve("--sample-every", "35")  # About 100,000 weights.
-    problems, _ = task.training_and_held_out(folder, 40)
+    problems, *_ = task.problems_of(Plan(model=folder))
     model = load_model(folder, torch.bfloat16, "sdpa").requires_grad_(False)
     names = ["bf16", "kahan", "nearest", "stochastic"]
     layers = dict(zip(names, model.model.layers[-4:].requires_grad_(), strict=True))
@@ -155,8 +156,8 @@ def test_bf16_masters_and_the_usual_cast_beside_their_sound_twins(serve, folder)
         found = alarms(sidecar).alarms
         for one, name in zip(found, names_of(found), strict=True):
             seen.setdefault((one.run, name), step)
-        prompts, answers = problems.draw(2, random)
-        (-log_probabilities(model, prompts).gather(1, answers).mean()).backward()
+        drawn = problems.draw(2, random)
+        (-log_probabilities(model, drawn)[:, 0].gather(1, drawn.answers).mean()).backward()
         for run, layer in layers.items():
             for name, master in masters[run].items():
                 master.grad = layer.get_parameter(name).grad.to(master.dtype)

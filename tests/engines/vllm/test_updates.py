@@ -50,7 +50,8 @@ def test_one_flipped_bit_is_named_and_repaired(run, server, fresh):
     fault = run.until(lambda engine: engine.last_fault).last_fault
     assert f"rank {rank}: " in fault
     assert "tensor 'model.layers.1.self_attn.v_proj.weight'" in fault
-    assert run.until(lambda engine: engine.loads == 2).verification == "read-back"
+    repaired = run.until(lambda engine: engine.loads == 2 and engine.serving)
+    assert repaired.verification == "read-back"
     assert "model.layers.1.self_attn.v_proj.weight" in run.sidecar.cli("engines", "list")
     assert server.logprobs() == fresh(run, server.ranks)
 
