@@ -260,7 +260,7 @@ int unstick_round(const unstick_shard* masters,
        .served = static_cast<std::byte*>(served),
        .previous = static_cast<const std::byte*>(previous),
        .fp8 = rounding->fp8 != 0,
-       .exponent = static_cast<int8_t>(rounding->exponent)},
+       .exponent = static_cast<int16_t>(rounding->exponent)},
       StripsOf(*masters));
   return CodeOf([&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::vector<Tally> parts,

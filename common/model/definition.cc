@@ -15,7 +15,7 @@ PassJob JobFor(const Tensor& tensor, uint64_t seed) {
           .rounded = tensor.rounded,
           .key = TensorKey(tensor.name, seed),
           .fp8 = tensor.is_fp8(),
-          .exponent = static_cast<int8_t>(tensor.exponent.value_or(0))};
+          .exponent = static_cast<int16_t>(tensor.exponent.value_or(0))};
 }
 
 Manifest::Manifest(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {

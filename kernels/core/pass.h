@@ -34,7 +34,7 @@ struct PassJob {
   uint64_t served_stride = 0;
 
   bool fp8 = false;  // It is rounded to e4m3 with `exponent`, not to 16 bits.
-  int8_t exponent = 0;
+  int16_t exponent = 0;  // As a byte, CUDA 12.8 copies it through the stack.
 };
 
 inline constexpr uint64_t kNoIndex = ~uint64_t{0};

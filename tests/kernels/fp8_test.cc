@@ -171,7 +171,7 @@ TEST_P(Fp8Pass, EqualsTheReferenceAndSoDoesACopyOfItsBytes) {
         .served = Bytes(previous) + skip,
         .served_stride = pitch,
         .fp8 = true,
-        .exponent = static_cast<int8_t>(exponent)};
+        .exponent = static_cast<int16_t>(exponent)};
     ReferencePass(job, {});
     job.previous = random.OneIn(4) ? nullptr : job.served;
     const Draw draw = {random.OneIn(3), random.Bits()};
