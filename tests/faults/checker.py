@@ -248,7 +248,7 @@ class Life(NamedTuple):
     who: str
     versions: int
     trends: dict
-    """For each figure, the medians of its second quarter and of its last."""
+    """For each figure, the higher median of its first two quarters, and that of its last."""
     slots: int
     """How many GPU buffers its links may have taken to send from. They end with the links."""
 
@@ -261,13 +261,15 @@ def long_lives(facts, demands):
     for (who, _), samples in sorted(by_process.items()):
         versions, quarter = samples[-1]["version"] - samples[0]["version"], len(samples) // 4
         if versions >= demands.long_life and quarter >= 3:
-            parts = samples[quarter : 2 * quarter], samples[-quarter:]
+            parts = samples[:quarter], samples[quarter : 2 * quarter], samples[-quarter:]
             values = {
                 field: [[one[field] for one in part if one[field] is not None] for part in parts]
                 for field in limits.GROWTH
             }
-            trends = {f: tuple(map(statistics.median, v)) for f, v in values.items() if all(v)}
-            slots = max(one["links"] * one["on_gpu"] for one in parts[1])
+            medians = {f: list(map(statistics.median, v)) for f, v in values.items() if all(v)}
+            # Faults that break a sidecar's links leave it with less than it has in health.
+            trends = {f: (max(first, second), last) for f, (first, second, last) in medians.items()}
+            slots = max(one["links"] * one["on_gpu"] for one in parts[-1])
             yield Life(who, versions, trends, slots)
 
 

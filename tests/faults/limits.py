@@ -22,7 +22,7 @@ COPIES_AT_REST = 3
 MOST_COPIES = 2 * COPIES_AT_REST
 VISITORS = 12 << 10  # The bytes of a few passing runs.
 
-# From the second quarter of a long life to its last, by the medians.
+# From the first half of a long life to its last quarter, by the medians.
 GROWTH = {"memory": 2 << 20, "heap": 2 << 20, "descriptors": 4}
 
 

@@ -108,7 +108,7 @@ def test_a_healthy_run_is_quiet_until_each_fault_of_its_engine(sidecar, folder):
 
         # It stops loading, and its rollouts still claim the current version.
         assert any("policy_mismatch" in step(loads=False)[0] for _ in range(8))
-        assert step() == ([], [])
+        assert step()[0] == []  # After three faults, a note may say that one comes and goes.
 
 
 def test_rounding_for_the_rollouts_only(sidecar, folder):
