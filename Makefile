@@ -53,7 +53,7 @@ build/torchao: | .venv/.dev
 
 test: all build/torchao
 	@tools/install-packages test
-	@echo "Compiling the tests takes about 5 minutes on two cores, and running them about 12."
+	@echo "Compiling the tests takes about 3 minutes on two cores, and running them about 13."
 	$(BUILD)
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
 	$(PYTEST) --ignore tests/programs
