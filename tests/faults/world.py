@@ -30,11 +30,11 @@ def _socket(who):
 
 
 def children(parent):
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # A glob may raise if one ends meanwhile.
         with contextlib.suppress(OSError):
-            state, theirs = stat.read_text().rsplit(") ", 1)[1].split()[:2]
+            state, theirs = Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1].split()[:2]
             if int(theirs) == parent and state != "Z":
-                yield int(stat.parent.name)
+                yield int(pid)
 
 
 def _on_double(sidecar):

@@ -9,7 +9,7 @@ import pytest
 
 import unstick
 from support import gpu, ranks
-from support.sidecar import fails
+from support.sidecar import eventually, fails
 from support.stats import alarm_names, alarms, call, stats
 from support.sticking import History
 from support.weights import BF16, fetch, masters, publish, publish_together
@@ -226,6 +226,7 @@ def test_a_whole_model_sample_crosses_to_the_coordinator_in_parts(serve):
     end[-1000:] += 1
     publish(member, {"w": start}, 0)
     head.restart()
+    eventually(lambda: head.json("status")["members"])  # A publisher waits only briefly for that.
     publish(member, {"w": end}, 1)
     found = current(head)
     assert (found.base_version, found.model.sampled) == (1, start.size)

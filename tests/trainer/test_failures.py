@@ -19,6 +19,11 @@ from support.sidecar import eventually, freeze
 pytestmark = pytest.mark.filterwarnings("error::unstick.UnstickWarning")
 
 
+def patient_reconnects():
+    """For a sidecar that is back, which a busy machine may hold up for longer than an attempt."""
+    return mock.patch("unstick.trainer.channel._RECONNECT_SECONDS", 30)
+
+
 def ask(folder, what):
     """Has the test's own process do something, as only it can restart the sidecar."""
 
@@ -47,12 +52,15 @@ def six_steps(addresses, run, events, folder, options):
     with (
         warnings.catch_warnings(record=True) as caught,
         unstick.attach(model, optimizer, address=address, run=run, **options) as bridge,
+        contextlib.ExitStack() as back,
     ):
         warnings.simplefilter("always")
         for step in range(6):
             if step in events:
                 assert bridge.version is not None
                 ask(folder, events[step])
+                if events[step] == "start":
+                    back.enter_context(patient_reconnects())
             training.train(model, optimizer, step)
         training.assert_computes_with(model, training.rounded(training.gathered(model), 6))
         said = [str(one.message) for one in caught if one.category is unstick.UnstickWarning]
@@ -110,7 +118,8 @@ def one_rank_drops_out(address):
         patch = mock.patch.object(unstick.Publisher, "publish", lose_the_connection)
         if training.rank() == 1:
             patch.start()
-        training.train(model, optimizer)
+        with patient_reconnects():
+            training.train(model, optimizer)
         assert len(faults) == training.rank()
         assert bridge.version.step == 2
 
@@ -180,7 +189,8 @@ def test_a_missed_version_is_made_up_at_the_next_step(start, sidecar):
     with pytest.raises(unstick.DeadlineError, match="the sidecars at unix:"):
         bridge.wait_for_engines(0, timeout=0)
     sidecar.start()
-    train()
+    with patient_reconnects():
+        train()
     train()
     assert training.published_steps(sidecar.address) == [0, 2]
 
@@ -212,7 +222,7 @@ def test_a_replaced_trainer_does_not_take_the_run_back_after_an_outage(start, si
     sidecar.start()
     new, _ = start()
     assert new.publish() == 3
-    with pytest.raises(unstick.ShutOutError):
+    with patient_reconnects(), pytest.raises(unstick.ShutOutError):
         train_old()
     assert new.publish() == 3
 
@@ -220,6 +230,7 @@ def test_a_replaced_trainer_does_not_take_the_run_back_after_an_outage(start, si
 def test_a_replaced_trainer_is_shut_out(start):
     old, train_old = start()
     train_old()
+    assert old.version == 2  # This ends its load, which would fail once that version is replaced.
     with pytest.warns(unstick.UnstickWarning, match="another job is still publishing"):
         start()[0].publish()
     with pytest.raises(unstick.ShutOutError):

@@ -1,5 +1,7 @@
 """With no address, attach starts sidecars for its job, and they end with it."""
 
+import contextlib
+import glob
 import json
 import os
 import re
@@ -36,11 +38,10 @@ dist.destroy_process_group()
 
 
 def descendants(pid):
-    children = [
-        int(child)
-        for task in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in task.read_text().split()
-    ]
+    children = []
+    for task in glob.glob(f"/proc/{pid}/task/*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # That thread has ended.
+            children += map(int, Path(task).read_text().split())
     return children + [one for child in children for one in descendants(child)]
 
 
