@@ -163,13 +163,14 @@ def test_memory_and_descriptors_stay_flat(cluster):
     a, b = cluster.add("a"), cluster.add("b")
     w, out = {"w": place(masters(5000), a.gpu)}, {"w": place(np.zeros(5000, BF16), b.gpu)}
 
-    def usage_after(steps):
+    def memory_after(steps):
         for step in steps:
             assert trainer.publish(w, step) == engine.load_into(out)
         pids = [pid for s in (a, b) for pid in (s.process.pid, *s.children())]
-        return a.descriptors() + b.descriptors(), sum(memory_of(pid, "VmRSS") for pid in pids)
+        return sum(memory_of(pid, "VmRSS") for pid in pids)
 
     with unstick.Publisher(a.address) as trainer, unstick.Subscriber(b.address) as engine:
-        before, after = usage_after(range(50)), usage_after(range(50, 350))
-    assert after[0] <= before[0]
-    assert after[1] - before[1] < 4 * MIB
+        before, descriptors = memory_after(range(50)), a.descriptors() + b.descriptors()
+        assert memory_after(range(50, 350)) - before < 4 * MIB
+        # A sidecar's check of its health holds one more for a moment.
+        eventually(lambda: a.descriptors() + b.descriptors() <= descriptors)

@@ -8,7 +8,7 @@ import pytest
 
 import unstick
 from support import ranks
-from support.cluster import call, together
+from support.cluster import MODEL_BYTES, call, together
 from support.sidecar import eventually, freeze, is_running
 
 FAULTS = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
@@ -115,6 +115,8 @@ def test_a_replica_stands_in_for_a_lost_holder(cluster):
 
 def test_a_stored_copy_outlasts_its_holders(cluster):
     job = Job(cluster, signal.SIGKILL)
+    # A load may end before the coordinator has heard of the copy that it read.
+    eventually(lambda: job.head.member("e1")["bytes_received"] >= MODEL_BYTES)
     cluster.sidecars["t0"].stop(signal.SIGKILL)
     job.assert_named("t0", signal.SIGKILL)
     twin = cluster.engine("e1", name="twin")
@@ -149,10 +151,10 @@ def test_a_replica_stands_in_for_a_holder_whose_link_cannot_start(cluster):
 
 
 def test_a_lease_that_runs_out_names_the_bystander_that_held_it_up(cluster):
-    for name in ("t", "e", "bystander"):
-        cluster.add(name)
+    cluster.add("t")
     call(cluster.trainers("t")[0], "publish", 1)
-    freeze(cluster.sidecars["bystander"].process.pid)
+    freeze(cluster.add("bystander").process.pid)
+    cluster.add("e")  # Only now, since GPUs form their links unasked, soon after a join.
     engine = cluster.engine("e", lease=4, timeout=0)
     with pytest.raises(unstick.DeadlineError, match="waiting for the links of 'bystander' to form"):
         call(engine, "load")

@@ -98,6 +98,8 @@ def test_a_version_arrives_before_it_is_asked_for(cluster):
     trainers, engine = cluster.trainers("t"), cluster.engine("e")
     call(trainers[0], "publish", 1)
     call(engine, "declare")
+    # A version that is replaced before its round is planned is never sent.
+    eventually(lambda: t.member("e")["bytes_received"] >= MODEL_BYTES)
     call(trainers[0], "publish", 2)
     eventually(lambda: t.member("e")["bytes_received"] >= 2 * MODEL_BYTES)
     for link in t.children():
@@ -229,10 +231,12 @@ def test_a_slow_link_is_planned_around(network, cluster, on_gpus):
     sync(trainers, [slow, *fast], 1)
 
     network.limit(cluster.sidecars["slow"].ip, "8mbit")  # Half a minute for a version.
-    for step in (2, 3, 4):
-        sync(trainers, fast, step)
+    sync(trainers, fast, 2)
+    # Now, since the slow one's own round is soon found slow too, which replaces this.
     failure = cluster.head.json("status")["last_link_failure"]
     assert "sidecar 'slow' now gets its versions after them" in failure
+    for step in (3, 4):
+        sync(trainers, fast, step)
     assert cluster.head.member("slow")["bytes_received"] < 2 * 32 * MIB
 
     network.limit(cluster.sidecars["slow"].ip, "1gbit")

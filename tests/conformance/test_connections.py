@@ -45,10 +45,10 @@ def test_without_shared_memory_it_streams_and_says_so(client, sidecar):
 
 def test_a_crash_keeps_the_record_and_a_reconnect_restores_the_weights(client, sidecar, transport):
     target = {"w": np.zeros(W.shape, BF16)}
-    options = {"transport": transport, "connect_timeout": 1}
+    impatient = {"connect_timeout": 1} if transport == "shared" else {}
     with (
-        client.Publisher(sidecar.address, seed=3, **options) as trainer,
-        client.Subscriber(sidecar.address, **options) as engine,
+        client.Publisher(sidecar.address, seed=3, transport=transport, **impatient) as trainer,
+        client.Subscriber(sidecar.address, transport=transport) as engine,
     ):
         trainer.publish({"w": W}, 4)
         engine.load_into(target)

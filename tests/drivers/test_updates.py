@@ -67,7 +67,8 @@ def test_an_update_pauses_loads_drops_caches_labels_and_resumes(
 def test_one_ranks_failure_leaves_all_paused_until_a_full_load(client, toy, publish, fault, reason):
     engine = toy(ranks=2)
     publish(1)
-    client.add_engine(engine.url, name="e", timeout=2)
+    # Only silence must be waited out, and every healthy call has to beat the same limit.
+    client.add_engine(engine.url, name="e", timeout=2 if fault == "is silent" else 60)
     client.wait_for_engines()
 
     engine.faults[1] = fault

@@ -178,7 +178,7 @@ def test_release_does_not_claim_memory_that_a_load_still_has(double, serve):
     ("call", "fault", "peer_timeout", "reason"),
     [
         ("ncclCommInitRankConfig", 2, "4", "ncclCommInitRankConfig: an error of the double"),
-        ("ncclCommInitRankConfig", "hang", "1", "waited 4 s for"),
+        ("ncclCommInitRankConfig", "hang", "2", "waited 8 s for"),
         ("ncclSend", 3, "4", "the link of sidecar 'a' failed: ncclSend"),
         ("ncclRecv", "hang", "2", "waited 2 s for a transfer from sidecar 'a' to 'b'"),
         ("cuMemImportFromShareableHandle", 999, "4", "failed: cuMemImportFromShareableHandle"),

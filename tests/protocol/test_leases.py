@@ -71,8 +71,9 @@ def test_a_load_that_outlives_its_lease_fails(sidecar):
     publish(sidecar, {"w": W}, 1)
     with wire.subscriber(sidecar) as slow:
         wire.start_load(slow, W.size, lease_seconds=1)
+        over = time.monotonic() + 1  # The sidecar starts its count after the coordinator.
         publish(sidecar, {"w": W}, 2)
-        eventually(lambda: held(sidecar) == [2])
+        eventually(lambda: held(sidecar) == [2] and time.monotonic() > over)
         assert "outlived its lease of 1 s" in wire.acknowledge(slow, digest_of(1)).failure.message
 
 
