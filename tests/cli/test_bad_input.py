@@ -224,7 +224,7 @@ def test_a_failed_write_keeps_the_earlier_output(sidecar, tmp_path, out):
 @pytest.mark.parametrize("victim", ["pull", "sidecar"])
 def test_an_interrupted_pull_leaves_nothing(serve, tmp_path, victim):
     sidecar = serve("--chunk-size", "64")  # So that it takes long.
-    publish(sidecar, shared_copy({"w": masters(2_000_000)}))  # Read in place, in no chunks.
+    publish(sidecar, shared_copy({"w": masters(8_000_000)}))  # Read in place, in no chunks.
     words = ["pull", tmp_path / "out", "--transport", "stream", "--address", sidecar.address]
     with subprocess.Popen([EXECUTABLE, *words], stderr=subprocess.PIPE, text=True) as pull:
         eventually(lambda: any(tmp_path.iterdir()))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import unstick
+from support.sidecar import eventually
 from support.weights import BF16, masters
 
 W = masters(3000)
@@ -33,7 +34,7 @@ def test_the_warning_of_streaming_points_at_the_caller(sidecar):
     os.unlink(sidecar.address.removeprefix("unix:") + ".fd")
     with pytest.warns(unstick.UnstickWarning, match="streamed over gRPC") as caught:
         publisher = unstick.Publisher(sidecar.address)
-    assert caught[0].filename == __file__
+    assert caught.pop(unstick.UnstickWarning).filename == __file__
     with publisher:
         assert (publisher.publish({"w": W}, 1), publisher.transport) == (1, "stream")
 
@@ -57,13 +58,15 @@ def test_a_thousand_syncs_leak_nothing_and_are_listed_and_watched_in_order(sidec
         def sync(steps):
             for step in steps:
                 assert trainer.publish({"w": W}, step) == engine.load_into(target) == step
-            return sidecar.descriptors(), len(os.listdir("/proc/self/fd")), sidecar.memory("VmRSS")
+            return sidecar.memory("VmRSS")
 
-        *descriptors, memory = sync(range(1, 101))
-        *descriptors_after, memory_after = sync(range(101, 1101))
-        # What earlier tests left open in this process may close meanwhile.
-        assert max(np.subtract(descriptors_after, descriptors)) <= 0
-        assert memory_after - memory < 2 << 20
+        def descriptors():
+            return sidecar.descriptors(), len(os.listdir("/proc/self/fd"))
+
+        memory, before = sync(range(1, 101)), descriptors()
+        assert sync(range(101, 1101)) - memory < 2 << 20
+        # Those of earlier tests may close meanwhile, and each health check opens one for a moment.
+        eventually(lambda: max(np.subtract(descriptors(), before)) <= 0)
 
         assert client.versions() == list(range(1, 1101))
         assert [v["version"] for v in sidecar.json("versions")] == list(range(1, 1101))

@@ -7,6 +7,7 @@ import pytest
 
 import unstick
 from support import contract
+from support.sidecar import eventually
 from support.weights import fetch, masters, publish, same
 
 
@@ -140,7 +141,7 @@ def test_a_changed_run_is_refused_unless_started_afresh(sidecar, changes, option
 def test_a_refused_first_publisher_fixes_nothing(sidecar):
     with pytest.raises(unstick.RefusedError):
         publish(sidecar, {"w": masters(4) * np.nan}, seed=1)
-    assert sidecar.json("status")["runs"] == []
+    eventually(lambda: sidecar.json("status")["runs"] == [])
     assert publish(sidecar, {"other": masters(5)}, seed=2) == 1
 
 
@@ -161,7 +162,7 @@ def test_only_the_current_step_and_bits_give_the_same_version(sidecar):
 def test_likely_mistakes_earn_a_warning(sidecar):
     with pytest.warns(unstick.UnstickWarning, match="'gate' matches no tensor") as caught:
         publish(sidecar, {"0.gate.weight": masters(4)}, keep=["gate"])
-    assert caught[0].filename.endswith("weights.py")
+    assert caught.pop(unstick.UnstickWarning).filename.endswith("weights.py")
     with pytest.warns(unstick.UnstickWarning, match="a is rounded and exported as 'typo'"):
         publish(sidecar, {"a": masters(4)}, run="tied", ties=[["a", "typo"]])
     with pytest.warns(unstick.UnstickWarning, match="nothing is rounded"):

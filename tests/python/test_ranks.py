@@ -1,6 +1,7 @@
 """Many publishers: shards, replicas, missing ranks, and launches that replace each other."""
 
 import signal
+import threading
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import unstick
 from support import contract, wire
 from support.sidecar import eventually
 from support.weights import chunk, fetch, masters, publish, publish_together, same
-from unstick import Publisher, Shard
+from unstick import Publisher, Shard, _native
 
 W = masters(18, 301)
 
@@ -132,10 +133,23 @@ def test_a_late_rank_is_waited_for(threaded, sidecar):
     assert serves(sidecar, 1)
 
 
+class HastyAtFirst(Publisher):
+    """Its timeout is for its first step only, since it must not run out in the others."""
+
+    def publish(self, tensors, step):
+        try:
+            return super().publish(tensors, step)
+        finally:
+            self._timeout = self._patience = 120
+
+
 def test_a_missing_rank_is_named_and_can_catch_up(threaded, sidecar):
-    ranks = launch(threaded, sidecar, 4, range(3), timeout=2)
-    for rank, process in enumerate(ranks):
-        process.begin("publish", rows(rank, 4), 1)
+    ranks = [threaded(HastyAtFirst, sidecar.address, rank=0, world_size=4, timeout=2)]
+    ranks += launch(threaded, sidecar, 4, [1, 2])
+    for rank in (1, 2):
+        ranks[rank].begin("publish", rows(rank, 4), 1)
+    sidecar.wait_for_step(waiting_for=[0, 3])
+    ranks[0].begin("publish", rows(0, 4), 1)
     for process in ranks:
         with pytest.raises(unstick.DeadlineError, match=r"2 s for rank 3 \(never joined\)"):
             process.result()
@@ -154,9 +168,11 @@ def test_a_rank_that_stalls_midway_is_named_and_cannot_touch_later_versions(thre
     (first,) = launch(threaded, sidecar, 2, [0], timeout=2)
     w = masters(200)
     with wire.publisher(sidecar, rank=1, world_size=2) as stalled:
-        first.begin("publish", {"w": chunk(w, 0, 2)}, 1)
         half = wire.layout("float32", 200, range={"start": 100, "count": 100})
-        plan = stalled.ask(begin={"step": 1, "layout": half, "timeout_seconds": 30}).ready.plan
+        stalled.send(begin={"step": 1, "layout": half, "timeout_seconds": 30})
+        sidecar.wait_for_step(waiting_for=[0])  # Or the timeout could end before the step begins.
+        first.begin("publish", {"w": chunk(w, 0, 2)}, 1)
+        plan = stalled.receive().ready.plan
         with pytest.raises(unstick.DeadlineError, match="2 s for rank 1 of 2 ranks"):
             first.result()
         publish(sidecar, {"w": w}, 2)
@@ -238,14 +254,24 @@ def test_a_launch_with_bad_values_does_not_shut_out_the_trainer(sidecar):
 
 
 @pytest.mark.parametrize("commits", [False, True])
-def test_a_newer_launch_interrupts_a_step_which_goes_ahead_unless_it_commits(spawn, serve, commits):
-    sidecar = serve("--chunk-size", "64")  # So that the step lasts for seconds.
-    values = masters(300_000)
-    (trainer,) = launch(spawn, sidecar, 1)
+def test_a_newer_launch_interrupts_a_step_which_goes_ahead_unless_it_commits(
+    threaded, sidecar, monkeypatch, commits
+):
+    midway, interrupted, gather = threading.Event(), threading.Event(), _native.gather
+
+    def gather_and_pause(shards, entries, offset, slot):
+        gather(shards, entries, offset, slot)
+        if offset > 0:
+            midway.set()
+            interrupted.wait(120)
+
+    monkeypatch.setattr(_native, "gather", gather_and_pause)
+    (trainer,) = launch(threaded, sidecar, 1)
     with wire.publisher(sidecar) as newer:
-        trainer.begin("publish", {"w": values}, 1)
-        sidecar.wait_for_step(waiting_for=[0])
+        trainer.begin("publish", {"w": W}, 1)
+        assert midway.wait(120)
         newer.ask(begin={"layout": wire.layout("float32", 1)})
+        interrupted.set()
         sidecar.wait_for_step(waiting_for=[])
         newer.ask(chunk={"data": np.float32(1 if commits else np.nan).tobytes()})
         assert newer.ask(finish={}).HasField("committed") == commits
@@ -254,7 +280,7 @@ def test_a_newer_launch_interrupts_a_step_which_goes_ahead_unless_it_commits(spa
             trainer.result()
     else:
         assert trainer.result() == 1
-        assert serves(sidecar, 1, values)
+        assert serves(sidecar, 1)
 
 
 def test_a_launch_that_never_published_stays_shut_out_after_a_restart(sidecar):

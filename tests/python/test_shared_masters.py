@@ -1,5 +1,6 @@
 """Masters that the sidecar reads in place, and tensors that are described once."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -18,6 +19,15 @@ from support.weights import BF16, chunk, fetch, masters, publish, publish_togeth
 def mapped_by(sidecar):
     maps = Path(f"/proc/{sidecar.process.pid}/maps").read_text().splitlines()
     return [line.split()[1] for line in maps if "unstick-masters" in line]
+
+
+def open_for_masters():
+    """The other descriptors of this process come and go on gRPC's threads."""
+    count = 0
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += "unstick-masters" in os.readlink(path)
+    return count
 
 
 def assorted():
@@ -108,12 +118,12 @@ def test_a_copy_after_all_earns_one_warning(sidecar, obstacle):
 
 def test_the_memory_goes_with_its_last_tensor():
     gc.collect()
-    before = len(os.listdir("/proc/self/fd"))
+    before = open_for_masters()
     kept = unstick.shared_copy({"a": torch.ones(3), "b": np.ones(3)})["a"]
     assert kept.tolist() == [1, 1, 1]
-    assert len(os.listdir("/proc/self/fd")) > before
+    assert open_for_masters() > before
     del kept
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert open_for_masters() <= before
 
 
 def test_a_model_trains_on_them(sidecar):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import grpc
 import pytest
@@ -219,7 +220,9 @@ def test_a_hosts_sidecar_comes_back_at_its_address(serve):
         }
 
     before = members()
-    os.kill(host.children()[-1], signal.SIGKILL)
+    # Process ids wrap around, so the highest may be the coordinator's.
+    victim, _ = (p for p in host.children() if "--join" in Path(f"/proc/{p}/cmdline").read_text())
+    os.kill(victim, signal.SIGKILL)
     eventually(lambda: len(members().keys() - before.keys()) == 1)
     addresses = sorted(one["addresses"] for one in members().values())
     assert addresses == sorted(one["addresses"] for one in before.values())

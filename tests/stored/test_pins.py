@@ -263,4 +263,5 @@ def test_a_subscriber_that_asks_by_number_is_not_behind(serve):
         assert "subscriber_lagging" not in [alarm.name for alarm in client.alarms()]
         evaluator.load_into(empty())
         trainer.publish(model(3), 3)
-        assert "subscriber_lagging" in [alarm.name for alarm in client.alarms()]
+        # Within the commit's millisecond, its lag is still 0 s.
+        eventually(lambda: "subscriber_lagging" in [alarm.name for alarm in client.alarms()])

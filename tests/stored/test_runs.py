@@ -43,6 +43,11 @@ def names(sidecar):
     return [run["name"] for run in sidecar.json("runs", "list")]
 
 
+def run_folders(folder):
+    """Unlike `files`, it enters none, so it cannot fail on one that is being removed."""
+    return [path.name for path in folder.glob("*/*")]
+
+
 def test_a_deleted_run_leaves_nothing_and_touches_no_other(keeping, folder):
     head = keeping()
     member = keeping("--join", head.address)
@@ -63,7 +68,7 @@ def test_a_deleted_run_leaves_nothing_and_touches_no_other(keeping, folder):
     )
     assert names(head) == ["stays"] == [run["name"] for run in head.json("status")["runs"]]
     eventually(lambda: (memory_used(head), memory_used(member)) == (before, 0))
-    eventually(lambda: [path.name for path in folder.glob("*/*")] == ["run-stays"])
+    eventually(lambda: run_folders(folder) == ["run-stays"])
     eventually(lambda: rows_of(head, "../goes") == 0)
     assert rows_of(head, "stays") > 0
     assert loads(member.address, 1, run="stays")
@@ -125,7 +130,9 @@ def test_a_new_run_of_the_same_name_inherits_nothing(keeping, folder):
         assert subscriber.load_into(tensors, newer_than=old, timeout=60) == 1
         assert client.status().subscribers[0].held == 1
         assert sidecar.json("stats")["base_version"] == 1
-    eventually(lambda: versions_in(folder) == [1])
+    # The deleted run had a version 1 too.
+    eventually(lambda: sidecar.json("versions")[0]["on_disk"] and len(run_folders(folder)) == 1)
+    assert versions_in(folder) == [1]
     sidecar.restart()
     assert loads(sidecar.address, 7)
 
@@ -156,7 +163,7 @@ def test_a_crash_midway_is_made_up_for_also_by_a_sidecar_that_was_away(serve, tm
     assert rows_of(head, "default") > 0
     head.start()
     assert names(head) == []
-    eventually(lambda: rows_of(head, "default") == 0 and not files(tmp_path / "head"))
+    eventually(lambda: rows_of(head, "default") == 0 and not run_folders(tmp_path / "head"))
 
     publish(head, model(2), 2)
     # The new run's files are in the member's directory too, as if that were shared.
@@ -164,8 +171,8 @@ def test_a_crash_midway_is_made_up_for_also_by_a_sidecar_that_was_away(serve, tm
     shutil.copytree(tmp_path / "head", tmp_path / "member", dirs_exist_ok=True)
     assert len(files(tmp_path / "member")) == 2
     member.start()
-    left = [tmp_path / "member" / new.relative_to(tmp_path / "head")]
-    eventually(lambda: files(tmp_path / "member") == left)
+    eventually(lambda: run_folders(tmp_path / "member") == run_folders(tmp_path / "head"))
+    assert files(tmp_path / "member") == [tmp_path / "member" / new.relative_to(tmp_path / "head")]
 
 
 def test_runs_come_and_go_with_flat_memory_descriptors_and_disk(keeping, folder):
@@ -179,7 +186,7 @@ def test_runs_come_and_go_with_flat_memory_descriptors_and_disk(keeping, folder)
             with unstick.Subscriber(sidecar.address, run=run, name="e") as subscriber:
                 subscriber.load_into({"w": np.zeros(MIB // 2, BF16)})
             client.delete_run(run)
-        eventually(lambda: memory_used(sidecar) == 0 and not list(folder.glob("*/*")))
+        eventually(lambda: memory_used(sidecar) == 0 and not run_folders(folder))
 
     with unstick.Client(sidecar.address) as client:
         come_and_go(client, range(3))
@@ -211,7 +218,8 @@ def takes_over(sidecar, run):
 
     with pytest.warns(unstick.UnstickWarning) as caught:
         eventually(attempt)
-    (warning,) = caught
+    # It also catches what the collector says of other tests' leftovers.
+    (warning,) = (one for one in caught if one.category is unstick.UnstickWarning)
     return str(warning.message)
 
 
@@ -331,4 +339,4 @@ def test_no_run_waits_for_anothers_files(keeping, folder, gates):
     assert [path.parts[-3] for path in files(folder)] == ["run-default"]
     sidecar.cli("runs", "delete", "slow")
     gates.open()
-    eventually(lambda: [path.name for path in folder.glob("*/*")] == ["run-default"])
+    eventually(lambda: run_folders(folder) == ["run-default"])

@@ -120,7 +120,7 @@ def test_a_slow_write_keeps_its_version_through_steps_and_a_new_coordinator(
     coordinator.restart()
     eventually(lambda: coordinator.json("status")["members"])
     with pytest.raises(unstick.DeadlineError, match=r"waits for sidecar '.*' to read it from disk"):
-        loads(sidecar.address, 5, timeout=0)
+        loads(sidecar.address, 5, timeout=2)  # With 0 it waits as long, and the client 1 s more.
     gates.open()
     assert loads(sidecar.address, 5)
     assert versions_in(folder) == [1, 5]
