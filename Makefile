@@ -22,7 +22,7 @@ all: configure
 	@$(TOGETHER) product .venv/.dev
 
 product: configure
-	@test -e build/bin/unstick || echo "Compiling Unstick: about 7 minutes on two cores."
+	@test -e build/bin/unstick || echo "Compiling Unstick: about 6 minutes on two cores."
 	$(BUILD) --target unstick unstick_python
 	mkdir -p clients/python/unstick/bin
 	ln -sf ../../../../build/bin/unstick clients/python/unstick/bin

@@ -152,8 +152,9 @@ def test_the_coordinators_messages_go_by_the_sidecars_and_not_by_the_model(clust
 
     large = {f"w{i}": masters(3 * BUCKET, seed=i) for i in range(20)}
     one, two, three = (messages(names, MODEL, names) for names in ("a", "ab", "abc"))
-    assert messages("large", large, "abc") == three
-    assert three - two == two - one <= 10
+    # Timing adds a message to some steps. One for each tensor would add twenty.
+    assert messages("large", large, "abc") == pytest.approx(three, abs=3)
+    assert [two - one, three - two] == pytest.approx([10, 10], abs=3)
 
 
 def test_engines_that_read_copies_hold_none_of_the_trainers_buffers(cluster):

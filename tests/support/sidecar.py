@@ -1,12 +1,15 @@
 """Runs the real `unstick` executable."""
 
 import contextlib
+import glob
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +62,12 @@ class Sidecar:
         self.env = env or {}
         self.directory = directory
         self.address = f"unix:{directory}/s"
-        self.tcp = "127.0.0.1:0"
+        # Bound, but not listening: nothing else is given the port while the sidecar restarts.
+        port = socket.socket()
+        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port.bind(("127.0.0.1", 0))
+        self._free_port = weakref.finalize(self, port.close)
+        self.tcp = f"127.0.0.1:{port.getsockname()[1]}"
         self.flags = flags
         self.start()
 
@@ -74,7 +82,6 @@ class Sidecar:
         with self.process.stdout as output:
             lines = output.buffer.read1().decode().splitlines()  # They come in one write.
         assert lines[:1] == [f"listening on {self.address}"]
-        self.tcp = lines[1].split()[-1]
         self.url = lines[-1].split()[-1] if lines[-1].startswith("status page at ") else None
 
     def stop(self, how=signal.SIGTERM):
@@ -89,6 +96,7 @@ class Sidecar:
         return self
 
     def __exit__(self, *exception):
+        self._free_port()
         if self.process.returncode is None:
             try:
                 self.process.send_signal(signal.SIGCONT)
@@ -128,7 +136,7 @@ class Sidecar:
     def children(self):
         """Its links, or a host's sidecars."""
         found = []
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        for stat in map(Path, glob.glob("/proc/[0-9]*/stat")):  # Path.glob raises if one ends.
             with contextlib.suppress(OSError):
                 state, parent = stat.read_text().rsplit(") ", 1)[1].split()[:2]
                 if int(parent) == self.process.pid and state != "Z":

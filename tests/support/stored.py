@@ -1,8 +1,9 @@
 """A model whose served bits are known for each step, and the files that keep it."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import glob
 
 import numpy as np
+import ThreadPoolExecutor
 
 import unstick
 from support import contract
@@ -59,7 +60,9 @@ def refusal(address, **options):
 
 
 def files(folder, version="*"):
-    return sorted(folder.glob(f"*/*/part-*/version-{version}.weights"))
+    # Path.glob raises if a folder vanishes.
+    names = glob.glob(f"*/*/part-*/version-{version}.weights", root_dir=folder)
+    return sorted(folder / name for name in names)
 
 
 def versions_in(folder):

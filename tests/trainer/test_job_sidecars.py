@@ -147,9 +147,8 @@ def losing_the_sidecars():
             assert len(client.sidecars()) == 2
         training.barrier()
         # Both ranks may have chosen either sidecar, as they have one host name.
-        for pid in sidecars_under(os.getpid()):
-            if "--join" in command_of(pid) and command_of(pid)[1] == "serve":
-                os.kill(pid, signal.SIGKILL)
+        (own,) = (pid for pid in sidecars_under(os.getpid()) if command_of(pid)[1] == "serve")
+        os.kill(own, signal.SIGKILL)
         for step in (2, 3):
             training.train(model, optimizer)
             expected = training.rounded(training.gathered(model), step)
