@@ -40,7 +40,7 @@ def test_every_check_runs_on_the_cpu_even_after_one_has_failed(bundle):
     result = run(bundle, "--device", "cpu")
     failed = [line for line in result.stdout.splitlines() if " FAILED " in line]
     assert [line.split("  ")[0] for line in failed] == ["bits: the digest vectors"], result.stdout
-    assert "cpu: 17 ok, 4 skipped, 1 FAILED" in result.stdout
+    assert "cpu: 21 ok, 4 skipped, 1 FAILED" in result.stdout
     assert result.returncode == 1
     (archive,) = (bundle.parent / "logs").iterdir()
     with tarfile.open(archive) as logs:
