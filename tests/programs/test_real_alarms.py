@@ -12,7 +12,7 @@ import torch
 
 import unstick
 from support.job import run_job
-from support.sidecar import ROOT
+from support.sidecar import ROOT, eventually
 from support.stats import alarms, names_of, stats
 from support.weights import publish_together
 
@@ -181,6 +181,58 @@ def test_replicas_that_resume_after_a_crash_are_quiet(serve, sidecar, folder):
             sidecar.restart()
     (last,) = stats(sidecar)
     assert (last.version.number, last.version.world_size, last.base_version) == (3, 2, 1)
+
+
+def test_servers_that_are_nearly_full_restarted_and_retired_are_quiet(serve, folder, tmp_path):
+    """The look-alikes of cannot_serve, disk_failing, weights_missing and sidecar_lost."""
+    head = serve("--weights-dir", tmp_path, "--weights-kept", "1")
+    member = serve("--join", head.address, "--name", "member", "--max-clients", "2")
+    run = Grpo(folder)
+    weights = run.engine.state_dict()
+    with unstick.Subscriber(member.address, name="engine") as engine:  # One place is left.
+        with unstick.Publisher(head.address) as publisher:
+            for step in (1, 2):  # The second file pushes the first off the disk.
+                run.step()
+                publisher.publish(run.trainer.state_dict(), step)
+                assert engine.load_into(weights) == step
+                assert standing(head)[0] == []
+        assert head.stop() == 0
+        head.start()
+        with unstick.Subscriber(head.address, name="late") as late:  # No trainer is there.
+            assert late.load_into(weights) == 2
+            assert standing(head)[0] == []
+    eventually(lambda: "member" in head.cli("status"))
+    assert member.stop() == 0
+    eventually(lambda: "sidecar_lost" in standing(head)[1])
+    assert standing(head)[0] == []
+
+
+@pytest.mark.filterwarnings("ignore:the rows of")  # Their width matters only to engines.
+def test_fp8_weights_that_grow_and_a_step_that_overflows_are_quiet(sidecar, folder):
+    """The look-alikes of weights_saturated and steps_refused, and then their faults."""
+    run = Grpo(folder)
+    masters = run.trainer.state_dict()
+    grown, norm = masters["model.layers.0.mlp.up_proj.weight"], masters["model.norm.weight"]
+    overflowed = masters | {"model.norm.weight": norm * torch.inf}
+    with unstick.Publisher(sidecar.address, format="fp8") as publisher:
+
+        def refuse(step):
+            with pytest.raises(unstick.RefusedError):
+                publisher.publish(overflowed, step)
+            return standing(sidecar)[0]
+
+        publisher.publish(masters, 0)
+        assert refuse(1) == []
+        run.step()
+        grown *= 1.9
+        publisher.publish(masters, 2)
+        assert standing(sidecar) == ([], [])
+
+        assert [refuse(step) for step in (3, 4, 5)] == [[], [], ["steps_refused"]]
+        grown *= 4
+        with pytest.warns(unstick.UnstickWarning, match="too large for their fp8 exponents"):
+            publisher.publish(masters, 6)
+        assert standing(sidecar)[0] == ["weights_saturated"]
 
 
 def grpo_with_trl(folder, out, address):
