@@ -82,3 +82,18 @@ for action in (anew, without_the_client):
 client.status()
 """)
     assert found == ["works"] * 4
+
+
+def test_a_fork_just_after_the_last_close_does_not_hang(outcomes):
+    assert outcomes("""
+import random, time
+
+random.seed(1)
+for _ in range(300):
+    signal.alarm(60)
+    anew()
+    time.sleep(random.random() / 1000)
+    for _ in range(2):
+        os.waitpid(os.fork() or os._exit(0), 0)
+print("works")
+""") == ["works"]

@@ -79,6 +79,7 @@ class Connection:
         self, address: str, connect_timeout: float, credentials: Credentials | None = None
     ) -> None:
         _forking.check_can_connect()
+        _forking.keep_grpc_running()
         self._owner = _forking.OwningProcess()
         self.address = address
         self._connect_timeout, self._credentials = connect_timeout, credentials

@@ -5,8 +5,11 @@ aborts, and a Publisher's or Subscriber's stream is never idle.
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
+
+import grpc
 
 from unstick.errors import UnstickError
 
@@ -26,6 +29,15 @@ def calling() -> Iterator[None]:
         yield
     finally:
         _under_way.discard(call)
+
+
+@functools.cache
+def keep_grpc_running() -> object:
+    """After its last object gRPC shuts down on another thread, and a fork meanwhile hangs for ever.
+
+    So this one stays. A channel would do too, but its polling thread can abort a forked child.
+    """
+    return grpc.insecure_server_credentials()
 
 
 def check_can_connect() -> None:
