@@ -1,9 +1,9 @@
 """A model whose served bits are known for each step, and the files that keep it."""
 
-from concurrent.futures import glob
+import glob
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import ThreadPoolExecutor
 
 import unstick
 from support import contract
